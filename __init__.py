@@ -7,7 +7,7 @@ Every other module is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error
+from .core.errors import Error
 
 __version__ = "0.1.0"
 __all__ = [

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from convsmith import __version__
-from convsmith.errors import Error
+from convsmith.core.errors import Error
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
@@ -66,7 +66,7 @@ def _selects(command: Command) -> Command:
         flags = {
             name: options.pop(name) for name in ("model", "op", "dtype", "width", "layout", "spec")
         }
-        return command(selection=_module("selection").Selection.parse(**flags), **options)
+        return command(selection=_module("core.selection").Selection.parse(**flags), **options)
 
     return selecting
 
@@ -82,11 +82,11 @@ def _reports(show: str | Callable[[Any], str]) -> Callable[[Command], Command]:
             if as_json:
                 click.echo(json.dumps(report, indent=1))
             elif isinstance(show, str):
-                getattr(_module("tables"), show)(report)
+                getattr(_module("commands.tables"), show)(report)
             else:
                 click.echo(show(report))
             if plot:
-                getattr(_module("plots"), str(show))(report, plot)
+                getattr(_module("commands.plots"), str(show))(report, plot)
             if report.get("ok") is False:
                 sys.exit(1)
 
@@ -133,7 +133,7 @@ def main() -> None:
 @_reports("artifact")
 def build(**options: Any) -> Any:
     """Build kernels into an artifact."""
-    return _module("commands").build(**options)
+    return _module("commands.building").build(**options)
 
 
 @main.command()
@@ -149,7 +149,7 @@ def build(**options: Any) -> Any:
 @_reports("tune")
 def tune(**options: Any) -> Any:
     """Search for faster schedules, and keep them as records."""
-    return _module("commands").tune(**options)
+    return _module("commands.tuning").tune(**options)
 
 
 @main.command()
@@ -169,7 +169,7 @@ def tune(**options: Any) -> Any:
 @_reports("compare")
 def compare(**options: Any) -> Any:
     """Check kernels against the float64 reference."""
-    return _module("commands").compare(**options)
+    return _module("commands.checking").compare(**options)
 
 
 @main.command()
@@ -191,7 +191,7 @@ def compare(**options: Any) -> Any:
 @_reports("bench")
 def bench(**options: Any) -> Any:
     """Time kernels beside a plain copy, PyTorch and other peers."""
-    return _module("commands").bench(**options)
+    return _module("commands.checking").bench(**options)
 
 
 @main.command()
@@ -201,7 +201,7 @@ def bench(**options: Any) -> Any:
 @_reports("artifact")
 def inspect(**options: Any) -> Any:
     """Describe an artifact, or show its kernels' code."""
-    return _module("commands").inspect(**options)
+    return _module("commands.building").inspect(**options)
 
 
 @main.command()
@@ -217,7 +217,7 @@ def inspect(**options: Any) -> Any:
 )
 def snapshot(**options: Any) -> Any:
     """Keep the generated code in DIR; on a later run, show how it has changed."""
-    return _module("commands").snapshot(**options)
+    return _module("commands.building").snapshot(**options)
 
 
 @main.group()
@@ -229,14 +229,14 @@ def cache() -> None:
 @_reports("cache")
 def cache_list() -> Any:
     """List the cached kernels."""
-    return _module("commands").cache_list()
+    return _module("commands.building").cache_list()
 
 
 @cache.command("clear")
 @_reports("Removed {removed} kernel(s) from {path}".format_map)
 def cache_clear() -> Any:
     """Remove the cached kernels. Tuning records stay."""
-    return _module("commands").cache_clear()
+    return _module("commands.building").cache_clear()
 
 
 @main.group()
@@ -259,7 +259,7 @@ def kit() -> None:
 @_reports("Wrote {candidates} candidates ({bytes} bytes) for {target} to {path}".format_map)
 def kit_export(**options: Any) -> Any:
     """Compile candidates into a folder."""
-    return _module("commands").kit_export(**options)
+    return _module("commands.kits").kit_export(**options)
 
 
 @kit.command("measure")
@@ -272,7 +272,7 @@ def kit_export(**options: Any) -> Any:
 @_reports("measured_kit")
 def kit_measure(**options: Any) -> Any:
     """Check and time a kit's candidates on this machine."""
-    return _module("commands").kit_measure(**options)
+    return _module("commands.kits").kit_measure(**options)
 
 
 @kit.command("import")
@@ -281,7 +281,7 @@ def kit_measure(**options: Any) -> Any:
 @_reports("Added {imported} record(s) to {records}".format_map)
 def kit_import(**options: Any) -> Any:
     """Add a measured kit's results to your records."""
-    return _module("commands").kit_import(**options)
+    return _module("commands.kits").kit_import(**options)
 
 
 @main.command()
@@ -295,7 +295,7 @@ def kit_import(**options: Any) -> Any:
 @_target
 def worker(**options: Any) -> None:
     """Measure candidates for `tune --rpc`, until stopped."""
-    _module("commands").worker(**options)
+    _module("commands.tuning").worker(**options)
 
 
 if __name__ == "__main__":

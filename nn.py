@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .core.spec import Spec, whole
 from .ops.causal import causal_conv1d_fn
 from .ops.update import causal_conv1d_update
 from .runtime.requests import is_silu
-from .spec import Spec, whole
 
 __all__ = ["CausalConv1d"]
 

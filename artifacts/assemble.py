@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import FileError, NewerFormatError
-from .documents import write_whole
+from ..core.documents import write_whole
+from ..core.errors import FileError, NewerFormatError
 from .manifest import MANIFEST, Artifact, digest, read_manifest
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from ..errors import FileError
-from .documents import writing
+from ..core.documents import writing
+from ..core.errors import FileError
 from .manifest import Artifact, open_artifact
 
 

@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import FileError
-from ..spec import Spec, whole
-from ..targets import Target
-from .documents import document, write_document
+from ..core.backends import CUDA
+from ..core.documents import document, write_document
+from ..core.errors import FileError
+from ..core.spec import Spec, whole
+from ..core.targets import Target
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
@@ -61,7 +62,7 @@ class Artifact:
 
     @property
     def note(self) -> str | None:
-        if self.target.sm and not all(entry.tuned for entry in self.kernels):
+        if self.target.backend == CUDA and not all(entry.tuned for entry in self.kernels):
             return "Kernels marked tuned: false have not been run or tuned on a GPU."
         return None
 

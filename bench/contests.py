@@ -15,12 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.spec import LAST, Spec
 from ..ops.causal import causal_conv1d_fn
 from ..ops.dense import conv, conv_backward_data, conv_backward_weight
 from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
 from ..runtime.dense import result_shape
-from ..spec import LAST, Spec
 from . import peers
 from .timing import Call
 from .workloads import OPTIONS, Workload

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.backends import CPU, CUDA, Backend
 from .workloads import OPTIONS
 
 Case = dict[str, Any]
@@ -157,9 +158,9 @@ _GPU = (
 )
 
 
-def verdicts(cases: Sequence[Case], on_gpu: bool) -> list[dict[str, Any]]:
+def verdicts(cases: Sequence[Case], backend: Backend) -> list[dict[str, Any]]:
     found = []
-    for goal in _GPU if on_gpu else _CPU:
+    for goal in {CPU: _CPU, CUDA: _GPU}[backend]:
         ratios = [r for case in cases if goal.applies(case) and (r := ratio_of(goal.ratio, case))]
         if not ratios:
             continue

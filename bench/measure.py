@@ -9,8 +9,8 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from .. import targets
-from ..errors import MachineError
+from ..core.backends import CUDA, Backend
+from ..core.errors import MachineError
 from ..verify.accuracy import judge
 from ..verify.reference import expected
 from .contests import Contest, contest
@@ -70,17 +70,17 @@ def _wrong(workload: Workload, found: Contest) -> list[str]:
     ]
 
 
-def measure(workload: Workload, threads: int, on_gpu: bool, may_build: bool) -> dict[str, Any]:
+def measure(workload: Workload, threads: int, backend: Backend, may_build: bool) -> dict[str, Any]:
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
     torch._functorch.config.donated_buffer = False
-    found = contest(workload, torch.device("cuda" if on_gpu else "cpu"), may_build)
+    found = contest(workload, torch.device(backend.name), may_build)
     wrong = _wrong(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong
     } | found.unchecked
     best: dict[str, tuple[float, float, str]] = {}
-    for name, (us, spread) in interleave(calls, on_gpu, _SECONDS_EACH).items():
+    for name, (us, spread) in interleave(calls, backend, _SECONDS_EACH).items():
         peer, _, form = name.partition("/")
         best[peer] = min(best.get(peer, (us, spread, form)), (us, spread, form))
     spec = workload.spec
@@ -101,10 +101,10 @@ def measure(workload: Workload, threads: int, on_gpu: bool, may_build: bool) -> 
     }
 
 
-def hardware(on_gpu: bool) -> dict[str, str]:
-    if on_gpu and not torch.cuda.is_available():
+def hardware(backend: Backend) -> dict[str, str]:
+    if backend == CUDA and not torch.cuda.is_available():
         raise MachineError("This PyTorch has no CUDA; bench needs one that has, for a GPU target.")
     return {
-        "device": targets.gpu_name(0) if on_gpu else targets.cpu_name(),
+        "device": backend.device_name(),
         "torch": torch.__version__,
     }

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..artifacts.manifest import Artifact
-from ..child import Child
-from ..targets import Target, require_runnable
+from ..core.child import Child
+from ..core.targets import Target, require_runnable
 from .goals import verdicts
 from .workloads import Workload
 
@@ -28,19 +28,19 @@ def bench(
     environment = dict(_ALLOCATOR)
     if artifact:
         environment["CONVSMITH_ARTIFACTS"] = os.fspath(artifact.folder)
-    cases, on_gpu = [], bool(target.sm)
+    cases, backend = [], target.backend
     with Child(**environment) as child:
-        machine = child.call("bench.measure:hardware", on_gpu)
+        machine = child.call("bench.measure:hardware", backend)
         for threads in thread_counts:
             for workload in workloads:
                 alone = artifact is not None and not _has_partner(artifact, workload)
                 cases.append(
-                    child.call("bench.measure:measure", workload, threads, on_gpu, not alone)
+                    child.call("bench.measure:measure", workload, threads, backend, not alone)
                 )
                 done(workload)
     ok = all(case["ok"] for case in cases)
     header = {"ok": ok, "target": target.name, **machine, "threads": max(thread_counts)}
-    return header | {"cases": cases, "goals": verdicts(cases, on_gpu)}
+    return header | {"cases": cases, "goals": verdicts(cases, backend)}
 
 
 def _has_partner(artifact: Artifact, workload: Workload) -> bool:

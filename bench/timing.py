@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from ..core.backends import CUDA, Backend
+
 Call = Callable[[], object]
 
 _SAMPLE_SECONDS = 2e-3
@@ -40,14 +42,14 @@ def _gpu_sampler() -> Callable[[Call, int], float]:
 
 
 def interleave(
-    calls: Mapping[str, Call], on_gpu: bool, seconds: float
+    calls: Mapping[str, Call], backend: Backend, seconds: float
 ) -> dict[str, tuple[float, float]]:
     """Each call's median in microseconds, and its interquartile range as a fraction of that.
 
     Every round takes the calls in a new order. A short call is repeated, after one untimed run.
     A long one sits out the later rounds once it has had its share of `seconds`.
     """
-    sample, order = _gpu_sampler() if on_gpu else _cpu_sample, random.Random(0)
+    sample, order = _gpu_sampler() if backend == CUDA else _cpu_sample, random.Random(0)
     once = {name: min(sample(call, 1) for _ in range(2)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     spent = dict.fromkeys(calls, 0.0)

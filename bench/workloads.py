@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..presets import PRESETS, Model
-from ..selection import Selection
-from ..spec import DENSE_OPS, FIRST, LAST, LAYOUTS, Geometry, Spec
+from ..core.presets import PRESETS, Model
+from ..core.selection import Selection
+from ..core.spec import DENSE_OPS, FIRST, LAST, LAYOUTS, Geometry, Spec
 
 SUITES = ("quick", "goals", "full")
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InvalidTypeError, InvalidValueError
+from ..core.errors import InvalidTypeError, InvalidValueError
 from ..ops.causal import causal_conv1d_fn
 from ..ops.provider import needs_gradient
 from ..ops.update import causal_conv1d_update

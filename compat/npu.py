@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..errors import InvalidValueError
+from ..core.errors import InvalidValueError
+from ..core.spec import canonical
 from ..ops.provider import kernels, require_tensors
 from ..runtime.requests import shape_of
-from ..spec import canonical
 
 __all__ = ["npu_fused_causal_conv1d", "npu_fused_causal_conv1d_v2"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import Error, InvalidValueError
+from ..core.errors import Error, InvalidValueError
 from ..ops.provider import kernels, require_tensors
 from ..runtime.requests import shape_of
 

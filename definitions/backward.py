@@ -11,13 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .arithmetic import arithmetic
+from ..tracing.arithmetic import arithmetic
+from ..tracing.program import Program
+from ..tracing.statements import Memory, Variable, choose, loop, otherwise, when
+from ..tracing.tensors import Channels, Stage, Tensor
+from ..tracing.values import Int, Value, ceil_div, minimum, select
 from .filter import Filter, Tap, Taps, weighted_sum
-from .program import Program
 from .sequences import Batch, Sequence
-from .statements import Memory, Variable, choose, loop, otherwise, when
-from .tensors import Channels, Stage, Tensor
-from .values import Int, Value, ceil_div, least, select
 
 # Tokens in one partial sum of the weight gradient. It depends on no thread count, so neither do
 # the results.
@@ -36,7 +36,7 @@ class Backward:
             Tensor(program, name)
             for name in ("dout", "dx", "dweight", "dbias", "dfinal_states", "dinitial_states")
         )
-        self.totals = Stage("totals", lambda: (1, program.slot("D"), spec.width + 1), self._total)
+        self.totals = Stage("totals", lambda: (1, program.field("D"), spec.width + 1), self._total)
 
     def check(self, on_cpu: bool) -> None:
         self.batch.check(on_cpu)
@@ -52,7 +52,7 @@ class Backward:
             self.initial_gradients("dinitial", self._kept_g),
             Stage(
                 "partials",
-                lambda: (program.slot("chunks"), program.slot("D"), width + 1),
+                lambda: (program.field("chunks"), program.field("D"), width + 1),
                 self._partial,
                 cost=CHUNK,
             ),
@@ -102,7 +102,7 @@ class Backward:
 
         return Stage(
             name,
-            lambda: (self.batch.states, self.program.slot("D"), history),
+            lambda: (self.batch.states, self.program.field("D"), history),
             body,
             lambda: self.dinitial.given,
             cost=self.spec.width,
@@ -110,12 +110,12 @@ class Backward:
 
     def reserve_partials(self, chunks: Value) -> None:
         self.program.share("chunks", chunks)
-        count = chunks * (self.spec.width + 1) * self.program.slot("D")
+        count = chunks * (self.spec.width + 1) * self.program.field("D")
         self.program.scratch("partials", self.spec.compute_dtype, count)
 
     def partial_at(self, chunk: Value, channel: Value, term: Int) -> tuple[Memory, Value]:
         """Terms 0 to W - 1 are dweight's; term W is dbias."""
-        offset = (chunk * (self.spec.width + 1) + term) * self.program.slot("D") + channel
+        offset = (chunk * (self.spec.width + 1) + term) * self.program.field("D") + channel
         return self.program.memory("partials", self.spec.compute_dtype), offset
 
     def store_total(self, channels: Channels, term: Value, total: Value) -> None:
@@ -145,11 +145,11 @@ class Backward:
         channels.store(self.dx, row, t, self.du(self.batch.at(row, t), channels, t, self._kept_g))
 
     def _partial(self, chunk: Value, channels: Channels, term: Value) -> None:
-        length = self.program.slot("L")
+        length = self.program.field("L")
         per_row = ceil_div(length, CHUNK).let()
         row, first = (chunk // per_row).let(), (chunk % per_row * CHUNK).let()
         total, tap = Variable(arithmetic().zero().cast("float64")), Tap(self.spec, term, 0)
-        for t in loop(least(first + CHUNK, length), start=first):
+        for t in loop(minimum(first + CHUNK, length), start=first):
             sequence = self.batch.at(row, t)
             with when(sequence.live):
                 u = choose(
@@ -163,7 +163,7 @@ class Backward:
 
     def _total(self, _: Value, channels: Channels, term: Value) -> None:
         total = Variable(arithmetic().zero().cast("float64"))
-        for chunk in loop(self.program.slot("chunks")):
+        for chunk in loop(self.program.field("chunks")):
             memory, offset = self.partial_at(chunk, channels.first, term)
             total.add(memory.load(offset).cast("float64"))
         self.store_total(channels, term, total.get())

@@ -11,12 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..errors import InvalidValueError
-from .arithmetic import arithmetic
-from .program import Program
-from .statements import Variable, choose, loop, when
-from .tensors import Channels, Stage, Tensor
-from .values import Condition, Int, Value, constant
+from ..core.errors import InvalidValueError
+from ..tracing.arithmetic import arithmetic
+from ..tracing.program import Program
+from ..tracing.statements import Variable, choose, loop, when
+from ..tracing.tensors import Channels, Stage, Tensor
+from ..tracing.values import Condition, Int, Value, constant
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..spec import Spec
-from .arithmetic import Grade, arithmetic
-from .program import Program
-from .statements import Variable, choose, loop
-from .tensors import Channels, Tensor
-from .values import Int, Value
+from ..core.spec import Spec
+from ..tracing.arithmetic import Grade, arithmetic
+from ..tracing.program import Program
+from ..tracing.statements import Variable, choose, loop
+from ..tracing.tensors import Channels, Tensor
+from ..tracing.values import Int, Value
 
 
 @dataclass(frozen=True)
@@ -119,26 +119,26 @@ class Filter:
         return weighted_sum(Taps(self.spec), bias, weights, sample)
 
     def activate(self, z: Value, grade: Grade) -> Value:
-        return choose(self.program.slot("silu").ne(0), lambda: silu(z, grade), z)
+        return choose(self.program.field("silu").ne(0), lambda: silu(z, grade), z)
 
     def output(
         self,
         z: Value,
         load: Callable[[Tensor], Value],
-        gate: Callable[[Value], Value] = lambda y: y,
+        mask: Callable[[Value], Value] = lambda y: y,
     ) -> Value:
-        """y. `load` reads a tensor at the positions of `z`; `gate` comes before the residual."""
+        """y. `load` reads a tensor at the positions of `z`; `mask` comes before the residual."""
         residual = self.residual
         if self.grade is not Grade.HALF:
-            y = gate(self.activate(z, self.grade))
+            y = mask(self.activate(z, self.grade))
             return choose(residual.given, lambda: y + load(residual), y)
         # A residual can cancel the leading bits, which would expose the cheap exponential.
         return choose(
             residual.given,
-            lambda: gate(self.activate(z, Grade.SINGLE)) + load(residual),
-            lambda: gate(self.activate(z, Grade.HALF)),
+            lambda: mask(self.activate(z, Grade.SINGLE)) + load(residual),
+            lambda: mask(self.activate(z, Grade.HALF)),
         )
 
     def through_activation(self, dout: Value, z: Callable[[], Value]) -> Value:
         """The gradient at z."""
-        return choose(self.program.slot("silu").ne(0), lambda: silu_gradient(dout, z()), dout)
+        return choose(self.program.field("silu").ne(0), lambda: silu_gradient(dout, z()), dout)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ..tracing.program import Program
+from ..tracing.tensors import Channels, Stage, Tensor
+from ..tracing.values import Value, select
 from .filter import Filter
-from .program import Program
 from .sequences import Batch
-from .tensors import Channels, Stage, Tensor
-from .values import Value, select
 
 
 class Forward:
@@ -19,7 +19,7 @@ class Forward:
         self.outputs = Stage("outputs", self.batch.tokens, self._output, cost=program.spec.width)
         self.final_states = Stage(
             "final_states",
-            lambda: (self.batch.states, program.slot("D"), 1),
+            lambda: (self.batch.states, program.field("D"), 1),
             self._final_state,
             lambda: self.final.given,
             cost=program.spec.history,

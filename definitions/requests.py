@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..errors import Error, InvalidValueError
+from ..core.errors import Error, InvalidValueError
+from ..tracing.program import Program
+from ..tracing.statements import Memory, Variable, choose, loop, otherwise, when
+from ..tracing.tensors import Channels, Stage, Tensor
+from ..tracing.values import Condition, Int, Value, constant, maximum, select
 from .filter import Filter
-from .program import Program
-from .statements import Memory, Variable, choose, loop, otherwise, when
-from .tensors import Channels, Stage, Tensor
-from .values import Condition, Int, Value, constant, most, select
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Step(ABC):
 
     def check(self, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
-        columns = self.program.slot("C")
+        columns = self.program.field("C")
         self.program.require(
             columns >= self.history,
             InvalidValueError,
@@ -117,7 +117,7 @@ class Step(ABC):
         """On the host, with the index tensors in its memory."""
         program = self.program
         # The first pass leaves each slot's last writer here, so nothing needs clearing.
-        program.scratch("writers", "int64", 2 * program.slot("slots"))
+        program.scratch("writers", "int64", 2 * program.field("slots"))
         writers = program.memory("writers", "int64")
         for second in loop(2):
             for number in loop(self.count):
@@ -139,7 +139,7 @@ class Step(ABC):
 
     def column(self, request: Request, column: Int) -> Value:
         """Where a column lies, counted from the oldest."""
-        size = most(self.program.slot("C"), 1)
+        size = maximum(self.program.field("C"), 1)
         return choose(request.ring >= 0, lambda: (request.ring + column) % size, column)
 
     def remembered(self, request: Request, channels: Channels, t: Int) -> Value:
@@ -193,12 +193,12 @@ class Step(ABC):
 
     def skip(self, request: Request, channels: Channels, t: Value) -> None:
         """An output of a request that is not live."""
-        with when(self.program.slot("keep_skipped").eq(0)):
+        with when(self.program.field("keep_skipped").eq(0)):
             channels.store(self.out, request.row, request.start + t, channels.zero())
 
     def stages(self) -> list[Stage]:
         def extents() -> tuple[Int, Int, Int]:
-            return self.count, self.program.slot("D"), 1
+            return self.count, self.program.field("D"), 1
 
         return [Stage("requests", extents, self._serve, cost=0)]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..errors import InvalidValueError
-from .program import Program
-from .statements import Variable, choose, loop, otherwise, until, when
-from .tensors import Channels, Tensor
-from .values import Condition, Int, Value, clamp, constant, select
+from ..core.errors import InvalidValueError
+from ..tracing.program import Program
+from ..tracing.statements import Variable, choose, loop, otherwise, until, when
+from ..tracing.tensors import Channels, Tensor
+from ..tracing.values import Condition, Int, Value, clamp, constant, select
 
 
 def find_interval(offsets: Tensor, position: Value) -> Value:
@@ -27,7 +27,7 @@ def find_interval(offsets: Tensor, position: Value) -> Value:
 
 def check_offsets(program: Program, offsets: Tensor) -> None:
     """What can be checked without reading `offsets`, which may be on a GPU."""
-    name, batch = offsets.name, program.slot("B")
+    name, batch = offsets.name, program.field("B")
     program.require(
         ~offsets.given | batch.eq(1),
         InvalidValueError,
@@ -43,7 +43,7 @@ def check_offsets(program: Program, offsets: Tensor) -> None:
 
 def check_offset_values(program: Program, offsets: Tensor, exact: bool) -> None:
     """With `exact`, the offsets must cover every token."""
-    name, length = offsets.name, program.slot("L")
+    name, length = offsets.name, program.field("L")
     previous = Variable(0)
     for i in loop(offsets.size(0)):
         offset, floor = offsets.index(i), previous.get()
@@ -127,11 +127,11 @@ class Batch:
     @property
     def states(self) -> Value:
         """How many rows the initial and final states have."""
-        return select(self.offsets.given, self.offsets.size(0) - 1, self.program.slot("B"))
+        return select(self.offsets.given, self.offsets.size(0) - 1, self.program.field("B"))
 
     @property
     def labelled(self) -> Value:
-        return self.seq_idx.given & (self.program.slot("L") > 0)
+        return self.seq_idx.given & (self.program.field("L") > 0)
 
     def tokens(self) -> tuple[Value, Value, Value]:
         return self.x.size(0), self.x.size(1), self.x.size(2)
@@ -167,7 +167,7 @@ class Batch:
         return Sequence(self, row, start, end, label, state, self.labelled)
 
     def _bounds(self, state: Value) -> tuple[Value, Value]:
-        length = self.program.slot("L")
+        length = self.program.field("L")
         start = clamp(self.offsets.index_or(0, state), 0, length).let()
         return start, clamp(self.offsets.index_or(length, state + 1), start, length).let()
 
@@ -179,13 +179,13 @@ class Batch:
             "seq_idx and cu_seqlens are both given; expected at most one of them.",
         )
         check_offsets(program, self.offsets)
-        for name, argument in program.slots.arguments.items():
+        for name, argument in program.fields.arguments.items():
             if argument.axes[:1] == ("N",):
                 program.require(
-                    ~Tensor(program, name).given | program.slot("N").eq(self.states),
+                    ~Tensor(program, name).given | program.field("N").eq(self.states),
                     InvalidValueError,
                     f"{name} has {{}} rows; expected {{}}, one for each sequence.",
-                    *(program.slot("N"), constant(self.states)),
+                    *(program.field("N"), constant(self.states)),
                 )
         if on_cpu:
             check_offset_values(program, self.offsets, exact=True)

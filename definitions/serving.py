@@ -5,13 +5,13 @@ A left-aligned state (vLLM) starts at column 0; a right-aligned one (torch_npu) 
 
 from __future__ import annotations
 
-from ..errors import InvalidValueError, OutOfRangeError
-from .program import Program
+from ..core.errors import InvalidValueError, OutOfRangeError
+from ..tracing.program import Program
+from ..tracing.statements import Variable, choose, loop, when
+from ..tracing.tensors import Tensor
+from ..tracing.values import Int, Value, clamp, constant, maximum, minimum, select
 from .requests import Request, Rules, Step, Write
 from .sequences import check_offset_values, check_offsets, find_interval
-from .statements import Variable, choose, loop, when
-from .tensors import Tensor
-from .values import Int, Value, clamp, constant, least, most, select
 
 
 class Serving(Step):
@@ -29,7 +29,7 @@ class Serving(Step):
 
     @property
     def real(self) -> Value:
-        return select(self.offsets.given, self.offsets.size(0) - 1, self.program.slot("B"))
+        return select(self.offsets.given, self.offsets.size(0) - 1, self.program.field("B"))
 
     @property
     def count(self) -> Value:
@@ -38,7 +38,7 @@ class Serving(Step):
 
     @property
     def right_aligned(self) -> Value:
-        return self.program.slot("right_aligned").ne(0)
+        return self.program.field("right_aligned").ne(0)
 
     def number_at(self, row: Value, position: Value) -> Value:
         found = choose(self.offsets.given, lambda: find_interval(self.offsets, position), row)
@@ -48,24 +48,24 @@ class Serving(Step):
         super().check(on_cpu)
         program = self.program
         check_offsets(program, self.offsets)
-        for name, argument in program.slots.arguments.items():
+        for name, argument in program.fields.arguments.items():
             if argument.axes[:1] == ("N",):
                 program.require(
-                    ~Tensor(program, name).given | program.slot("N").eq(self.real),
+                    ~Tensor(program, name).given | program.field("N").eq(self.real),
                     InvalidValueError,
                     f"{name} has {{}} rows; expected {{}}, one for each request.",
-                    *(program.slot("N"), self.real),
+                    *(program.field("N"), self.real),
                 )
         for given, cause, needed in (
             (self.last.given, self.last.name, self.slots),
             (self.last.given, self.last.name, self.initial),
             (self.last.given & self.first.given, self.first.name, self.computed),
-            (program.slot("zero_first").ne(0), "conv_mode pangu", self.computed),
+            (program.field("zero_first").ne(0), "conv_mode pangu", self.computed),
         ):
             message = f"{needed.name} is None; expected a tensor, because {cause} is given."
             program.require(~given | needed.given, InvalidValueError, message)
         program.require(
-            ~self.slots.given | (program.slot("blocks") > 0),
+            ~self.slots.given | (program.field("blocks") > 0),
             InvalidValueError,
             "cache_indices has 0 columns; expected at least 1.",
         )
@@ -74,7 +74,7 @@ class Serving(Step):
             self.check_requests()
 
     def _tokens(self, number: Value) -> tuple[Value, Value, Value]:
-        offsets, length, real = self.offsets, self.program.slot("L"), self.real
+        offsets, length, real = self.offsets, self.program.field("L"), self.real
         start = offsets.index_or(0, number, unless=number > real)
         end = offsets.index_or(length, select(number > real, 0, number + 1), unless=number.eq(real))
         start = clamp(start, 0, length).let("start")
@@ -82,16 +82,18 @@ class Serving(Step):
         return row, start, (clamp(end, start, length) - start).let("length")
 
     def _slot(self, number: Value, block: Int) -> Value:
-        return self.slots.index_or(number, number, clamp(block, 0, self.program.slot("blocks") - 1))
+        return self.slots.index_or(
+            number, number, clamp(block, 0, self.program.field("blocks") - 1)
+        )
 
     def _is_padding(self, slot: Value) -> Value:
-        null = (slot < 0) | slot.eq(self.program.slot("null_block_id"))
-        padding = slot.eq(self.program.slot("pad_slot_id")) | (null & ~self.right_aligned)
+        null = (slot < 0) | slot.eq(self.program.field("null_block_id"))
+        padding = slot.eq(self.program.field("pad_slot_id")) | (null & ~self.right_aligned)
         return self.slots.given & padding
 
     def plan(self, number: Value, rules: Rules) -> Request:
         row, start, length = self._tokens(number)
-        history, columns, right = self.history, self.program.slot("C"), self.right_aligned
+        history, columns, right = self.history, self.program.field("C"), self.right_aligned
         unreal = (number >= self.real).let()
 
         def read(tensor: Tensor, default: Int, unless: Value = unreal) -> Value:
@@ -99,22 +101,22 @@ class Serving(Step):
 
         uncached = unreal | ~self.last.given
         initial, last = read(self.initial, 0, uncached), read(self.last, 0)
-        first = least(read(self.first, last, uncached), last).let("first")
+        first = minimum(read(self.first, last, uncached), last).let("first")
         source = choose(~unreal, lambda: self._slot(number, initial), -1)
         idle = length.eq(0) & (~right | (last < 0))
         live = (~unreal & ~idle & ~self._is_padding(source)).let()
 
         computed, accepted = read(self.computed, 1), read(self.accepted, 1)
-        resumes = read(self.resumes, 1 - self.program.slot("start_empty")).ne(0)
+        resumes = read(self.resumes, 1 - self.program.field("start_empty")).ne(0)
         empty = (~resumes | (right & computed.eq(0))).let("empty")
         rolled_back = select(self.accepted.given, history + accepted - 1, columns)
         past = select(empty | (~right & ~self.accepted.given), history, rolled_back).let("past")
         drafts = select(self.accepted.given, history - 1 + length, history)
-        count = select(right, least(columns, past + length), drafts).let("count")
+        count = select(right, minimum(columns, past + length), drafts).let("count")
 
-        size = self.program.slot("block_size")
+        size = self.program.field("block_size")
         boundary = choose(
-            last > first, lambda: (computed + length - 1) // most(size, 1) * size - computed, 0
+            last > first, lambda: (computed + length - 1) // maximum(size, 1) * size - computed, 0
         )
 
         def write(i: Int) -> Write:
@@ -136,7 +138,7 @@ class Serving(Step):
                 self._expect_counts(rules, number, computed, select(empty, 1, accepted), count)
                 for i in loop(select(rules.kept, writes.get(), 0)):
                     self._expect_write(rules, number, i, write(i), length)
-        zero_first = self.program.slot("zero_first").ne(0)
+        zero_first = self.program.field("zero_first").ne(0)
         return Request(
             row=row,
             start=start,
@@ -145,14 +147,14 @@ class Serving(Step):
             source=source,
             past=past,
             empty=empty,
-            muted=select(zero_first, most(history - computed, 0), 0).let("muted"),
+            muted=select(zero_first, maximum(history - computed, 0), 0).let("muted"),
             writes=writes.get(),
             write=write,
             ring=constant(-1),
         )
 
     def _expect_blocks(self, rules: Rules, number: Value, *blocks: Value) -> None:
-        count = most(self.program.slot("blocks"), 1)
+        count = maximum(self.program.field("blocks"), 1)
         named = zip((self.initial, self.first, self.last), blocks, strict=True)
         for tensor, block in reversed(list(named)):
             rules.expect(
@@ -163,7 +165,7 @@ class Serving(Step):
             )
 
     def _expect_slot(self, rules: Rules, number: Value, slot: Value) -> None:
-        slots = self.program.slot("slots")
+        slots = self.program.field("slots")
         rules.expect(
             (slot >= 0) & (slot < slots),
             OutOfRangeError,
@@ -174,7 +176,7 @@ class Serving(Step):
     def _expect_counts(
         self, rules: Rules, number: Value, computed: Value, accepted: Value, count: Value
     ) -> None:
-        columns = self.program.slot("C")
+        columns = self.program.field("C")
         limit = columns - self.history + 1
         rules.expect(
             computed >= 0,
@@ -198,7 +200,7 @@ class Serving(Step):
     def _expect_write(
         self, rules: Rules, number: Value, i: Value, write: Write, length: Value
     ) -> None:
-        size = self.program.slot("block_size")
+        size = self.program.field("block_size")
         with when(write.wanted):
             self._expect_slot(rules, number, write.slot)
         rules.expect(

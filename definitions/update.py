@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..errors import InvalidValueError, OutOfRangeError
-from .program import Program
+from ..core.errors import InvalidValueError, OutOfRangeError
+from ..tracing.program import Program
+from ..tracing.statements import choose, otherwise, when
+from ..tracing.tensors import Tensor
+from ..tracing.values import Value, constant, maximum
 from .requests import Request, Rules, Step, Write, flag
-from .statements import choose, otherwise, when
-from .tensors import Tensor
-from .values import Value, constant, most
 
 
 class Update(Step):
@@ -22,7 +22,7 @@ class Update(Step):
 
     @property
     def count(self) -> Value:
-        return self.program.slot("B")
+        return self.program.field("B")
 
     def number_at(self, row: Value, position: Value) -> Value:
         return row
@@ -39,7 +39,7 @@ class Update(Step):
 
     def check(self, on_cpu: bool) -> None:
         super().check(on_cpu)
-        slots = self.program.slot("slots")
+        slots = self.program.field("slots")
         self.program.require(
             self.slots.given | slots.eq(self.count),
             InvalidValueError,
@@ -52,7 +52,7 @@ class Update(Step):
                 self.check_requests()
 
     def plan(self, number: Value, rules: Rules) -> Request:
-        slots, columns, length = map(self.program.slot, ("slots", "C", "L"))
+        slots, columns, length = map(self.program.field, ("slots", "C", "L"))
         slot = self.slots.index_or(number, number)
         rules.expect(
             slot < slots,
@@ -78,5 +78,5 @@ class Update(Step):
             muted=constant(0),
             writes=constant(1),
             write=lambda _: Write(slot, columns, columns, length, flag(True)),
-            ring=choose(self.seen.given, lambda: seen % most(columns, 1), -1),
+            ring=choose(self.seen.given, lambda: seen % maximum(columns, 1), -1),
         )

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InvalidValueError, UnsupportedError
+from ..core.errors import InvalidValueError, UnsupportedError
+from ..core.spec import whole
 from ..runtime.kernels import state_shape
 from ..runtime.requests import float_dtype, is_silu, shape_of, width_of
-from ..spec import whole
 from .provider import eager, kernels, needs_gradient, require_tensors
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import targets
 from ..artifacts.manifest import open_artifact
-from ..errors import InvalidTypeError, MissingKernelError
+from ..core import targets
+from ..core.errors import InvalidTypeError, MissingKernelError
+from ..core.spec import LAYOUTS
 from ..runtime.kernels import Kernels, find
 from ..runtime.library import Kernel
 from ..runtime.requests import Need
-from ..spec import LAYOUTS
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
@@ -23,7 +23,7 @@ def _provide(need: Need) -> Kernel:
     spec, folders = need.spec(), os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
     if found := find([open_artifact(Path(folder)) for folder in folders if folder], need):
         return found
-    from .. import builder
+    from ..artifacts import builder
 
     target = targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
     alike = (need._replace(layout=layout).spec() for layout in LAYOUTS if need.layout is None)

@@ -14,9 +14,9 @@ from torch._C import (
 )
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..errors import Error
+from ..core.errors import Error
+from ..core.spec import whole
 from ..runtime.requests import is_silu
-from ..spec import whole
 from .provider import PLAIN_TYPES, eager, kernels, require_tensors
 
 # Entry points by what the slow path would look at to choose one. The launcher checks the rest.

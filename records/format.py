@@ -10,8 +10,8 @@ from typing import Any
 
 import filelock
 
-from ..artifacts.documents import document, write_document, writing
-from ..spec import Spec, whole
+from ..core.documents import document, write_document, writing
+from ..core.spec import Spec, whole
 
 FORMAT_VERSION = 1
 _KIND = "record file"

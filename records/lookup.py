@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import targets
 from ..artifacts import cache
-from ..artifacts.documents import writing
 from ..artifacts.manifest import Schedule
-from ..errors import FileError, MachineError, NewerFormatError
-from ..spec import Spec
+from ..core import targets
+from ..core.documents import writing
+from ..core.errors import FileError, MachineError, NewerFormatError
+from ..core.spec import Spec
 from .format import Record, read_records, shipped
 
 
@@ -50,7 +50,7 @@ def sources(named: Path | None = None) -> list[list[Record]]:
 
 def local_device(target: targets.Target) -> str:
     with contextlib.suppress(MachineError):
-        return targets.gpu_name(0) if target.sm else targets.cpu_name()
+        return target.backend.device_name()
     return ""
 
 

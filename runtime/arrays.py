@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm_ffi
 
-from ..errors import InvalidTypeError, InvalidValueError
+from ..core.errors import InvalidTypeError, InvalidValueError
 from .dlpack import describe
 
 # None for the CPU, else a GPU's index.

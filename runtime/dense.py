@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import InvalidTypeError, InvalidValueError
-from ..spec import FIRST, LAST, Geometry, whole
+from ..core.errors import InvalidTypeError, InvalidValueError
+from ..core.spec import FIRST, LAST, Geometry, whole
 from .arrays import library
 from .requests import Need, float_dtype, layout_of
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import targets
 from ..artifacts.manifest import Artifact, open_artifact
-from ..errors import InvalidTypeError, InvalidValueError, MissingKernelError
-from ..spec import Geometry, whole
+from ..core import targets
+from ..core.errors import InvalidTypeError, InvalidValueError, MissingKernelError
+from ..core.spec import Geometry, whole
 from .arrays import library
 from .dense import dense_need, geometry_of, memory_order, result_shape
 from .library import Kernel
@@ -29,7 +29,7 @@ class Gradients(NamedTuple):
 
 def find(artifacts: Sequence[Artifact], need: Need) -> Kernel | None:
     for artifact in artifacts:
-        if bool(artifact.target.sm) == (need.device is not None):
+        if artifact.target.backend == need.backend:
             matching = [entry for entry in artifact.kernels if need.met_by(entry.spec)]
             if matching:
                 targets.require_runnable(artifact.target, need.device or 0)
@@ -43,8 +43,7 @@ def load(folder: str | os.PathLike[str]) -> Kernels:
         raise InvalidTypeError(f"folder is {folder!r}; expected a path.")
     artifact = open_artifact(Path(folder))
     targets.require_cpu(artifact.target)
-    if artifact.target.sm:
-        targets.cuda_driver()
+    artifact.target.backend.require_driver()
     # Now, so that a later build into the same folder cannot take the files away.
     for entry in artifact.kernels:
         Kernel(artifact, entry)
@@ -53,10 +52,11 @@ def load(folder: str | os.PathLike[str]) -> Kernels:
         line = need.build_line()
         if found := find([artifact], need):
             return found
-        if bool(artifact.target.sm) != (need.device is not None):
+        if artifact.target.backend != need.backend:
             where = "cpu" if need.device is None else f"cuda:{need.device}"
             raise InvalidValueError(
-                f"x is on {where}; expected {artifact.target.device}, which {folder} was built for."
+                f"x is on {where}; expected {artifact.target.backend.name}, which {folder} was "
+                "built for."
             )
         raise MissingKernelError(
             f"{folder} has no kernel {need.spec().name}. Build it with: {line}"

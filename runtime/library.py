@@ -7,10 +7,10 @@ from typing import Any
 
 import tvm_ffi
 
-from .. import errors, targets
 from ..artifacts.manifest import Artifact, Entry
-from ..signatures import NUMBER, signature
-from ..spec import Spec
+from ..core import errors, targets
+from ..core.signatures import NUMBER, signature
+from ..core.spec import Spec
 from .arrays import library
 
 for _name, _kind in errors.BY_NAME.items():

@@ -7,8 +7,9 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..errors import ActivationError, InvalidTypeError, InvalidValueError
-from ..spec import DTYPES, FIRST, LAST, MAX_WIDTH, Geometry, Spec
+from ..core.backends import CPU, CUDA, Backend
+from ..core.errors import ActivationError, InvalidTypeError, InvalidValueError
+from ..core.spec import DTYPES, FIRST, LAST, MAX_WIDTH, Geometry, Spec
 from .arrays import Device, library
 
 
@@ -27,6 +28,10 @@ class Need(NamedTuple):
     final_dtype: str | None = None
     geometry: Geometry | None = None
 
+    @property
+    def backend(self) -> Backend:
+        return CPU if self.device is None else CUDA
+
     def _fixed(self) -> dict[str, Any]:
         return {k: v for k, v in self._asdict().items() if v is not None and k != "device"}
 
@@ -42,7 +47,7 @@ class Need(NamedTuple):
         selection = (
             " ".join(flags) if len(fields) == 4 else f"--spec {shlex.quote(json.dumps(fields))}"
         )
-        return f"convsmith build {selection} --target {'cpu' if self.device is None else 'cuda'}"
+        return f"convsmith build {selection} --target {self.backend.name}"
 
 
 def is_silu(activation: object) -> bool:

@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from ..core.spec import Spec
+from ..core.targets import Target
 from ..definitions.backward import Backward
 from ..definitions.dense import Conv, ConvBackwardData, ConvBackwardWeight
 from ..definitions.forward import Forward
-from ..definitions.program import Program
 from ..definitions.serving import Serving
-from ..definitions.statements import otherwise, when
-from ..definitions.tensors import Tensor
 from ..definitions.update import Update
-from ..spec import Spec
-from ..targets import Target
-from .cpu.isa import Cpu
-from .cuda.isa import Gpu
+from ..tracing.program import Program
+from ..tracing.statements import otherwise, when
+from ..tracing.tensors import Tensor
 from .space import Knobs, Space
 
 # The definition, and the module under cpu/ and cuda/ that has `space` and `schedule` for it.
@@ -34,7 +32,7 @@ _OPERATIONS: dict[str, tuple[Any, str]] = {
 
 
 def _module(target: Target, name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{target.device}.{name}")
+    return importlib.import_module(f"{__package__}.{target.backend.name}.{name}")
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -49,7 +47,7 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
     no variants, the definition runs as it stands, one scalar at a time.
     """
     make, module = _OPERATIONS[spec.op]
-    program = Program(spec, (Gpu if target.sm else Cpu)(spec, target))
+    program = Program(spec, _module(target, "isa").ARITHMETIC(spec, target))
     definition = make(program)
 
     def dispatch(number: int) -> None:
@@ -57,7 +55,7 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
         if number == 0:
             _module(target, module).schedule(program, definition, variants[0][1])
             return
-        first = Tensor(program, next(iter(program.slots.arguments)))
+        first = Tensor(program, next(iter(program.fields.arguments)))
         size: Any = first.itemsize
         for axis in range(len(first.axes)):
             size = size * first.size(axis)
@@ -67,7 +65,7 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
             dispatch(number - 1)
 
     def host() -> None:
-        definition.check(on_cpu=not target.sm)
+        definition.check(on_cpu=target.backend.host_memory)
         if variants:
             dispatch(len(variants) - 1)
         else:

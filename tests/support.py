@@ -13,8 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from convsmith import builder, targets
+from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import Schedule
+from convsmith.core import targets
+from convsmith.core.backends import CUDA
 from convsmith.verify.accuracy import judge
 from convsmith.verify.compare import compare
 from convsmith.verify.reference import expected
@@ -59,7 +61,7 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     """All generated cases, between guard pages. A GPU target is emulated."""
     found = targets.resolve(target)
     artifact = builder.kernel(spec, found, [Schedule(0, knobs or {})])
-    results = compare(artifact, artifact.kernels, emulate=bool(found.sm), **options)
+    results = compare(artifact, artifact.kernels, emulate=found.backend == CUDA, **options)
     assert len(results) > 5
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
     return artifact

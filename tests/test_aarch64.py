@@ -9,9 +9,10 @@ import pytest
 from support import assert_meets_rule, cli, run
 from tvm_ffi import libinfo
 
-from convsmith import builder, targets
-from convsmith.signatures import signature
-from convsmith.spec import Spec
+from convsmith.artifacts import builder
+from convsmith.core import targets
+from convsmith.core.signatures import signature
+from convsmith.core.spec import Spec
 from convsmith.verify.cases import edge_cases
 from convsmith.verify.inputs import make_arguments
 

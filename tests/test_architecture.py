@@ -5,20 +5,21 @@ import ast
 import pytest
 from support import ROOT
 
-SHARED = {"errors", "spec", "targets", "signatures", "child", "__version__"}
+SHARED = {"core", "__version__"}
 MAY_IMPORT = {
-    "definitions": {"tvm"},
-    "schedules": {"definitions", "tvm"},
-    "codegen": {"definitions", "schedules", "tvm"},
-    "artifacts": set(),
+    "core": set(),
+    "definitions": {"tracing", "tvm"},
+    "tracing": {"tvm"},
+    "schedules": {"definitions", "tracing", "tvm"},
+    "codegen": {"definitions", "tracing", "schedules", "tvm"},
+    "artifacts": {"records"},
     "records": {"artifacts"},
     "runtime": {"artifacts"},
-    "builder": {"artifacts", "records"},
-    "ops": {"artifacts", "runtime", "builder", "torch"},
+    "ops": {"artifacts", "runtime", "torch"},
     "compat": {"ops", "runtime", "torch"},
     "verify": {"artifacts", "runtime", "codegen"},
-    "bench": {"artifacts", "runtime", "ops", "verify", "presets", "selection", "torch"},
-    "tuning": {"artifacts", "records", "builder", "schedules", "verify", "bench", "presets", "tvm"},
+    "bench": {"artifacts", "runtime", "ops", "verify", "torch"},
+    "tuning": {"artifacts", "records", "schedules", "verify", "bench", "tvm"},
 }
 
 
@@ -40,14 +41,18 @@ def imported(path):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports(part):
-    paths = [*(ROOT / part).rglob("*.py"), *ROOT.glob(f"{part}.py")]
+    paths = [*(ROOT / part).rglob("*.py")]
     assert paths
     assert {name for path in paths for name in imported(path)} - SHARED <= MAY_IMPORT[part]
 
 
 def test_the_reference_shares_no_code_with_the_kernels():
     found = {name for path in ROOT.glob("verify/reference*.py") for name in imported(path)}
-    assert found == {"spec"}
+    assert found == {"core"}
+
+
+def test_the_root_shows_the_architecture():
+    assert len(list(ROOT.glob("*.py"))) <= 6
 
 
 def test_tvm_still_refuses_a_shuffle_wider_than_its_sources():
@@ -58,9 +63,10 @@ def test_tvm_still_refuses_a_shuffle_wider_than_its_sources():
 
 
 def test_tvm_still_aligns_its_stack_to_less_than_a_cache_line():
-    from convsmith import builder, targets
+    from convsmith.artifacts import builder
     from convsmith.artifacts.manifest import Schedule
-    from convsmith.spec import Spec
+    from convsmith.core import targets
+    from convsmith.core.spec import Spec
 
     source = builder.listing(Spec.of("update"), targets.host_cpu(), [Schedule(0, {})], "source")
     assert any(
@@ -69,10 +75,11 @@ def test_tvm_still_aligns_its_stack_to_less_than_a_cache_line():
 
 
 def test_nvrtc_still_splits_a_plain_16_byte_store():
-    from convsmith import builder, targets
+    from convsmith.artifacts import builder
     from convsmith.artifacts.manifest import Schedule
     from convsmith.codegen.toolchain import compile_cuda
-    from convsmith.spec import Spec
+    from convsmith.core import targets
+    from convsmith.core.spec import Spec
 
     source = builder.listing(
         Spec.of("forward"), targets.resolve("h100"), [Schedule(0, {})], "source"

@@ -6,8 +6,8 @@ from test_forward import LAYOUTS, problems
 
 import convsmith
 from convsmith import causal_conv1d_fn
+from convsmith.core.spec import Spec
 from convsmith.ops.provider import kernels
-from convsmith.spec import Spec
 
 
 def leaves(*shapes, dtype=torch.float32):

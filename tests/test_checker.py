@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import plain_conv
 
-from convsmith import builder, targets
-from convsmith.spec import Spec
+from convsmith.artifacts import builder
+from convsmith.core import targets
+from convsmith.core.spec import Spec
 from convsmith.verify import check as checking
 from convsmith.verify.accuracy import Expected, judge, rounded, ulp
 from convsmith.verify.cases import Case

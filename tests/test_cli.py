@@ -7,9 +7,10 @@ import torch
 from support import CLI, ROOT, cli, python, run
 
 from convsmith.bench import goals, workloads
-from convsmith.presets import PRESETS, find_model
-from convsmith.selection import Selection
-from convsmith.spec import Spec
+from convsmith.core.backends import CPU
+from convsmith.core.presets import PRESETS, find_model
+from convsmith.core.selection import Selection
+from convsmith.core.spec import Spec
 
 ONE = ["--op", "forward", "--layout", "channel-last"]
 CONFIG = {
@@ -133,7 +134,7 @@ def test_the_full_suite_has_every_preset_and_goals_can_fail():
         "silu": True,
     }
     for kernel, met in ((114, True), (116, False)):
-        (verdict,) = goals.verdicts([case | {"us": {"kernel": kernel, "copy": 100}}], on_gpu=False)
+        (verdict,) = goals.verdicts([case | {"us": {"kernel": kernel, "copy": 100}}], CPU)
         assert verdict["met"] is met
 
 

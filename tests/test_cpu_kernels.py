@@ -6,9 +6,10 @@ import re
 import pytest
 from support import assert_correct, run, sample_space
 
-from convsmith import builder, targets
+from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import Schedule
-from convsmith.spec import Spec
+from convsmith.core import targets
+from convsmith.core.spec import Spec
 from convsmith.verify.compare import compare
 
 WHOLE = [(op, layout) for op in ("forward", "backward") for layout in ("first", "last")]

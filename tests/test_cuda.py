@@ -12,10 +12,11 @@ from test_cpu_kernels import KINDS
 from test_dense import subject
 
 import convsmith
-from convsmith import builder, targets
+from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import Schedule, digest
-from convsmith.child import Child
-from convsmith.spec import Spec
+from convsmith.core import targets
+from convsmith.core.child import Child
+from convsmith.core.spec import Spec
 from convsmith.verify.cases import Case
 from convsmith.verify.inputs import make_arguments
 
@@ -280,8 +281,8 @@ def test_candidates_are_measured_through_the_driver(tmp_path):
     tested = default_subject("update", "last", tmp_path, "float16")
     program = f"""
         from pathlib import Path
-        from convsmith import targets
-        from convsmith.spec import Spec
+        from convsmith.core import targets
+        from convsmith.core.spec import Spec
         from convsmith.tuning import measure
         from convsmith.verify import emulation
 

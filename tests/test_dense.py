@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from support import assert_correct, assert_meets_rule, close, sample_space
 
 import convsmith
-from convsmith import builder, targets
-from convsmith.child import Child
+from convsmith.artifacts import builder
+from convsmith.core import targets
+from convsmith.core.child import Child
+from convsmith.core.spec import DENSE_OPS, Geometry, Spec
 from convsmith.ops.provider import kernels
-from convsmith.spec import DENSE_OPS, Geometry, Spec
 from convsmith.verify.cases import Case
 from convsmith.verify.check import Subject
 from convsmith.verify.emulation import compile_for_host
@@ -27,7 +28,7 @@ def subject(spec, target, folder, schedules=None):
     emulator = (
         compile_for_host(artifact.path(entry, "source"), folder) if artifact.target.sm else None
     )
-    return Subject(spec, artifact.path(entry), bool(emulator), emulator)
+    return Subject(spec, artifact.path(entry), artifact.target.backend, emulator)
 
 
 @pytest.mark.parametrize("op", DENSE_OPS)

@@ -197,9 +197,10 @@ def test_a_fuzz_of_bad_arguments_never_crashes():
         import random
         import numpy as np
         import convsmith
-        from convsmith import builder, targets
-        from convsmith.signatures import signature
-        from convsmith.spec import Spec
+        from convsmith.artifacts import builder
+        from convsmith.core import targets
+        from convsmith.core.signatures import signature
+        from convsmith.core.spec import Spec
         from convsmith.verify import cases, check, inputs
 
         rng, outcomes = random.Random(0), set()

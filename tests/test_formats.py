@@ -5,9 +5,9 @@ from pathlib import Path
 
 import convsmith
 from convsmith.artifacts.manifest import read_manifest
+from convsmith.core.signatures import signature
+from convsmith.core.spec import Geometry, Spec
 from convsmith.records.format import read_records
-from convsmith.signatures import signature
-from convsmith.spec import Geometry, Spec
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

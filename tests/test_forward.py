@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import assert_meets_rule, channel_last, close, plain_conv
 
 from convsmith import causal_conv1d_fn, causal_conv1d_update
+from convsmith.core.spec import Spec
 from convsmith.ops.provider import kernels
-from convsmith.spec import Spec
 
 LAYOUTS = pytest.mark.parametrize("lay_out", [torch.clone, channel_last], ids=["first", "last"])
 

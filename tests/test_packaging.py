@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, run
 
-from convsmith import targets
+from convsmith.core import targets
 from convsmith.records.format import shipped
 
 USE = """

@@ -7,8 +7,8 @@ import torch
 from support import assert_meets_rule, cli, python
 
 import convsmith
+from convsmith.core.spec import Spec
 from convsmith.ops.provider import kernels as any_kernels
-from convsmith.spec import Spec
 
 random = np.random.default_rng(0)
 

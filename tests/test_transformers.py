@@ -7,7 +7,7 @@ import transformers
 from support import cli, python
 
 import convsmith
-from convsmith.presets import find_model
+from convsmith.core.presets import find_model
 
 ATTENTION = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 SCAN = {

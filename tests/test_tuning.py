@@ -9,12 +9,13 @@ import psutil
 import pytest
 from support import CLI, cli, run, wait_for
 
-from convsmith import targets
-from convsmith.builder import tool_versions
+from convsmith.artifacts.builder import tool_versions
+from convsmith.core import targets
+from convsmith.core.machine import cpu_name
+from convsmith.core.spec import Spec
 from convsmith.records import lookup
 from convsmith.records.format import Record, Trial, add_records, read_records, shipped
 from convsmith.schedules import catalog
-from convsmith.spec import Spec
 from convsmith.tuning.candidates import Compilers
 from convsmith.tuning.measure import Candidate
 from convsmith.tuning.runners import Contest, Runner
@@ -33,7 +34,7 @@ def test_tune_then_build_uses_the_winner(tmp_path):
     (built,) = cli("build", *UPDATE, "--records", records)["kernels"]
     assert built["tuned"]
     assert built["schedules"][0]["knobs"] == kernel["schedules"][0]["knobs"]
-    assert built["schedules"][0]["measured_on"]["device"] == targets.cpu_name()
+    assert built["schedules"][0]["measured_on"]["device"] == cpu_name()
 
 
 def test_wrong_and_crashing_candidates_are_rejected(tmp_path):
@@ -100,7 +101,7 @@ def test_the_users_records_come_first_then_the_nearest_device(tmp_path):
     def record(device, rows):
         return Record(spec, target.name, 0, {"rows": rows}, 1, 2, {"device": device})
 
-    here, far = record(targets.cpu_name(), 2), record("another make", 3)
+    here, far = record(cpu_name(), 2), record("another make", 3)
     assert lookup.schedules_for(spec, target, [[here, far]])[0].knobs == {"rows": 2}
     add_records(tmp_path / "own.json", [far])
     assert lookup.schedules_for(spec, target, lookup.sources(tmp_path / "own.json"))[0].knobs == {

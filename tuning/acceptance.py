@@ -14,7 +14,8 @@ from typing import Any
 from ..artifacts.manifest import Artifact, open_artifact
 from ..bench.run import bench
 from ..bench.workloads import for_spec
-from ..presets import PRESETS
+from ..core.backends import CUDA
+from ..core.presets import PRESETS
 from ..verify.cases import edge_cases
 from ..verify.check import Subject, check
 from ..verify.compare import compare
@@ -25,11 +26,11 @@ def exercise(folder: Path) -> None:
     artifact = open_artifact(folder)
     for entry in artifact.kernels:
         for case in edge_cases(entry.spec, entry.schedules[0].knobs):
-            check(Subject(entry.spec, artifact.path(entry), bool(artifact.target.sm)), case)
+            check(Subject(entry.spec, artifact.path(entry), artifact.target.backend), case)
 
 
 def _sanitize(artifact: Artifact) -> dict[str, Any]:
-    if not artifact.target.sm or not shutil.which("compute-sanitizer"):
+    if artifact.target.backend != CUDA or not shutil.which("compute-sanitizer"):
         return {"skipped": "it needs a GPU, and compute-sanitizer on PATH"}
     program = (
         f"import pathlib, sys; from {__name__} import exercise; exercise(pathlib.Path(sys.argv[1]))"
@@ -61,7 +62,7 @@ def _sanitize(artifact: Artifact) -> dict[str, Any]:
 def _bench(artifact: Artifact) -> dict[str, Any]:
     if not importlib.util.find_spec("torch"):
         return {"skipped": "it needs PyTorch"}
-    on_gpu, found = bool(artifact.target.sm), []
+    on_gpu, found = artifact.target.backend == CUDA, []
     for entry in artifact.kernels:
         # A GPU needs a wide model to be kept busy.
         model = PRESETS["nemotron-h"] if on_gpu and entry.spec.width == 4 else None

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..artifacts.builder import compile_kernel
 from ..artifacts.manifest import Schedule
-from ..builder import compile_kernel
-from ..child import Child
-from ..spec import Spec
-from ..targets import Target
+from ..core.child import Child
+from ..core.spec import Spec
+from ..core.targets import Target
 from .measure import Candidate
 
 

@@ -16,13 +16,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import builder
-from ..artifacts.documents import document, write_document, write_whole, writing
+from ..artifacts import builder
 from ..artifacts.manifest import digest, read_manifest
-from ..errors import FileError
+from ..core.documents import document, write_document, write_whole, writing
+from ..core.errors import FileError
+from ..core.spec import Spec
+from ..core.targets import Target
 from ..records.format import Record, add_records, read_records
-from ..spec import Spec
-from ..targets import Target
 from .candidates import Compilers
 from .measure import Candidate
 from .runners import Contest, Runner
@@ -56,9 +56,9 @@ def size_of(folder: Path) -> int:
 
 def _copy_package(folder: Path) -> None:
     """What measuring needs. An editable install has the whole repository around it."""
-    root = Path(builder.__file__).parent
+    root = Path(__file__).parents[1]
     packages = [path.parent for path in root.glob("*/__init__.py")]
-    unneeded = ("definitions", "schedules", "codegen", "tests")
+    unneeded = ("definitions", "tracing", "schedules", "codegen", "tests")
     for source in (root, *(package for package in packages if package.name not in unneeded)):
         for path in (*source.glob("*.py"), *source.glob("*.json")):
             write_whole(folder / "convsmith" / path.relative_to(root), path.read_bytes())

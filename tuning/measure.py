@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import random
 import statistics
 from collections.abc import Sequence
@@ -12,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import targets
-from ..spec import Spec
+from ..core import targets
+from ..core.backends import CPU, CUDA, Backend
+from ..core.spec import Spec
 from ..verify.cases import edge_cases
 from ..verify.check import Subject, check
-from ..verify.devices import Device, Gpu, Host
+from ..verify.devices import Device, device_of
 from ..verify.inputs import make_arguments
 from ..verify.placement import call_values, place
 from .workloads import size_classes
@@ -32,47 +32,38 @@ class Candidate:
     knobs: dict[str, int]
 
 
-def _thread_counts(target: targets.Target) -> list[int]:
-    return [1] if target.sm else sorted({1, len(os.sched_getaffinity(0))})
-
-
 def describe(target: targets.Target) -> dict[str, Any]:
     """What a record says of the machine that measured it."""
     targets.require_runnable(target)
-    if target.sm:
-        return {"device": targets.gpu_name(0)}
-    return {"device": targets.cpu_name(), "threads": _thread_counts(target)}
+    backend = target.backend
+    threads = {"threads": backend.thread_counts()} if backend == CPU else {}
+    return {"device": backend.device_name(), **threads}
 
 
 def rejection(spec: Spec, target: targets.Target, candidate: Candidate) -> str | None:
     """Why the candidate is wrong, if it is."""
     for case in edge_cases(spec, candidate.knobs):
-        worst = check(Subject(spec, candidate.library, bool(target.sm)), case)
+        worst = check(Subject(spec, candidate.library, target.backend), case)
         if worst.error_to_bound > 1:
             return f"{case}: {worst}"
     return None
 
 
-@functools.cache
-def _device(on_gpu: bool) -> Device:
-    return Gpu() if on_gpu else Host()
-
-
 @functools.lru_cache(maxsize=1)
-def _workloads(spec: Spec, on_gpu: bool) -> list[list[list[list[Any]]]]:
+def _workloads(spec: Spec, backend: Backend) -> list[list[list[list[Any]]]]:
     """For each size class and case, one or more copies of the kernel's arguments."""
-    device = _device(on_gpu)
+    device = device_of(backend)
     device.release()
 
     def copies(case: Any) -> list[list[Any]]:
         arguments = make_arguments(spec, case)
         size = sum(getattr(value, "nbytes", 0) for value in arguments.values())
-        count = min(-(-_ROTATION_BYTES // size), 64) if on_gpu else 1
+        count = min(-(-_ROTATION_BYTES // size), 64) if backend == CUDA else 1
         return [
             call_values(spec, arguments, place(spec, case, arguments, device)) for _ in range(count)
         ]
 
-    return [[copies(case) for case in size.cases] for size in size_classes(spec, on_gpu)]
+    return [[copies(case) for case in size.cases] for size in size_classes(spec, backend)]
 
 
 def times(
@@ -80,15 +71,15 @@ def times(
 ) -> list[list[float]]:
     """Each candidate's microseconds in each size class: the geometric mean, over the class's cases
     on one thread and on all, of medians from interleaved rounds."""
-    on_gpu = bool(target.sm)
-    runs = [Subject(spec, candidate.library, on_gpu).open()[0] for candidate in candidates]
+    backend = target.backend
+    runs = [Subject(spec, candidate.library, backend).open()[0] for candidate in candidates]
     by_class = []
-    for cases in _workloads(spec, on_gpu):
+    for cases in _workloads(spec, backend):
         medians = []
-        for threads in _thread_counts(target):
-            if not on_gpu:
+        for threads in backend.thread_counts():
+            if backend == CPU:
                 ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
-            medians += [_interleave(_device(on_gpu), runs, copies, rounds) for copies in cases]
+            medians += [_interleave(device_of(backend), runs, copies, rounds) for copies in cases]
         by_class.append(
             [statistics.geometric_mean(column) for column in zip(*medians, strict=True)]
         )

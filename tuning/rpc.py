@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from ..artifacts.manifest import digest
-from ..errors import BY_NAME, Error, InvalidValueError, MachineError
-from ..spec import Spec
-from ..targets import Target
+from ..core.errors import BY_NAME, Error, InvalidValueError, MachineError
+from ..core.spec import Spec
+from ..core.targets import Target
 from .measure import Candidate
 from .runners import Job, Outcome, Runner
 
@@ -58,7 +58,7 @@ class FleetRunner(Runner):
     """Holds a session with every free worker. A job whose worker dies goes to another."""
 
     def __init__(self, address: tuple[str, int], target: Target) -> None:
-        self._tracker, self._key = _connect(address), _key(target.device)
+        self._tracker, self._key = _connect(address), _key(target.backend.name)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lock, self._sessions = threading.Lock(), 0
         self._recruit()
@@ -195,7 +195,7 @@ def start_worker(address: tuple[str, int], host: str, target: Target) -> Any:
     return rpc.Server(
         host,
         tracker_addr=address,
-        key=_key(target.device),
+        key=_key(target.backend.name),
         server_init_callback=_register,
         silent=True,
     )

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..child import Child
-from ..errors import CrashError
+from ..core.child import Child
+from ..core.errors import CrashError
+from ..core.spec import Spec
+from ..core.targets import Target
 from ..records.format import Record, Trial
-from ..spec import Spec
-from ..targets import Target
 from .measure import Candidate
 from .workloads import size_classes
 
@@ -119,7 +119,7 @@ class Contest:
     def records(self, compiled: Callable[[dict[str, int]], Candidate] | None) -> list[Record]:
         """The winners. With `compiled`, the finalists are timed again beside the default."""
         passed = [trial for trial in self.trials if not trial.rejected]
-        classes = size_classes(self.spec, bool(self.target.sm))
+        classes = size_classes(self.spec, self.target.backend)
         knobs, us = [self.default.knobs], [self.default_us]
         for i, size in enumerate(classes):
             admitted = [trial for trial in passed if size.admits(trial.knobs)]

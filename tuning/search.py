@@ -21,11 +21,11 @@ from tvm import s_tir, tirx
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from ..core.spec import Spec
+from ..core.targets import CPUS, Target
 from ..records.format import Trial
 from ..schedules import catalog
 from ..schedules.space import Space, settle
-from ..spec import Spec
-from ..targets import CPUS, Target
 
 _POPULATION = 48
 _PREFIX = "knob."
@@ -35,7 +35,7 @@ def _workload(spec: Spec) -> Any:
     program, _ = catalog.trace(spec, CPUS[0], [])
     function = next(iter(program.workers.values())).function
     # MetaSchedule takes only buffers of fixed shape as parameters.
-    slots = tirx.decl_buffer((program.slots.count,), "int64", "slots", layout=None)
+    slots = tirx.decl_buffer((program.fields.count,), "int64", "slots", layout=None)
     values = slots.data, tirx.const(0, "int64"), tirx.const(1, "int64")
     body = tirx.SeqStmt([*map(tirx.Bind, function.params, values), function.body])
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))

@@ -7,8 +7,8 @@ import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core.spec import Spec
 from ..records.format import Record, Trial
-from ..spec import Spec
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..builder import check_supported, tool_versions
+from ..artifacts.builder import check_supported, tool_versions
+from ..core.spec import Spec
+from ..core.targets import Target
 from ..records import lookup
 from ..records.format import Records, Trial, add_records, read_records
-from ..spec import Spec
-from ..targets import Target
 from .candidates import Compilers
 from .runners import Contest, Runner
 from .search import Search

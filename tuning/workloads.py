@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..spec import DTYPES, Spec
+from ..core.backends import CUDA, Backend
+from ..core.spec import DTYPES, Spec
 from ..verify.cases import Case
 
 _MB = 1 << 20
@@ -28,7 +29,7 @@ def _case(batch: int, channels: int, length: int, options: str, memory: str = "t
     return Case(batch, channels, length, frozenset(options.split()), memory)
 
 
-def size_classes(spec: Spec, on_gpu: bool) -> list[SizeClass]:
+def size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
     if spec.geometry:
         return [SizeClass(0, (_dense(spec),))]
     if spec.op == "update":
@@ -49,7 +50,7 @@ def size_classes(spec: Spec, on_gpu: bool) -> list[SizeClass]:
     # Within the caches, around the size of the last-level cache, and far beyond it.
     length = 8192 // DTYPES[spec.dtype].itemsize
     small = SizeClass(0, (_case(1, 1536, 16, "silu bias"), *pair(1536, 256)), cached=True)
-    if on_gpu:
+    if backend == CUDA:
         return [small, SizeClass(8 * _MB, pair(5120, 2 * length))]
     return [small, SizeClass(5 * _MB, pair(1536, 2048)), SizeClass(16 * _MB, pair(4608, length))]
 

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spec import DTYPES
+from ..core.spec import DTYPES
 
 Array = NDArray[Any]
 # Stands for an infinite ratio, which JSON cannot hold.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..artifacts.manifest import Schedule
-from ..spec import DTYPES, LAST, Spec
+from ..core.spec import DTYPES, LAST, Spec
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..core.backends import CPU, Backend
+from ..core.spec import Spec
 from ..runtime.library import open_library
-from ..spec import Spec
 from .accuracy import WRONG, Expected, Worst, judge
 from .cases import Case
-from .devices import Device, Gpu, Host
+from .devices import Device, Gpu, device_of
 from .inputs import make_arguments
 from .placement import call_values, place
 from .reference import expected
@@ -26,7 +27,7 @@ class Subject:
 
     spec: Spec
     library: Path
-    on_gpu: bool = False
+    backend: Backend = CPU
     emulator: Path | None = None
 
     def open(self) -> tuple[Any, Device]:
@@ -34,15 +35,10 @@ class Subject:
             from .emulation import activate
 
             activate(self.emulator)
-        return _entry_point(self.library), _device(self.on_gpu)
+        return _entry_point(self.library), device_of(self.backend)
 
 
 _entry_point = functools.cache(open_library)
-
-
-@functools.cache
-def _device(on_gpu: bool) -> Device:
-    return Gpu() if on_gpu else Host()
 
 
 def outputs(

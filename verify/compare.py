@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import targets
 from ..artifacts.manifest import Artifact, Entry
-from ..child import Child
-from ..errors import CrashError, FileError, InvalidValueError
-from ..spec import Spec
+from ..core import targets
+from ..core.backends import CUDA
+from ..core.child import Child
+from ..core.errors import CrashError, FileError, InvalidValueError
+from ..core.spec import Spec
 from .accuracy import WRONG, Array, Worst
 from .cases import Case, cases_for
 from .check import Subject
@@ -118,13 +119,13 @@ def compare(
 ) -> list[Result]:
     """`scalar` gives an unscheduled kernel, whose results then stand in for the reference's."""
     target, results = artifact.target, []
-    if emulate and not target.sm:
+    if emulate and target.backend != CUDA:
         raise InvalidValueError(f"--emulate is for GPU kernels; these are for {target.name}.")
     (targets.require_cpu if emulate else targets.require_runnable)(target)
     with tempfile.TemporaryDirectory() as folder, Child() as child:
 
         def subject(source: Artifact, entry: Entry) -> Subject:
-            found = Subject(entry.spec, source.path(entry), bool(target.sm))
+            found = Subject(entry.spec, source.path(entry), target.backend)
             if emulate:
                 from .emulation import compile_for_host
 
@@ -141,7 +142,7 @@ def compare(
             cases: list[tuple[Case, Any]] = [
                 (c, None) for c in cases_for(spec, entry.schedules, channels)
             ]
-            if target.sm:
+            if target.backend == CUDA:
                 cases.append((replace(cases[2][0], options=cases[2][0].options | {"graph"}), None))
             for case, arguments in _own_cases(spec, inputs) if inputs else cases:
                 try:

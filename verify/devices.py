@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import time
 from abc import ABC, abstractmethod
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from ..errors import CrashError, MachineError
+from ..core.backends import CPU, CUDA, Backend
+from ..core.errors import CrashError, MachineError
+from ..core.machine import cuda_driver
 from ..runtime.dlpack import describe
-from ..targets import cuda_driver
 from .accuracy import Array
 
 Launch = Callable[[], object]
@@ -156,3 +158,8 @@ class Gpu(Device):
     def seconds(self, launches: Sequence[Launch]) -> float:
         # In a graph, Python's time between launches does not count.
         return self.replay(self.capture(launches))
+
+
+@functools.cache
+def device_of(backend: Backend) -> Device:
+    return {CPU: Host, CUDA: Gpu}[backend]()

@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 
 from ..codegen.toolchain import compiler, cuda_root, run_compiler
-from ..errors import MachineError
+from ..core.errors import MachineError
 
 _SOURCES = Path(__file__).parent / "emulator"
 _DRIVER = "libcuda.so.1"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.signatures import signature
+from ..core.spec import Spec
 from ..runtime.dense import result_shape
-from ..signatures import signature
-from ..spec import Spec
 from .accuracy import Array
 from .cases import Case
 

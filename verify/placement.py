@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.signatures import Argument, signature
+from ..core.spec import LAST, Spec
 from ..runtime.dlpack import describe
-from ..signatures import Argument, signature
-from ..spec import LAST, Spec
 from .accuracy import Array
 from .cases import Case
 from .devices import Device

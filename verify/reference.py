@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..spec import DENSE_OPS, Spec
+from ..core.spec import DENSE_OPS, Spec
 from .accuracy import Array, Expected
 from .reference_dense import dense
 from .reference_steps import serving_requests, update_requests

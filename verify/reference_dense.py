@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..spec import Spec
+from ..core.spec import Spec
 from .accuracy import Array, Expected
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..spec import Spec
+from ..core.spec import Spec
 from .accuracy import Array
 
 Requests = Iterator[tuple[Any, Array, int]]

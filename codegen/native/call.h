@@ -9,18 +9,18 @@ typedef struct {
   const char *name;
   enum Kind kind;
   int code, bits, rank;
-  int64_t axes[4]; /* A size, or ~slot for a named size. */
-  int slot;
+  int64_t axes[4]; /* A size, or ~field for a named size. */
+  int field;
   bool optional, written, may_drop_axis;
   uint32_t may_be; /* One bit for each argument. */
   int spared_by;   /* An argument's position, or -1. */
 } Argument;
 
-/* Defines ARGUMENTS, ARGUMENT_COUNT, FIRST_SIZE, SIZE_COUNT, SLOT_COUNT and the workers. */
+/* Defines ARGUMENTS, ARGUMENT_COUNT, FIRST_SIZE, SIZE_COUNT, FIELD_COUNT and the workers. */
 #include "generated.h"
 
 typedef struct {
-  int64_t slots[SLOT_COUNT]; /* First, so that generated code can hand the call back. */
+  int64_t fields[FIELD_COUNT]; /* First, so that generated code can hand the call back. */
   bool failed;
   int device;
   /* CPU: blocks to free afterwards. GPU: the caller's workspace, and how much of it is asked for. */
@@ -30,6 +30,6 @@ typedef struct {
   int64_t workspace_size, reserved;
 } Call;
 
-int32_t cs_host(int64_t *slots);
+int32_t cs_host(int64_t *fields);
 void cs_fail(Call *call, const char *error, const char *format, int64_t a, int64_t b, int64_t c,
              int64_t d);

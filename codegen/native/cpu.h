@@ -18,7 +18,7 @@ int64_t cs_threads(Call *call) { return lost_pool ? 1 : omp_get_max_threads(); }
 
 void cs_parallel(Call *call, int64_t worker, int64_t parts) {
   if (parts <= 1 || cs_threads(call) == 1) {
-    WORKERS[worker](call->slots, 0, 1);
+    WORKERS[worker](call->fields, 0, 1);
     return;
   }
   has_pool = true;
@@ -26,7 +26,7 @@ void cs_parallel(Call *call, int64_t worker, int64_t parts) {
 #pragma omp parallel
   {
     int64_t team = omp_get_num_threads(), used = parts < team ? parts : team;
-    if (omp_get_thread_num() < used) WORKERS[worker](call->slots, omp_get_thread_num(), used);
+    if (omp_get_thread_num() < used) WORKERS[worker](call->fields, omp_get_thread_num(), used);
   }
 }
 

@@ -77,9 +77,9 @@ void cs_launch(Call *call, int64_t number, int64_t blocks) {
   bool ready = device->ready = device->ready || load_kernels(call, device);
   pthread_mutex_unlock(&loading);
   if (!ready || !succeeded(call, cu.CtxPushCurrent_v2(device->context), "Selecting the GPU")) return;
-  void *parameters[2 * SLOT_COUNT], *popped;
+  void *parameters[2 * FIELD_COUNT], *popped;
   for (int i = 0; i < KERNELS[number].count; i++)
-    parameters[i] = call->slots + KERNELS[number].slots[i];
+    parameters[i] = call->fields + KERNELS[number].fields[i];
   int status = cu.LaunchKernel(device->kernels[number], blocks, 1, 1, KERNELS[number].threads, 1, 1,
                                0, TVMFFIEnvGetStream(kDLCUDA, call->device), parameters, NULL);
   cu.CtxPopCurrent_v2(&popped);

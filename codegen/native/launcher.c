@@ -95,9 +95,9 @@ static bool bind_tensor(Call *call, const Argument *argument, const DLTensor *te
   if (!check_dtype(call, argument, tensor->dtype) || !check_device(call, argument, tensor->device))
     return false;
   int64_t address = (int64_t)tensor->data + tensor->byte_offset, itemsize = tensor->dtype.bits / 8;
-  int64_t *slots = call->slots + argument->slot, elements = 1;
-  region->address = region->begin = slots[0] = address;
-  region->itemsize = slots[1] = itemsize;
+  int64_t *fields = call->fields + argument->field, elements = 1;
+  region->address = region->begin = fields[0] = address;
+  region->itemsize = fields[1] = itemsize;
   region->end = address + itemsize;
   region->rank = rank;
   for (int axis = rank - 1; axis >= 0; axis--) {
@@ -106,17 +106,17 @@ static bool bind_tensor(Call *call, const Argument *argument, const DLTensor *te
     if (expected < 0) {
       if (!origins[~expected - FIRST_SIZE]) {
         origins[~expected - FIRST_SIZE] = argument;
-        call->slots[~expected] = size;
+        call->fields[~expected] = size;
       }
       origin = origins[~expected - FIRST_SIZE];
-      expected = call->slots[~expected];
+      expected = call->fields[~expected];
     }
     if (size != expected)
       return fail(call, "InvalidValueError", "%s has shape %s; expected size %ld on axis %d%s%s.",
                   name, shape_text(tensor).text, expected, axis, origin ? ", to match " : "",
                   origin ? origin->name : "");
     int64_t stride = size == 1 ? 0 : tensor->strides ? tensor->strides[axis] : elements;
-    slots[2 + axis] = stride;
+    fields[2 + axis] = stride;
     region->sizes[axis] = size;
     region->steps[axis] = stride * itemsize;
     *(stride < 0 ? &region->begin : &region->end) += stride * itemsize * (size - 1);
@@ -165,7 +165,7 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
       if (type != kTVMFFIInt && type != kTVMFFIBool)
         return fail(call, "InvalidTypeError", "%s has another type; expected an integer.",
                     argument->name);
-      call->slots[argument->slot] = values[i].v_int64;
+      call->fields[argument->field] = values[i].v_int64;
     } else if (!tensor_of(values + i)) {
       return fail(call, "InvalidTypeError", "%s is a plain Python or C value; expected a tensor.",
                   argument->name);
@@ -187,7 +187,7 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
 /* Returns 0 through `result` when done, or the bytes of workspace that it must be called with. */
 int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
   Call call = {0};
-  if (bind(&call, values, count)) cs_host(call.slots);
+  if (bind(&call, values, count)) cs_host(call.fields);
   for (int i = 0; i < call.block_count; i++) free(call.blocks[i]);
   if (call.failed) return -1;
   *result = (TVMFFIAny){.type_index = kTVMFFIInt};

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from convsmith.core.spec import whole
 from convsmith.ops.provider import require_tensors
 from convsmith.runtime.requests import shape_of
-from convsmith.spec import whole
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:

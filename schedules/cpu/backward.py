@@ -6,14 +6,14 @@ are the same on any number of threads.
 
 from __future__ import annotations
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import LAST, Spec
+from ...core.targets import Target
 from ...definitions.backward import Backward
 from ...definitions.filter import weighted_sum
-from ...definitions.program import Program
-from ...definitions.statements import Variable, loop, otherwise, when
-from ...definitions.values import Int, Value, select
-from ...spec import LAST, Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Variable, loop, otherwise, when
+from ...tracing.values import Int, Value, select
 from ..space import Knobs, Space
 from .lines import Convolver, cell_vectors, new_line
 from .runs import Run, Runs
@@ -36,7 +36,7 @@ def schedule(program: Program, backward: Backward, knobs: Knobs) -> None:
 
     def worker(part: Value, parts: Value) -> None:
         gradients = _Gradients(backward, walk)
-        for strip in walk.strips(*share(program.slot("D"), part, parts, walk.quantum)):
+        for strip in walk.strips(*share(program.field("D"), part, parts, walk.quantum)):
             gradients.compute(strip, runs)
         walk.finish()
 

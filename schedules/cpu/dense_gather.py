@@ -5,13 +5,13 @@ With a stride, backward-data splits the positions into phases, each with its own
 
 from __future__ import annotations
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import DTYPES, Spec
+from ...core.targets import Target
 from ...definitions.dense import Conv, Gather
-from ...definitions.program import Program
-from ...definitions.statements import Memory, Variable, choose, loop, when
-from ...definitions.values import Int, Value, bundle, ceil_div, clamp, constant, least
-from ...spec import DTYPES, Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Memory, Variable, choose, loop, when
+from ...tracing.values import Int, Value, bundle, ceil_div, clamp, constant, minimum
 from ..space import Knobs, Space
 from .isa import cpu
 from .panels import Line, Reach, Tile, Tiling
@@ -41,7 +41,7 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
     tiling, dtype = plan.tiling(), program.spec.compute_dtype
     tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
     work = tasks * tiling.flat * plan.terms * gather.produced_channels
-    parts = clamp(least(work // GRAIN, tasks), 1, program.threads()).let()
+    parts = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
     program.scratch("terms", "int64", 4 * plan.terms + plan.phases + 1)
     program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
     program.scratch("panels", dtype, parts * plan.room(tiling))
@@ -103,7 +103,7 @@ class _Plan:
             for term in loop(self.terms):
                 link = [self._table(column, term) for column in (1, 2, 3)]
                 for m in range(self.channels):
-                    own = least(
+                    own = minimum(
                         tile % self.tiles * self.channels + m, self.gather.produced_channels - 1
                     )
                     factor = self.gather.factor(tile // self.tiles, own, *link)

@@ -6,13 +6,13 @@ change the result.
 
 from __future__ import annotations
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.dense import ConvBackwardWeight, Sum
-from ...definitions.program import Program
-from ...definitions.statements import Memory, Variable, loop, when
-from ...definitions.values import Value, bundle, ceil_div, clamp, constant, least, select, shuffle
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Memory, Variable, loop, when
+from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, select, shuffle
 from ..space import Knobs, Space
 from .dense_gather import GRAIN, registers
 from .isa import cpu
@@ -37,12 +37,12 @@ def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> No
     plan = _Plan(backward, knobs)
     tiling, dout = plan.tiling(), backward.result
     work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
-    parts = clamp(least(work // GRAIN, plan.units), 1, program.threads()).let()
+    parts = clamp(minimum(work // GRAIN, plan.units), 1, program.threads()).let()
     program.scratch("terms", "int64", plan.columns * plan.width)
     program.scratch("totals", "float64", plan.units * plan.unit_size)
     program.scratch("panels", program.spec.compute_dtype, parts * plan.room(tiling))
     for term in loop(plan.columns * plan.width):
-        c, *taps = backward.term(least(term, backward.terms - 1).let())
+        c, *taps = backward.term(minimum(term, backward.terms - 1).let())
         places = [constant(axis.source(0, k)) for axis, k in zip(backward.axes, taps, strict=True)]
         program.memory("terms", "int64").store(term, tiling.offset(c, taps, places))
     program.parallel(f"dweight{program.variant}", parts, plan.worker)
@@ -107,7 +107,7 @@ class _Plan:
                 mark_positions(tiling, tile, mask)
                 for i in loop(ceil_div(high - low, self.block)):
                     first = (low + i * self.block).let()
-                    count = least(high - first, self.block).let()
+                    count = minimum(high - first, self.block).let()
                     channels = self._pack_dout(tiling, tile, group, first, count, dout)
                     self._multiply(tiling, tile, base + first, count, channels, x, mask, dout)
         for unit in loop(end, begin):
@@ -118,7 +118,7 @@ class _Plan:
     ) -> Value:
         backward, zero = self.backward, arithmetic().zero().spread(self.lanes)
         own = (first * self.height).let()
-        channels = least(count * self.height, backward.outputs - own).let()
+        channels = minimum(count * self.height, backward.outputs - own).let()
         for i in loop(tile.rows):
             line = Line(
                 backward.result,
@@ -132,7 +132,7 @@ class _Plan:
             line.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
             for c in loop(channels):
                 for v in loop(ceil_div(tiling.pitch - tile.columns, self.lanes) + 1):
-                    gap = least(tile.columns + v * self.lanes, tiling.pitch)
+                    gap = minimum(tile.columns + v * self.lanes, tiling.pitch)
                     panel.store(c * tiling.flat + i * tiling.pitch + gap, zero)
         return channels
 
@@ -157,7 +157,7 @@ class _Plan:
             offsets = [table.load(column * self.width + j) for j in range(self.width)]
             for unit in loop(count):
                 rows = [
-                    (least(unit * self.height + m, channels - 1) * tiling.flat).let()
+                    (minimum(unit * self.height + m, channels - 1) * tiling.flat).let()
                     for m in range(self.height)
                 ]
                 sums = [Variable(zero.spread(lanes, self.height)) for _ in offsets]
@@ -191,7 +191,7 @@ class _Plan:
         backward, dtype = self.backward, arithmetic().dtype
         own = (unit % self.per_group * self.height).let()
         first = (unit // self.per_group * backward.outputs + own).let()
-        for m in loop(least(backward.outputs - own, self.height)):
+        for m in loop(minimum(backward.outputs - own, self.height)):
             base, term = (unit * self.unit_size + m).let(), Variable(0)
             for c in loop(backward.inputs):
                 for ky, kx in backward.taps():

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ...core.spec import LAST, Spec
+from ...core.targets import Target
 from ...definitions.forward import Forward
-from ...definitions.program import Program
-from ...definitions.statements import Variable, loop, otherwise, until, when
-from ...definitions.values import Value, least, most, select
-from ...spec import LAST, Spec
-from ...targets import Target
+from ...tracing.program import Program
+from ...tracing.statements import Variable, loop, otherwise, until, when
+from ...tracing.values import Value, maximum, minimum, select
 from ..space import Knobs, Space
 from .isa import cpu
 from .lines import Convolver, cell_vectors
@@ -62,8 +62,8 @@ def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value)
             convolver.load_weights(strip)
             for number in loop(last, first):
                 run = runs[number]
-                begin = most(run.start, tokens[0] - run.row * length).let("begin")
-                stop = least(run.end, tokens[1] - run.row * length).let("stop")
+                begin = maximum(run.start, tokens[0] - run.row * length).let("begin")
+                stop = minimum(run.end, tokens[1] - run.row * length).let("stop")
                 with when(begin < stop):
                     runs.seed(convolver.line, strip, run, begin)
                     span = Span(run.row, begin, stop, run.label >= 0)
@@ -79,5 +79,5 @@ def _pass_row(runs: Runs, position: Variable, by_row: Value | bool) -> None:
     with until(stop, 1):
         position.add(1)
         ended = position.get() >= runs.count
-        following = runs[least(position.get(), runs.count - 1)].row
+        following = runs[minimum(position.get(), runs.count - 1)].row
         stop.set(select(ended | following.ne(row), 1, 0))

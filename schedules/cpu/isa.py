@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ...definitions.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients
-from ...definitions.statements import Memory, extern
-from ...definitions.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
-from ...spec import DTYPES, Spec
-from ...targets import Target
+from ...core.spec import DTYPES, Spec
+from ...core.targets import Target
+from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients
+from ...tracing.statements import Memory, extern
+from ...tracing.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
 
 CACHE_LINE = 64
 _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
@@ -145,6 +145,9 @@ class Cpu(Arithmetic):
         """Order streaming stores before the stores that publish them to other threads."""
         if self.x86:
             emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.sse.sfence")))
+
+
+ARITHMETIC = Cpu
 
 
 def cpu() -> Cpu:

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import Spec
 from ...definitions.filter import Filter, Source, Tap, weighted_sum
-from ...definitions.statements import Memory, Variable, loop, when
-from ...definitions.values import Int, Value, bundle
-from ...spec import Spec
+from ...tracing.arithmetic import arithmetic
+from ...tracing.statements import Memory, Variable, loop, when
+from ...tracing.values import Int, Value, bundle
 from .isa import cpu
 from .vectors import Bank, aligned
 from .walk import Block, Strip, Walk

@@ -10,18 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...definitions.arithmetic import arithmetic
 from ...definitions.dense import Axis, Image
-from ...definitions.statements import Memory, choose, loop, when
-from ...definitions.values import (
+from ...tracing.arithmetic import arithmetic
+from ...tracing.statements import Memory, choose, loop, when
+from ...tracing.values import (
     Int,
     Value,
     bundle,
     ceil_div,
     clamp,
     constant,
-    least,
-    most,
+    maximum,
+    minimum,
     select,
     shuffle,
 )
@@ -79,11 +79,11 @@ class Tiling:
         self.reaches, self.extents, lanes = reaches, (rows, columns), cpu().lanes
         down, across = reaches
         size = max(size // block, 1) * block
-        even = ceil_div(columns, most(ceil_div(columns, size), 1))
-        self.width = clamp(ceil_div(even, block) * block, 1, most(columns, 1)).let("width")
+        even = ceil_div(columns, maximum(ceil_div(columns, size), 1))
+        self.width = clamp(ceil_div(even, block) * block, 1, maximum(columns, 1)).let("width")
         self.pitch = (self.width + across.halo).let("pitch")
-        fitting = most(constant(size + across.halo) // self.pitch, 1)
-        self.height = most(ceil_div(rows, most(ceil_div(rows, fitting), 1)), 1).let("height")
+        fitting = maximum(constant(size + across.halo) // self.pitch, 1)
+        self.height = maximum(ceil_div(rows, maximum(ceil_div(rows, fitting), 1)), 1).let("height")
         self.counts = ceil_div(rows, self.height).let(), ceil_div(columns, self.width).let()
         self.planes = len(down.residues) * len(across.residues)
 
@@ -101,8 +101,8 @@ class Tiling:
         place = number % self.per_image
         top, left = place // self.counts[1] * self.height, place % self.counts[1] * self.width
         rows, columns = (
-            least(self.extents[0] - top, self.height),
-            least(self.extents[1] - left, self.width),
+            minimum(self.extents[0] - top, self.height),
+            minimum(self.extents[1] - left, self.width),
         )
         return Tile(
             *(value.let() for value in (number // self.per_image, top, left, rows, columns))
@@ -161,10 +161,10 @@ class Line:
 
     def _valid(self, count: Value) -> tuple[Value, Value]:
         """The range of i that lies in the image."""
-        begin = ceil_div(most(0 - self.column, 0), self.step)
-        end = ceil_div(most(self.tensor.extent(1) - self.column, 0), self.step)
-        end = least(end, count) * self.tensor.has(0, self.row).cast("int64")
-        return least(begin, end).let(), end.let()
+        begin = ceil_div(maximum(0 - self.column, 0), self.step)
+        end = ceil_div(maximum(self.tensor.extent(1) - self.column, 0), self.step)
+        end = minimum(end, count) * self.tensor.has(0, self.row).cast("int64")
+        return minimum(begin, end).let(), end.let()
 
     def _split(self) -> tuple[Iterator[Value], Iterator[Value]]:
         """Blocks of channels that are transposed whole, and the channels left over."""
@@ -224,7 +224,7 @@ def _vectors(begin: Int, end: Value) -> Iterator[tuple[Value, Value]]:
     lanes = cpu().lanes
     for v in loop(ceil_div(end - begin, lanes)):
         i = (v * lanes + begin).let()
-        yield i, least(end - i, lanes).let()
+        yield i, minimum(end - i, lanes).let()
 
 
 def mark_positions(tiling: Tiling, tile: Tile, mask: Memory) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...definitions.sequences import Batch, Sequence
-from ...definitions.statements import Variable, loop, otherwise, when
-from ...definitions.values import Int, Value, most, select
+from ...tracing.statements import Variable, loop, otherwise, when
+from ...tracing.values import Int, Value, maximum, select
 from .lines import Line
 from .walk import Strip
 
@@ -32,7 +32,7 @@ class Runs:
 
     @property
     def count(self) -> Value:
-        return self.program.slot("run_count")
+        return self.program.field("run_count")
 
     def __getitem__(self, number: Value) -> Run:
         table = self.program.memory("runs", "int64")
@@ -46,7 +46,7 @@ class Runs:
 
         def survey(row: Value, start: Value, _: Value, label: Value) -> None:
             count.add(1)
-            for t in loop(start, most(start - batch.history, 0)):
+            for t in loop(start, maximum(start - batch.history, 0)):
                 with when((label >= 0) & batch.seq_idx.index(row, t).eq(label)):
                     irregular.set(1)
 
@@ -63,7 +63,7 @@ class Runs:
             number.add(1)
 
         def labelled(row: Value, start: Value, end: Value, label: Value) -> None:
-            initial, final = start.eq(0), end.eq(program.slot("L"))
+            initial, final = start.eq(0), end.eq(program.field("L"))
             append(row, start, end, label, select(initial, row, -1), select(final, row, -1))
 
         with when(batch.labelled):
@@ -75,8 +75,8 @@ class Runs:
         return irregular.get().eq(0)
 
     def _each_label(self, visit: Callable[[Value, Value, Value, Value], None]) -> None:
-        seq_idx, length = self.batch.seq_idx, self.program.slot("L")
-        for row in loop(self.program.slot("B")):
+        seq_idx, length = self.batch.seq_idx, self.program.field("L")
+        for row in loop(self.program.field("B")):
             start, label = Variable(0), Variable(seq_idx.index(row, 0))
             for t in loop(length + 1, start=1):
                 following = seq_idx.index_or(0, row, t, unless=t.eq(length))

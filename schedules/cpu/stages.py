@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...definitions.program import Program
-from ...definitions.statements import loop, when
-from ...definitions.tensors import Channels, Stage
-from ...definitions.values import Int, Value, ceil_div, constant, least
+from ...tracing.program import Program
+from ...tracing.statements import loop, when
+from ...tracing.tensors import Channels, Stage
+from ...tracing.values import Int, Value, ceil_div, constant, minimum
 from .vectors import ChannelVector
 
 # Scalar multiply-adds that make a thread worth waking.
@@ -17,7 +17,7 @@ _GRAIN = 1 << 15
 def share(total: Int, part: Value, parts: Value, quantum: int = 1) -> tuple[Value, Value]:
     """One thread's range of `total` things, in whole multiples of `quantum`."""
     units = ceil_div(total, quantum).let()
-    begin, end = (least(units * p // parts * quantum, total).let() for p in (part, part + 1))
+    begin, end = (minimum(units * p // parts * quantum, total).let() for p in (part, part + 1))
     return begin, end
 
 
@@ -33,7 +33,7 @@ def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
                 first = (begin + i * lanes).let("d")
                 vector = lanes > 1
                 yield (
-                    ChannelVector(first, lanes, least(end - first, lanes))
+                    ChannelVector(first, lanes, minimum(end - first, lanes))
                     if vector
                     else Channels(first)
                 )

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...definitions.arithmetic import arithmetic
-from ...definitions.program import Program
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.requests import Request, Step
-from ...definitions.statements import Variable, loop, otherwise, when
-from ...definitions.tensors import Tensor
-from ...definitions.values import Int, Value, bundle, select
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Variable, loop, otherwise, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Int, Value, bundle, select
 from ..space import Knobs, Space
 from .isa import cpu
 from .lines import Convolver, cell_vectors
@@ -44,13 +44,13 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
 
     def worker(part: Value, parts: Value) -> None:
         convolver = Convolver(walk, step.filter)
-        length = program.slot("L")
-        tokens = (program.slot("B") * length).let()
+        length = program.field("L")
+        tokens = (program.field("B") * length).let()
         low, high = share(tokens + 1, part, parts)
         for turn in loop(select(parts > 1, 2, 1)):
             whole = turn.eq(1).let()
             sharing = select(whole, 0, part), select(whole, 1, parts)
-            for strip in walk.strips(*share(program.slot("D"), *sharing, walk.quantum)):
+            for strip in walk.strips(*share(program.field("D"), *sharing, walk.quantum)):
                 convolver.load_weights(strip)
                 for number in loop(step.count):
                     request = step.request(number)
@@ -61,7 +61,7 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
                         _serve(step, convolver, strip, request)
         walk.finish()
 
-    work = program.slot("B") * program.slot("D") * program.slot("L")
+    work = program.field("B") * program.field("D") * program.field("L")
     program.parallel(f"step{program.variant}", work // knobs["grain"], worker)
 
 
@@ -69,10 +69,10 @@ def _serve(step: Step, convolver: Convolver, strip: Strip, request: Request) -> 
     walk, history = convolver.walk, step.history
 
     def march(block: Block) -> None:
-        def gate(y: Value) -> Value:
+        def mask(y: Value) -> Value:
             return select(block.t >= request.start + request.muted, y, 0.0) if block.edge else y
 
-        block.store(step.out, step.filter.output(convolver.convolve(block), block.load, gate))
+        block.store(step.out, step.filter.output(convolver.convolve(block), block.load, mask))
 
     with when(request.live):
         done = _one_token(step, convolver, strip, request) if walk.narrow and history else 0

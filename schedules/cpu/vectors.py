@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 
 from tvm import tirx
 
-from ...definitions.arithmetic import arithmetic
-from ...definitions.statements import Memory, Variable, loop, otherwise, when
-from ...definitions.tensors import Channels, Tensor
-from ...definitions.values import Int, Value, bundle, constant, emit, lane_numbers, shuffle
+from ...tracing.arithmetic import arithmetic
+from ...tracing.statements import Memory, Variable, loop, otherwise, when
+from ...tracing.tensors import Channels, Tensor
+from ...tracing.values import Int, Value, bundle, constant, emit, lane_numbers, shuffle
 from .isa import CACHE_LINE, cpu
 
 # More columns than this are gathered rather than transposed in registers.

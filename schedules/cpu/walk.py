@@ -11,22 +11,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ...core.spec import DTYPES, LAST, Spec
+from ...core.targets import Target
 from ...definitions.filter import Taps
-from ...definitions.statements import Memory, Variable, choose, loop, otherwise, until, when
-from ...definitions.tensors import Channels, Tensor
-from ...definitions.values import (
+from ...tracing.statements import Memory, Variable, choose, loop, otherwise, until, when
+from ...tracing.tensors import Channels, Tensor
+from ...tracing.values import (
     Condition,
     Int,
     Value,
     bundle,
     ceil_div,
     clamp,
-    least,
-    most,
+    maximum,
+    minimum,
     select,
 )
-from ...spec import DTYPES, LAST, Spec
-from ...targets import Target
 from ..space import Knobs, Space, choices
 from .isa import CACHE_LINE, cpu, native_lanes
 from .vectors import ChannelVector, first_lanes, load_some, store_some
@@ -99,7 +99,7 @@ class Strip:
         if self.lanes == 1:
             return Channels(self.first)
         skipped = cell * self.lanes
-        count = least(self.count - skipped, self.lanes).let()
+        count = minimum(self.count - skipped, self.lanes).let()
         return ChannelVector((self.first + skipped).let("d"), self.lanes, count)
 
     def cells(self, start: Int = 0) -> Iterator[tuple[Int, Channels]]:
@@ -239,7 +239,10 @@ class _TimeEdge(Block):
     def _lanes_in(
         self, value: Value, low: Value, high: Value
     ) -> Iterator[tuple[Memory, Value, Value]]:
-        low, high = most(low - self.lagged, 0).let(), least(high - self.lagged, value.lanes).let()
+        low, high = (
+            maximum(low - self.lagged, 0).let(),
+            minimum(high - self.lagged, value.lanes).let(),
+        )
         with when(low < high):
             staging = Memory.allocate(value.dtype, value.lanes)
             staging.store(0, value)
@@ -302,7 +305,7 @@ class Walk:
         count = ceil_div(cells, self.cells).let()
         for i in loop(count):
             first, last = (
-                least(begin + cells * j // count * self.lanes, end).let() for j in (i, i + 1)
+                minimum(begin + cells * j // count * self.lanes, end).let() for j in (i, i + 1)
             )
             yield Strip(first, (last - first).let(), self.lanes)
 
@@ -320,12 +323,12 @@ class Walk:
         for tensor in tensors:
             plain = tensor.dense_along(1 if self.across_channels else 2) & plain
         size = self.rows * self.unit
-        earliest = most(span.start + self.lag * self.unit, span.guarded_until).let()
+        earliest = maximum(span.start + self.lag * self.unit, span.guarded_until).let()
         position = Variable(span.start)
         with until(position, span.stop + self.lag * self.unit) as t:
-            blocks = select((t >= earliest) & plain, most(span.stop - t, 0) // size, 0).let()
+            blocks = select((t >= earliest) & plain, maximum(span.stop - t, 0) // size, 0).let()
             if self.across_channels:
-                fast = select(blocks > 0, most(strip.whole_cells, from_cell), from_cell).let()
+                fast = select(blocks > 0, maximum(strip.whole_cells, from_cell), from_cell).let()
                 vectors = select(blocks > 0, self.rows, 1).let()
                 for whole in loop(fast, from_cell):
                     step(_Interior(self, span, whole, strip.channels(whole), t))
@@ -334,8 +337,8 @@ class Walk:
                         step(_RowEdge(self, span, cell, channels, t + row))
             else:
                 if self.lag:
-                    blocks = least(blocks, _LEG // self.rows).let()
-                vectors = most(blocks * self.rows, 1).let()
+                    blocks = minimum(blocks, _LEG // self.rows).let()
+                vectors = maximum(blocks * self.rows, 1).let()
                 for i in loop(blocks):
                     step(_Interior(self, span, 0, strip.channels(0), t + i * size))
                 with when(blocks.eq(0)):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...definitions.arithmetic import arithmetic
-from ...definitions.statements import Memory, Variable, choose, extern, otherwise, when
-from ...definitions.tensors import Channels, Tensor
-from ...definitions.values import Condition, Int, Value, bundle, constant, shuffle, type_name
+from ...tracing.arithmetic import arithmetic
+from ...tracing.statements import Memory, Variable, choose, extern, otherwise, when
+from ...tracing.tensors import Channels, Tensor
+from ...tracing.values import Condition, Int, Value, bundle, constant, shuffle, type_name
 
 ACCESS_BYTES = 16
 

@@ -3,13 +3,13 @@ second kernel adds those in order, so there are no atomics and every run gives t
 
 from __future__ import annotations
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.backward import CHUNK, Backward
-from ...definitions.program import Program
-from ...definitions.statements import Memory, Variable, loop, when
-from ...definitions.values import Value, bundle, constant, select
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Memory, Variable, loop, when
+from ...tracing.values import Value, bundle, constant, select
 from ..space import Knobs, Space
 from .isa import barrier
 from .stages import run_stage, unravel
@@ -41,7 +41,7 @@ def schedule(program: Program, backward: Backward, knobs: Knobs) -> None:
         _reduce(backward, place, sums)
 
     for grid in Grid.both(program, knobs, [backward.filter.x, backward.dout, backward.dx], CHUNK):
-        backward.reserve_partials(program.slot("B") * grid.chunks_per_row)
+        backward.reserve_partials(program.field("B") * grid.chunks_per_row)
         grid.launch("backward", kernel)
     run_stage(program, backward.totals)
     run_stage(program, backward.initial_gradients("dinitial", backward.g))
@@ -104,7 +104,7 @@ def _reduce(backward: Backward, place: Place, sums: list[Variable]) -> None:
         number = (i * grid.threads + place.thread).let()
         channel, which = unravel(number, width)
         channel = (place.group * width + channel).let()
-        with when((number < size) & (channel < grid.program.slot("D"))):
+        with when((number < size) & (channel < grid.program.field("D"))):
             total = Variable(constant(0.0, "float32"))
             for member in loop(grid.team):
                 total.add(shared.load(member * (size | 1) + number))

@@ -6,13 +6,13 @@ and the same channels, so they read the same weights.
 
 from __future__ import annotations
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.dense import Gather
-from ...definitions.program import Program
-from ...definitions.statements import Variable, loop, when
-from ...definitions.values import Value, bundle, ceil_div, least, select
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Variable, loop, when
+from ...tracing.values import Value, bundle, ceil_div, minimum, select
 from ..space import Knobs, Space
 from .stages import unravel
 
@@ -43,7 +43,7 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
             extents = produced.extent(1), produced.extent(0), tiles, gather.geometry.groups
             column, row, tile, group, n = unravel(task, *extents)
             own = [
-                least(tile * count + m, gather.produced_channels - 1).let() for m in range(count)
+                minimum(tile * count + m, gather.produced_channels - 1).let() for m in range(count)
             ]
             first = (group * gather.produced_channels).let()
             total = Variable(bundle(gather.start(first + channel) for channel in own))
@@ -52,7 +52,7 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
                 for chunk in loop(-(-gather.gathered_channels // _DEPTH)):
                     inner = Variable(lost.get())
                     for c in loop(
-                        least((chunk + 1) * _DEPTH, gather.gathered_channels), chunk * _DEPTH
+                        minimum((chunk + 1) * _DEPTH, gather.gathered_channels), chunk * _DEPTH
                     ):
                         sample = gather.gathered.padded(
                             n, group * gather.gathered_channels + c, i, j

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from ...definitions.arithmetic import arithmetic
+from ...core.spec import LAST, Spec
+from ...core.targets import Target
 from ...definitions.dense import ConvBackwardWeight, Image, Sum
-from ...definitions.program import Program
-from ...definitions.statements import Memory, Variable, choose, loop, otherwise, when
-from ...definitions.tensors import Channels, Stage
-from ...definitions.values import Value, bundle, ceil_div, clamp, constant, emit, least
-from ...spec import LAST, Spec
-from ...targets import Target
+from ...tracing.arithmetic import arithmetic
+from ...tracing.program import Program
+from ...tracing.statements import Memory, Variable, choose, loop, otherwise, when
+from ...tracing.tensors import Channels, Stage
+from ...tracing.values import Value, bundle, ceil_div, clamp, constant, emit, minimum
 from ..space import Knobs, Space
 from .isa import WARP, Gpu, barrier
 from .stages import run_stage, unravel
@@ -71,7 +71,7 @@ class _Plan:
         product = (_TensorCores if tensor_cores else _Scalars)(
             dtype, self.depth, self.pitch, thread
         )
-        runs, slices = ceil_div(self.positions, _RUN).let(), self.program.slot("slices")
+        runs, slices = ceil_div(self.positions, _RUN).let(), self.program.field("slices")
         total = Sum(maths.zero().spread(1, _EACH))
 
         def dout(row: Value, n: Value, p: Value, q: Value) -> Value:
@@ -95,7 +95,7 @@ class _Plan:
 
         for run in loop(runs * (part + 1) // slices, runs * part // slices):
             product.clear()
-            left = least(self.positions - run * _RUN, _RUN)
+            left = minimum(self.positions - run * _RUN, _RUN)
             for step in loop(ceil_div(left, self.depth)):
                 for memory, sample in ((product.dout, dout), (product.x, x)):
                     self._stage(product, memory, run * _RUN + step * self.depth, sample)
@@ -125,7 +125,7 @@ class _Plan:
 
     def total(self, _: Value, channels: Channels, term: Value) -> None:
         backward, total = self.backward, Sum(arithmetic().zero())
-        for part in loop(self.program.slot("slices")):
+        for part in loop(self.program.field("slices")):
             memory, offset = self._partial_at(part, channels.first, term)
             total.add(memory.load(offset))
         with when(term < backward.terms):

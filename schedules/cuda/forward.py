@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.forward import Forward
-from ...definitions.program import Program
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.program import Program
 from ..space import Knobs, Space
 from .stages import run_stage
 from .tiles import Grid, Place, Window, in_registers, tile_space

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from ...definitions.arithmetic import LOG2_E, Arithmetic, Grade
-from ...definitions.values import Operand, Value, apply, emit
-from ...spec import Spec
-from ...targets import Target
+from ...core.spec import Spec
+from ...core.targets import Target
+from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade
+from ...tracing.values import Operand, Value, apply, emit
 
 WARP = 32
 
@@ -36,6 +36,9 @@ class Gpu(Arithmetic):
 
     def to_bfloat16(self, value: Value) -> Value:
         return value.cast("bfloat16").bits_as("uint16")
+
+
+ARITHMETIC = Gpu
 
 
 def barrier() -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...definitions.program import Program
-from ...definitions.statements import when
-from ...definitions.tensors import Channels, Stage
-from ...definitions.values import Int, Value, ceil_div, constant
-from ...spec import LAST
+from ...core.spec import LAST
+from ...tracing.program import Program
+from ...tracing.statements import when
+from ...tracing.tensors import Channels, Stage
+from ...tracing.values import Int, Value, ceil_div, constant
 
 _THREADS = 128
 

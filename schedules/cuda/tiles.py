@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ...core.spec import DTYPES, LAST, Spec
 from ...definitions.filter import Filter, Source, Taps, weighted_sum
-from ...definitions.program import Program
 from ...definitions.sequences import Batch
 from ...definitions.sequences import Sequence as Tokens
-from ...definitions.statements import Variable, choose, loop, otherwise, until, when
-from ...definitions.tensors import Tensor
-from ...definitions.values import Value, bundle, ceil_div, clamp, constant, least, select
-from ...spec import DTYPES, LAST, Spec
+from ...tracing.program import Program
+from ...tracing.statements import Variable, choose, loop, otherwise, until, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, select
 from ..space import Knobs, Space
 from .access import ACCESS_BYTES, ChannelPack, aligned_along, fetch, write
 from .stages import unravel
@@ -78,7 +78,7 @@ class Grid:
         rows, team, pack = knobs["rows"], knobs["team"], knobs.get("lanes", 1)
         shape = rows, knobs["threads"], team, knobs["repeat"] * -(-chunk // (rows * team))
         if program.spec.layout == LAST:
-            aligned = aligned_along(tensors, 1, pack) & (program.slot("D") % pack).eq(0)
+            aligned = aligned_along(tensors, 1, pack) & (program.field("D") % pack).eq(0)
         else:
             aligned = aligned_along(tensors, 2, rows)
         with when(aligned):
@@ -96,11 +96,11 @@ class Grid:
 
     @property
     def groups(self) -> Value:
-        return ceil_div(self.program.slot("D"), self.lanes * self.pack)
+        return ceil_div(self.program.field("D"), self.lanes * self.pack)
 
     @property
     def chunks_per_row(self) -> Value:
-        return ceil_div(self.program.slot("L"), self.team * self.repeat * self.rows)
+        return ceil_div(self.program.field("L"), self.team * self.repeat * self.rows)
 
     def launch(self, name: str, body: Callable[[Place], None]) -> None:
         def kernel(block: Value, thread: Value) -> None:
@@ -113,7 +113,7 @@ class Grid:
             body(Place(self, row, chunk, group, lane, member, thread))
 
         name += ("_wide" if self.wide else "_any") + self.program.variant
-        blocks = self.program.slot("B") * self.groups * self.chunks_per_row
+        blocks = self.program.field("B") * self.groups * self.chunks_per_row
         self.program.launch(name, blocks, self.threads, kernel)
 
 
@@ -131,15 +131,15 @@ class Place:
 
     def tiles(self, batch: Batch, definition: Filter, ahead: int = 0) -> Iterator[Tile]:
         """A tile with several sequences in it is visited once for each."""
-        grid, length = self.grid, batch.program.slot("L")
+        grid, length = self.grid, batch.program.field("L")
         first = ((self.group * grid.lanes + self.lane) * grid.pack).let("d")
-        with when(first < batch.program.slot("D")):
+        with when(first < batch.program.field("D")):
             weights = Weights(definition, ChannelPack(first, grid.pack))
             for i in loop(grid.repeat):
                 start = (
                     ((self.chunk * grid.repeat + i) * grid.team + self.member) * grid.rows
                 ).let()
-                position, end = Variable(start), least(start + grid.rows, length).let()
+                position, end = Variable(start), minimum(start + grid.rows, length).let()
                 with until(position, end) as t:
                     tile = Tile(grid, weights, batch.at(self.row, t), t, end, t.eq(start), ahead)
                     yield tile
@@ -181,15 +181,15 @@ class Tile:
 
         # Bit `history + offset` is set where the token is there and is this sequence's.
         members = Variable(select(sequence.live, below(sequence.end) - below(sequence.start), 0))
-        stop = Variable(least(end, sequence.end))
+        stop = Variable(minimum(end, sequence.end))
         with when(sequence.labelled):
             for position in loop(
-                least(t + grid.rows + ahead, sequence.end), clamp(t - self.history, 0, t)
+                minimum(t + grid.rows + ahead, sequence.end), clamp(t - self.history, 0, t)
             ):
                 with when(sequence.batch.seq_idx.index(sequence.row, position).ne(sequence.label)):
                     bit = constant(1) << (position - t + self.history)
                     members.set(members.get() - (members.get() & bit))
-                    stop.set(select(position > t, least(stop.get(), position), stop.get()))
+                    stop.set(select(position > t, minimum(stop.get(), position), stop.get()))
         self.members, self.stop = members.get(), stop.get()
         self.whole = (first & self.stop.eq(t + grid.rows) & sequence.live).let()
 

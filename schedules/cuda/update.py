@@ -7,12 +7,12 @@ tokens each. In place, those would read what others overwrite, so the head does 
 
 from __future__ import annotations
 
-from ...definitions.program import Program
+from ...core.spec import Spec
+from ...core.targets import Target
 from ...definitions.requests import Request, Step
-from ...definitions.statements import Variable, choose, loop, otherwise, until, when
-from ...definitions.values import Value, ceil_div, least, most, select
-from ...spec import Spec
-from ...targets import Target
+from ...tracing.program import Program
+from ...tracing.statements import Variable, choose, loop, otherwise, until, when
+from ...tracing.values import Value, ceil_div, maximum, minimum, select
 from ..space import Knobs, Space
 from .access import ChannelPack, aligned_along, fetch
 from .stages import run_stage, unravel
@@ -33,7 +33,7 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
         run_stage(program, *step.stages())
         return
     pack = knobs["lanes"]
-    with when(aligned_along([step.x], 1, pack) & (program.slot("D") % pack).eq(0)):
+    with when(aligned_along([step.x], 1, pack) & (program.field("D") % pack).eq(0)):
         _Kernel(step, knobs, pack).launch("step_wide")
     with otherwise():
         _Kernel(step, knobs, 1).launch("step_any")
@@ -50,13 +50,13 @@ class _Kernel:
 
     @property
     def spans_per_row(self) -> Value:
-        length = self.program.slot("L")
+        length = self.program.field("L")
         return select(self.in_place | (length <= self.span), 0, ceil_div(length, self.span))
 
     @property
     def tasks(self) -> Value:
-        items = self.step.count + self.program.slot("B") * self.spans_per_row
-        return items * (self.program.slot("D") // self.pack)
+        items = self.step.count + self.program.field("B") * self.spans_per_row
+        return items * (self.program.field("D") // self.pack)
 
     def launch(self, name: str) -> None:
         blocks = ceil_div(self.tasks, self.threads)
@@ -65,23 +65,23 @@ class _Kernel:
     def _thread(self, block: Value, thread: Value) -> None:
         step, task = self.step, (block * self.threads + thread).let()
         with when(task < self.tasks):
-            group, item = unravel(task, self.program.slot("D") // self.pack)
+            group, item = unravel(task, self.program.field("D") // self.pack)
             weights = Weights(step.filter, ChannelPack((group * self.pack).let("d"), self.pack))
             head = (item < step.count).let("head")
-            span, row = unravel(most(item - step.count, 0), most(self.spans_per_row, 1))
+            span, row = unravel(maximum(item - step.count, 0), maximum(self.spans_per_row, 1))
             position = Variable(span * self.span)
-            end = select(head, 1, least((span + 1) * self.span, self.program.slot("L"))).let()
+            end = select(head, 1, minimum((span + 1) * self.span, self.program.field("L"))).let()
             with until(position, end) as t:
                 request = step.request(choose(head, lambda: item, lambda: step.number_at(row, t)))
-                own = select(self.in_place, request.length, least(request.length, self.span))
-                begin = select(head, 0, most(t - request.start, own)).let("begin")
-                stop = select(head, own, least(end - request.start, request.length)).let("stop")
+                own = select(self.in_place, request.length, minimum(request.length, self.span))
+                begin = select(head, 0, maximum(t - request.start, own)).let("begin")
+                stop = select(head, own, minimum(end - request.start, request.length)).let("stop")
                 with when(request.live):
                     self._serve(request, weights, head, begin, stop)
                 with otherwise():
                     for i in loop(stop, begin):
                         step.skip(request, weights.channels, i)
-                position.set(most(t + 1, request.start + request.length))
+                position.set(maximum(t + 1, request.start + request.length))
 
     def _serve(
         self, request: Request, weights: Weights, head: Value, begin: Value, stop: Value

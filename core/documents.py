@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..errors import FileError, NewerFormatError
+from .errors import FileError, NewerFormatError
 
 MAX_BYTES = 64 << 20
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..signatures import FLAGS
-from ..spec import DTYPES
+from ..core.signatures import FLAGS
+from ..core.spec import DTYPES
 from .arithmetic import arithmetic, storage
 from .program import Program
 from .statements import Memory, choose, loop
@@ -19,16 +19,16 @@ class Tensor:
     def __init__(self, program: Program, name: str) -> None:
         self.program = program
         self.name = name
-        self.axes = program.slots.arguments[name].axes
-        self.dtype = program.slots.arguments[name].kind
+        self.axes = program.fields.arguments[name].axes
+        self.dtype = program.fields.arguments[name].kind
 
     @property
     def given(self) -> Value:
-        return self.program.slot(f"{self.name}_itemsize").ne(0)
+        return self.program.field(f"{self.name}_itemsize").ne(0)
 
     @property
     def address(self) -> Value:
-        return self.program.slot(self.name)
+        return self.program.field(self.name)
 
     @property
     def itemsize(self) -> int:
@@ -39,11 +39,11 @@ class Tensor:
         return self.program.memory(self.name, storage(self.dtype))
 
     def stride(self, axis: int) -> Value:
-        return self.program.slot(f"{self.name}_stride{axis}")
+        return self.program.field(f"{self.name}_stride{axis}")
 
     def size(self, axis: int) -> Value:
         size = self.axes[axis]
-        return self.program.slot(size) if isinstance(size, str) else constant(size)
+        return self.program.field(size) if isinstance(size, str) else constant(size)
 
     def dense_along(self, axis: int) -> Value:
         return self.stride(axis).eq(1) | self.size(axis).eq(1) | ~self.given
@@ -73,7 +73,7 @@ class Tensor:
 
     def index(self, *indices: Int) -> Value:
         """An entry of an index tensor, whichever integer type it has."""
-        itemsize, offset = self.program.slot(f"{self.name}_itemsize"), self.offset(*indices).let()
+        itemsize, offset = self.program.field(f"{self.name}_itemsize"), self.offset(*indices).let()
 
         def read(dtype: str) -> Callable[[], Value]:
             return lambda: self.program.memory(self.name, dtype).load(offset).cast("int64")

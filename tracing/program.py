@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..errors import Error
-from ..signatures import Slots
-from ..spec import DTYPES, Spec
+from ..core.errors import Error
+from ..core.signatures import Fields
+from ..core.spec import DTYPES, Spec
 from .arithmetic import Arithmetic
 from .statements import Memory, extern, pointer_type, sequence, when
 from .values import Condition, Int, Trace, Value, constant, emit
@@ -21,7 +21,7 @@ _ITEMSIZES = {"int64": 8, "uint16": 2} | {name: kind.itemsize for name, kind in 
 
 @dataclass(frozen=True)
 class Worker:
-    """A traced function. A GPU kernel takes the slots `parameters` and has `threads` per block."""
+    """A traced function. A GPU kernel takes the fields `parameters` and has `threads` per block."""
 
     function: Any
     parameters: tuple[int, ...] = ()
@@ -29,36 +29,36 @@ class Worker:
 
 
 class Program:
-    """Traces a library. Functions share no values: each reads what it needs from the slots."""
+    """Traces a library. Functions share no values: each reads what it needs from the fields."""
 
     def __init__(self, spec: Spec, arithmetic: Arithmetic) -> None:
         self.spec = spec
-        self.slots = Slots(spec)
+        self.fields = Fields(spec)
         self.arithmetic = arithmetic
         self.workers: dict[str, Worker] = {}
         # Tells apart the workers of several schedules in one library.
         self.variant = ""
 
-    def slot(self, name: str) -> Value:
+    def field(self, name: str) -> Value:
         trace = Trace.current()
         if (name, "shared") in trace.memo:
-            # This function wrote the slot, so a load in its prologue would come too early.
-            shared: Value = trace.memo[Slots].load(self.slots[name])
+            # This function wrote the field, so a load in its prologue would come too early.
+            shared: Value = trace.memo[Fields].load(self.fields[name])
             return shared
         if name not in trace.memo:
             var = tirx.Var(name, "int64")
-            if Slots in trace.memo:
-                index = [tirx.const(self.slots[name], "int64")]
-                load = tirx.BufferLoad(trace.memo[Slots].buffer, index)
+            if Fields in trace.memo:
+                index = [tirx.const(self.fields[name], "int64")]
+                load = tirx.BufferLoad(trace.memo[Fields].buffer, index)
                 trace.prologue.append(tirx.Bind(var, load))
             else:
-                trace.memo["parameters"].append((self.slots[name], var))
+                trace.memo["parameters"].append((self.fields[name], var))
             trace.memo[name] = Value([var], "int64")
         found: Value = trace.memo[name]
         return found
 
     def memory(self, name: str, dtype: str) -> Memory:
-        """The memory whose address is in a slot."""
+        """The memory whose address is in a field."""
         trace = Trace.current()
         if (name, dtype) not in trace.memo:
             trace.memo[name, dtype] = Memory.at(self._pointer(name), dtype, name, trace.prologue)
@@ -67,19 +67,19 @@ class Program:
 
     def _pointer(self, name: str) -> Any:
         trace = Trace.current()
-        if Slots in trace.memo:
-            return self.slot(name).expr
+        if Fields in trace.memo:
+            return self.field(name).expr
         # As a pointer parameter, it is known to be in global memory.
         if (name, "pointer") not in trace.memo:
             trace.memo[name, "pointer"] = tirx.Var(f"{name}_data", pointer_type("uint8"))
-            trace.memo["parameters"].append((self.slots[name], trace.memo[name, "pointer"]))
+            trace.memo["parameters"].append((self.fields[name], trace.memo[name, "pointer"]))
         return trace.memo[name, "pointer"]
 
     def share(self, name: str, value: Int) -> None:
-        """On the host: give the workers a value, which they read with `slot(name)`."""
-        self.slots.claim(name)
+        """On the host: give the workers a value, which they read with `field(name)`."""
+        self.fields.claim(name)
         Trace.current().memo[name, "shared"] = True
-        Trace.current().memo[Slots].store(self.slots[name], value)
+        Trace.current().memo[Fields].store(self.fields[name], value)
 
     def scratch(self, name: str, dtype: str, count: Int) -> None:
         """On the host: reserve memory for this call, which anyone reads with `memory(name)`."""
@@ -125,19 +125,19 @@ class Program:
         return self.workers.pop("host").function
 
     def _service(self, dtype: str, name: str, *arguments: Any) -> Value:
-        return extern(dtype, name, Trace.current().memo[Slots].pointer(), *arguments)
+        return extern(dtype, name, Trace.current().memo[Fields].pointer(), *arguments)
 
     @contextmanager
     def _cpu_function(self, name: str, *parameters: Any) -> Iterator[None]:
         trace = Trace(hide_integers=True)
-        slots = tirx.Var("slots", pointer_type("int64"))
+        fields = tirx.Var("fields", pointer_type("int64"))
         with trace.activate():
             trace.memo[Arithmetic] = self.arithmetic
-            trace.memo[Slots] = Memory.at(slots, "int64", "slots", trace.prologue)
+            trace.memo[Fields] = Memory.at(fields, "int64", "fields", trace.prologue)
             yield
             self.stop()
         body = sequence(trace.prologue + trace.scopes[0])
-        function = tirx.PrimFunc([slots, *parameters], body, ir.PrimType("int32"))
+        function = tirx.PrimFunc([fields, *parameters], body, ir.PrimType("int32"))
         self.workers[name] = Worker(function.with_attr("global_symbol", f"cs_{name}"))
 
     def _gpu_function(self, name: str, threads: int, body: Callable[[Value, Value], None]) -> None:
@@ -151,7 +151,7 @@ class Program:
         for tag, extent in reversed(extents.items()):
             axis = tirx.IterVar(ir.Range(0, extent), indices[tag], tirx.IterVar.ThreadIndex, tag)
             statement = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), statement)
-        slots, parameters = zip(*trace.memo["parameters"], strict=True)
+        fields, parameters = zip(*trace.memo["parameters"], strict=True)
         function = tirx.PrimFunc(parameters, statement).with_attr(
             {
                 "global_symbol": f"cs_{name}",
@@ -162,4 +162,4 @@ class Program:
                 "tirx.kernel_launch_params": list(extents),
             }
         )
-        self.workers[name] = Worker(function, slots, threads)
+        self.workers[name] = Worker(function, fields, threads)

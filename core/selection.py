@@ -73,7 +73,7 @@ class Selection:
 
     def specs(self, target: Target) -> list[Spec]:
         """With defaults for what is left out."""
-        dtypes = self.dtypes or ("bfloat16" if target.sm else "float32",)
+        dtypes = self.dtypes or (target.backend.default_dtype,)
         if self.model and not self.dtypes:
             dtypes = ("float32", "bfloat16", *["float16"][: self.model.dtype == "float16"])
         specs = list(self.exact)

@@ -95,7 +95,7 @@ def tune(report: Report) -> None:
 
 
 def bench(report: Report) -> None:
-    from .bench import goals
+    from ..bench import goals
 
     ratios = {
         "kernel / copy": goals.to_copy,

@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from .artifacts.documents import write_whole
+from ..core.documents import write_whole
 
 _STYLES = {
     "convsmith": ("convsmith", "#d62728", "o"),

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from tvm import tirx
 
-from ..spec import Spec
+from ..core.spec import Spec
 from .values import Operand, Trace, Value, apply, clamp, constant, select
 
 LOG2_E = math.log2(math.e)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .artifacts.documents import read_json
+from .documents import read_json
 from .errors import InvalidValueError
 from .spec import MAX_WIDTH, whole
 
@@ -125,11 +125,11 @@ def _from_config(path: Path) -> Model:
         )
     family = _FAMILIES[kind]
 
-    def size(key: str, default: int, most: int | None = None) -> int:
+    def size(key: str, default: int, high: int | None = None) -> int:
         value = config.get(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        return whole(f"{key} in {path}", value, 1, most)
+        return whole(f"{key} in {path}", value, 1, high)
 
     return Model(
         kind,

@@ -228,16 +228,16 @@ def select(condition: Condition, yes: Operand, no: Operand) -> Value:
     return _settled(Value([tirx.Select(*row) for row in rows], a.dtype, a.lanes))
 
 
-def least(a: Operand, b: Operand) -> Value:
+def minimum(a: Operand, b: Operand) -> Value:
     return apply(tirx.Min, a, b)
 
 
-def most(a: Operand, b: Operand) -> Value:
+def maximum(a: Operand, b: Operand) -> Value:
     return apply(tirx.Max, a, b)
 
 
 def clamp(value: Operand, low: Operand, high: Operand) -> Value:
-    return most(least(value, high), low)
+    return maximum(minimum(value, high), low)
 
 
 def ceil_div(a: Int, b: Int) -> Value:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import platform
 from dataclasses import dataclass
-from pathlib import Path
 
+from .backends import CPU, CUDA, Backend
 from .errors import InvalidValueError, MachineError
+from .machine import cpu_flags, cpu_name, gpu_sm
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,8 @@ class Target:
     sm: int = 0
 
     @property
-    def device(self) -> str:
-        return "cuda" if self.sm else "cpu"
+    def backend(self) -> Backend:
+        return CUDA if self.sm else CPU
 
 
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
@@ -79,28 +78,11 @@ def resolve(name: str) -> Target:
     return known[key]
 
 
-@functools.cache
-def _cpuinfo() -> dict[str, str]:
-    if platform.system() != "Linux":
-        raise MachineError(f"This system is {platform.system()}; convsmith runs on Linux.")
-    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    pairs = (line.partition(":") for line in first.splitlines())
-    return {key.strip(): value.strip() for key, _, value in pairs}
-
-
-def cpu_name() -> str:
-    info = _cpuinfo()
-    if "model name" in info and "cpu family" in info:
-        return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
-    return f"{platform.machine()} {info.get('CPU part', '')}".strip()
-
-
 def lacks(target: Target) -> list[str]:
     """What this machine's CPU would need to run a library built for `target`."""
     if target.machine != platform.machine():
         return [f"the {target.machine} architecture"]
-    info = _cpuinfo()
-    return sorted(set(target.requires) - set(info.get("flags", info.get("Features", "")).split()))
+    return sorted(set(target.requires) - cpu_flags())
 
 
 def require_cpu(target: Target) -> None:
@@ -118,35 +100,6 @@ def host_cpu() -> Target:
     raise MachineError(f"This CPU is {cpu_name()}; expected x86-64-v2 or newer, or aarch64.")
 
 
-@functools.cache
-def cuda_driver() -> ctypes.CDLL:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise MachineError(
-            "No NVIDIA driver was found (libcuda.so.1). Without a GPU, name one to build for, as "
-            "in --target h100, and check the result with `convsmith compare DIR --emulate`."
-        ) from None
-    if status := driver.cuInit(0):
-        raise MachineError(f"The NVIDIA driver found no usable GPU (cuInit gave {status}).")
-    return driver
-
-
-def gpu_sm(index: int) -> int:
-    """The compute capability of a GPU, as 10 * major + minor."""
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    for value, attribute in ((major, 75), (minor, 76)):
-        if cuda_driver().cuDeviceGetAttribute(ctypes.byref(value), attribute, index):
-            raise MachineError(f"The NVIDIA driver has no GPU {index}.")
-    return 10 * major.value + minor.value
-
-
-def gpu_name(index: int) -> str:
-    name = ctypes.create_string_buffer(256)
-    cuda_driver().cuDeviceGetName(name, len(name), index)
-    return name.value.decode()
-
-
 def host_gpu(index: int) -> Target:
     sm = gpu_sm(index)
     if sm < SMS[0]:
@@ -157,8 +110,4 @@ def host_gpu(index: int) -> Target:
 def require_runnable(target: Target, index: int = 0) -> None:
     """Refuse a target that this machine's CPU, or GPU `index`, cannot run."""
     require_cpu(target)
-    if target.sm and gpu_sm(index) < target.sm:
-        raise MachineError(
-            f"GPU {index} is sm_{gpu_sm(index)}; kernels built for {target.name} need that or "
-            "newer. Build with --target cuda."
-        )
+    target.backend.require_device(target, index)

@@ -152,11 +152,11 @@ def signature(spec: Spec) -> list[Argument]:
     return causal.get(spec.op, _dense)(spec)
 
 
-class Slots:
+class Fields:
     """Where the launcher puts each fact about a call, in one array of int64.
 
     A tensor takes its address, its item size (0 when absent) and its strides in elements (0 on an
-    axis of size 1). A number and a named size take one slot each. The kernel's own follow.
+    axis of size 1). A number and a named size take one field each. The kernel's own follow.
     """
 
     SPARE = 16

@@ -16,26 +16,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from . import __version__
-from .artifacts import cache
-from .artifacts.assemble import assemble, previous_files
-from .artifacts.manifest import Artifact, Entry, Schedule, digest, stem
-from .child import Child
-from .errors import FileError, InvalidTypeError
-from .records import lookup
-from .spec import Spec
-from .targets import Target
+from .. import __version__
+from ..core.child import Child
+from ..core.errors import FileError, InvalidTypeError
+from ..core.spec import Spec
+from ..core.targets import Target
+from ..records import lookup
+from . import cache
+from .assemble import assemble, previous_files
+from .manifest import Artifact, Entry, Schedule, digest, stem
 
-_GENERATOR: tuple[str, ...] = (
-    "definitions",
-    "schedules",
-    "codegen",
-    "signatures.py",
-    "spec.py",
-    "targets.py",
+_GENERATOR = (
+    *("definitions", "tracing", "schedules", "codegen"),
+    *("core/backends.py", "core/signatures.py", "core/spec.py", "core/targets.py"),
+    # A search can only resume from trials that were timed on the same calls.
+    "tuning/workloads.py",
 )
-# A search can only resume from trials that were timed on the same calls.
-_GENERATOR += ("tuning/workloads.py",)
 _ROLES = {"library": ".so", "source": ".cu", "ptx": ".ptx", "log": ".log"}
 _IDLE_SECONDS = 60
 
@@ -74,7 +70,7 @@ compiler = _Compiler()
 @functools.cache
 def generator_digest() -> str:
     """Changes with any source that shapes a kernel, so that the cache never serves a stale one."""
-    base = Path(__file__).parent
+    base = Path(__file__).parents[1]
     paths = (path for name in _GENERATOR for path in (base / name, *(base / name).rglob("*")))
     sources = sorted(path for path in paths if path.suffix in (".py", ".c", ".h"))
     return digest(b"".join(path.read_bytes() for path in sources))[:16]
@@ -87,7 +83,7 @@ def tool_versions() -> dict[str, str]:
 
 
 def check_supported(spec: Spec, target: Target) -> None:
-    if target.sm and "float64" in spec.dtypes:
+    if not spec.dtypes <= set(target.backend.dtypes):
         raise InvalidTypeError(
             f"dtype is float64 for the target {target.name}; expected float32, float16 or "
             "bfloat16. float64 runs on a CPU only."

@@ -105,7 +105,7 @@ def _serve(descriptor: int, parent: int) -> None:
             return
         module, name = function.split(":")
         try:
-            work = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+            work = getattr(importlib.import_module(f"convsmith.{module}"), name)
             connection.send((True, work(*arguments)))
         except Error as error:
             connection.send((False, error))

@@ -1,0 +1,114 @@
+"""For each kind of device: how a traced program becomes code, and what the launcher is told."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import ir, s_tir, tirx
+
+from ..core.backends import CPU, CUDA, Backend
+from ..core.targets import Target
+from ..tracing.program import Program
+from .header import braces
+from .toolchain import CUDA_RELEASE, compile_cuda
+
+_EMBED = """
+.section .rodata
+.global cs_cubin, cs_ptx
+.balign 16
+cs_cubin: .incbin "kernel.cubin"
+cs_ptx: .incbin "kernel.ptx"
+.byte 0
+.section .note.GNU-stack,"",%progbits
+"""
+
+
+def _module(functions: list[Any], target: Any) -> Any:
+    # Schedules trace flat, vectorised TensorIR, which is what TVM's lowering passes would produce.
+    return tvm.IRModule(
+        {f.attrs["global_symbol"]: f.with_attr("target", target) for f in functions}
+    )
+
+
+class _Llvm:
+    """The host function and its workers are all CPU code."""
+
+    def __init__(self, program: Program, host: Any, target: Target) -> None:
+        self.program, self.host, self.target = program, host, target
+        self.workers = [worker.function for worker in program.workers.values()]
+
+    def _llvm(self, functions: list[Any], **options: Any) -> Any:
+        options |= {"kind": "llvm", "mtriple": f"{self.target.machine}-linux-gnu"}
+        target = tvm.target.Target(options)
+        return tvm.get_global_func("target.build.llvm")(_module(functions, target), target)
+
+    def host_module(self) -> Any:
+        host = self.host
+        if imports := getattr(self.program.arithmetic, "imports", None):
+            text = ir.StringImm("\n".join(imports.values()))
+            host = host.with_body(tirx.AttrStmt(0, "pragma_import_llvm", text, host.body))
+        if self.target.machine == "aarch64":
+            return self._llvm([host, *self.workers], mattr=["+neon"])
+        # Otherwise LLVM splits every 512-bit vector in two.
+        return self._llvm([host, *self.workers], mcpu=self.target.name, mattr=["-prefer-256-bit"])
+
+    def declarations(self) -> list[str]:
+        symbols = [f"cs_{name}" for name in self.program.workers]
+        return [
+            "typedef int32_t Worker(int64_t *fields, int64_t part, int64_t parts);",
+            f"Worker {', '.join(symbols)};",
+            f"static Worker *const WORKERS[] = {braces(*symbols)};",
+        ]
+
+    def link_inputs(self, folder: Path) -> list[str]:
+        """What the linker needs besides the host's object. Files for it go into `folder`."""
+        return ["-fopenmp", "-lm"]
+
+    def listing(self, form: str) -> str:
+        text = self.host_module().inspect_source("ll" if form == "source" else "asm")
+        noise = (".loc\t", ".Ltmp", ".cfi_", "#dbg_", "#DEBUG", "!")
+        lines = text.partition("\t.section\t.debug")[0].splitlines()
+        return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
+
+
+class _Cuda(_Llvm):
+    """The workers are GPU kernels, which the library holds as a cubin and as PTX."""
+
+    def host_module(self) -> Any:
+        return self._llvm([self.host])
+
+    def _source(self) -> str:
+        target = tvm.target.Target({"kind": "cuda", "arch": self.target.name})
+        module = s_tir.transform.InferFragment()(_module(self.workers, target))
+        return str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
+
+    def declarations(self) -> list[str]:
+        kernels = [
+            braces(f'"cs_{name}"', w.threads, len(w.parameters), braces(*w.parameters))
+            for name, w in self.program.workers.items()
+        ]
+        return [
+            f'#define TARGET "{self.target.name}"\n#define CUDA_RELEASE "{CUDA_RELEASE}"',
+            f"enum {{ KERNEL_COUNT = {len(kernels)} }};",
+            "static const struct { const char *name; int threads, count, fields[2 * FIELD_COUNT];",
+            f"  }} KERNELS[] = {braces(*kernels)};",
+        ]
+
+    def link_inputs(self, folder: Path) -> list[str]:
+        source = self._source()
+        code = compile_cuda(source, self.target.sm)
+        (folder / "kernel.cu").write_text(source)
+        (folder / "kernel.cubin").write_bytes(code.cubin)
+        (folder / "kernel.ptx").write_bytes(code.ptx)
+        (folder / "kernel.log").write_bytes(code.log)
+        (folder / "embed.s").write_text(_EMBED)
+        return ["embed.s", "-ldl"]
+
+    def listing(self, form: str) -> str:
+        source = self._source()
+        return source if form == "source" else compile_cuda(source, self.target.sm).ptx.decode()
+
+
+GENERATORS: dict[Backend, type[_Llvm]] = {CPU: _Llvm, CUDA: _Cuda}

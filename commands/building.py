@@ -1,0 +1,101 @@
+"""`build`, `inspect`, `snapshot` and `cache`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..artifacts import builder, cache
+from ..artifacts.assemble import previous_files
+from ..artifacts.manifest import Artifact, Entry, open_artifact, stem
+from ..core import targets
+from ..core.backends import CUDA
+from ..core.documents import write_whole
+from ..core.selection import Selection
+from ..records import lookup
+from .shared import Report, build_with_progress, progress, selected
+from .tuning import tune
+
+
+def _describe(artifact: Artifact, entries: Sequence[Entry]) -> Report:
+    kernels = [{"name": entry.spec.name, **entry.to_json()} for entry in entries]
+    return {
+        "path": str(artifact.folder),
+        "target": artifact.target.name,
+        "note": artifact.note,
+        "tools": artifact.tools,
+        "kernels": kernels,
+    }
+
+
+def build(
+    selection: Selection, target: str, seconds: float | None, records: Path | None, out: Path | None
+) -> Report:
+    found = targets.resolve(target)
+    if seconds:
+        if out:
+            previous_files(out)
+        tune(selection, target, seconds, None, records, None)
+    artifact = build_with_progress(selection.specs(found), found, out, records)
+    return _describe(artifact, artifact.kernels)
+
+
+def inspect(folder: Path, selection: Selection, show: str | None) -> Report:
+    artifact = open_artifact(folder)
+    entries = selected(artifact, selection)
+    report: Report = _describe(artifact, entries) | {"show": show}
+    for entry, kernel in (
+        zip(entries, report["kernels"], strict=True) if show not in (None, "schedule") else ()
+    ):
+        if (
+            role := {"source": "source", "asm": "ptx"}.get(show or "")
+            if artifact.target.backend == CUDA
+            else None
+        ):
+            kernel["listing"] = artifact.path(entry, role).read_text()
+            continue
+        if artifact.tools.get("generator") != builder.generator_digest():
+            report["note"] = "Another version built this artifact; the listings are this version's."
+        kernel["listing"] = builder.listing(
+            entry.spec, artifact.target, entry.schedules, show or ""
+        )
+    return report
+
+
+def snapshot(folder: Path, selection: Selection, target: str, show: str, update: bool) -> Report:
+    """Compare the kernels that this source generates with those kept in `folder`."""
+    found, kernels, sources = targets.resolve(target), [], lookup.sources()
+    specs = selection.specs(found)
+    with progress("generated", len(specs)) as advance:
+        for spec in specs:
+            builder.check_supported(spec, found)
+            path = folder / f"{stem(spec)}-{found.name}.{show}"
+            text = builder.listing(spec, found, lookup.schedules_for(spec, found, sources), show)
+            old = path.read_text() if path.is_file() else None
+            lines = difflib.unified_diff(
+                (old or text).splitlines(), text.splitlines(), str(path), "now", lineterm=""
+            )
+            state = "new" if old is None else "same" if old == text else "changed"
+            kernels.append({"name": spec.name, "state": state, "diff": "\n".join(lines)})
+            if old is None or update:
+                write_whole(path, text.encode())
+            advance(spec)
+    return {"path": str(folder), "kernels": kernels}
+
+
+def cache_list() -> Report:
+    kernels = [
+        kernel
+        | {
+            "target": a.target.name,
+            "bytes": sum((a.folder / name).stat().st_size for name in a.sha256),
+        }
+        for a in cache.entries()
+        for kernel in _describe(a, a.kernels)["kernels"]
+    ]
+    return {"path": str(cache.root()), "kernels": kernels}
+
+
+def cache_clear() -> Report:
+    return {"path": str(cache.root()), "removed": cache.clear()}

@@ -1,0 +1,89 @@
+"""`compare` and `bench`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..artifacts import builder
+from ..artifacts.manifest import open_artifact
+from ..core import targets
+from ..core.errors import InvalidValueError
+from ..core.selection import Selection
+from ..core.spec import CAUSAL_OPS, Spec
+from .shared import Report, build_with_progress, progress, selected
+
+
+def compare(
+    folder: Path | None,
+    selection: Selection,
+    target: str,
+    source: Path | None,
+    emulate: bool,
+    scalar: bool,
+) -> Report:
+    from ..verify import compare as comparing
+
+    inputs = comparing.read_inputs(source) if source else None
+
+    def fitted(spec: Spec) -> Spec:
+        return comparing.spec_for_inputs(spec, inputs) if inputs else spec
+
+    if folder:
+        artifact = open_artifact(folder)
+        entries = selected(artifact, selection)
+    else:
+        found = targets.resolve(target)
+        artifact = build_with_progress(
+            list(dict.fromkeys(map(fitted, selection.specs(found)))), found
+        )
+        entries = list(artifact.kernels)
+    if inputs:
+        entries = [e for e in entries if e.spec.op in CAUSAL_OPS and fitted(e.spec) == e.spec]
+        if not entries:
+            wanted = fitted(Spec.of("forward")).name
+            raise InvalidValueError(
+                f"{artifact.folder} has no kernel for the input; expected one like {wanted}."
+            )
+    channels = selection.model.channels if selection.model else None
+    unscheduled = (lambda spec: builder.kernel(spec, artifact.target, ())) if scalar else None
+    with progress("compared", len(entries)) as advance:
+        results = comparing.compare(
+            artifact, entries, emulate, channels, inputs, unscheduled, advance
+        )
+    ok = all(result.ok for result in results)
+    return {
+        "ok": ok,
+        "emulated": emulate,
+        "target": artifact.target.name,
+        "cases": [r.to_json() for r in results],
+    }
+
+
+def bench(
+    folder: Path | None, selection: Selection, target: str, threads: int | None, suite: str
+) -> Report:
+    from ..bench import run, workloads
+
+    artifact, specs = open_artifact(folder) if folder else None, None
+    found = artifact.target if artifact else targets.resolve(target)
+    targets.require_runnable(found)
+    if artifact:
+        specs = [entry.spec for entry in selected(artifact, selection)]
+        selection = Selection(model=selection.model, exact=tuple(specs))
+    elif selection != Selection():
+        specs = selection.specs(found)
+    if not (chosen := workloads.workloads(suite, selection, specs)):
+        raise InvalidValueError(f"The selection matches no workload of the suite {suite}.")
+    if not artifact:
+        needed = [w.spec for w in chosen] + [
+            replace(w.spec, op="forward") for w in chosen if w.spec.op in ("backward", "serving")
+        ]
+        needed += [
+            Spec.of("forward", "float32", s.width, s.layout) for s in needed if s.op == "forward"
+        ]
+        artifact = build_with_progress(list(dict.fromkeys(needed)), found)
+    counts = [threads] if threads else found.backend.thread_counts()
+    counts = counts[-1:] if suite == "quick" else counts
+    with progress("timed", len(chosen) * len(counts)) as advance:
+        return run.bench(chosen, found, counts, artifact, advance)

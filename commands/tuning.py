@@ -1,0 +1,61 @@
+"""`tune` and `worker`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from ..core import targets
+from ..core.selection import Selection
+from ..records import lookup
+from ..records.format import Trial
+from .shared import Report, progress
+
+
+def tune(
+    selection: Selection,
+    target: str,
+    budget: float | None,
+    trials: int | None,
+    records: Path | None,
+    rpc: str | None,
+) -> Report:
+    from ..tuning import rpc as fleet
+    from ..tuning import tune as tuner
+    from ..tuning.runners import Runner
+
+    found, path = targets.resolve(target), records or lookup.user_file()
+    specs = selection.specs(found)
+    if not records:
+        lookup.set_aside_if_damaged()
+    runner = fleet.FleetRunner(fleet.parse_address(rpc), found) if rpc else Runner()
+    total = None if budget else len(specs) * ((trials or tuner.DEFAULT_TRIALS) - 1)
+    with closing(runner), progress("tried", total) as advance:
+
+        def tried(trial: Trial) -> None:
+            knobs = " ".join(f"{name}={value}" for name, value in trial.knobs.items())
+            outcome = (
+                f"rejected: {trial.rejected}"
+                if trial.rejected
+                else f"{' / '.join(map(str, trial.us))} µs"
+            )
+            advance(trial.spec, f"{knobs}: {outcome}")
+
+        summaries = tuner.tune(specs, found, path, runner, trials, budget, tried)
+    return {"target": found.name, "records": str(path), "kernels": [s.to_json() for s in summaries]}
+
+
+def worker(rpc: str, host: str, target: str) -> None:
+    from ..tuning import rpc as fleet
+
+    found = targets.resolve(target)
+    targets.require_runnable(found)
+    server = fleet.start_worker(fleet.parse_address(rpc), host, found)
+    print(f"Listening on {host}:{server.port}", file=sys.stderr, flush=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        signal.pause()
+    finally:
+        server.terminate()

@@ -1,0 +1,1 @@
+"""What every part shares: specs, signatures, targets and errors. Private; it needs no TVM."""

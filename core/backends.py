@@ -1,0 +1,62 @@
+"""The kinds of device, and what differs between them outside the compiler.
+
+`codegen/backends.py` has the other half: how each one's code is generated and linked.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from . import machine
+from .errors import MachineError
+from .spec import DTYPES
+
+if TYPE_CHECKING:
+    from .targets import Target
+
+
+@dataclass(frozen=True)
+class Backend:
+    # As DLPack and PyTorch call the device. It also names the folder of its schedules.
+    name: str
+    dtypes: tuple[str, ...]
+    default_dtype: str
+    # Whether a library's host function can read the tensors, and so check their indices.
+    host_memory: bool
+
+    def device_name(self) -> str:
+        return machine.cpu_name()
+
+    def thread_counts(self) -> list[int]:
+        """The numbers of CPU threads that a kernel is timed on."""
+        return sorted({1, len(os.sched_getaffinity(0))})
+
+    def require_driver(self) -> None:
+        return
+
+    def require_device(self, target: Target, index: int) -> None:
+        return
+
+
+class _Cuda(Backend):
+    def device_name(self) -> str:
+        return machine.gpu_name(0)
+
+    def thread_counts(self) -> list[int]:
+        return [1]
+
+    def require_driver(self) -> None:
+        machine.cuda_driver()
+
+    def require_device(self, target: Target, index: int) -> None:
+        if (found := machine.gpu_sm(index)) < target.sm:
+            raise MachineError(
+                f"GPU {index} is sm_{found}; kernels built for {target.name} need that or newer. "
+                "Build with --target cuda."
+            )
+
+
+CPU = Backend("cpu", tuple(DTYPES), "float32", host_memory=True)
+CUDA = _Cuda("cuda", ("float32", "float16", "bfloat16"), "bfloat16", host_memory=False)
