@@ -197,7 +197,9 @@ def bench(**options: Any) -> Any:
 @main.command()
 @click.argument("folder", metavar="DIR", type=_PATH)
 @_selects
-@click.option("--show", type=click.Choice(["tir", "schedule", "source", "asm"], False))
+@click.option(
+    "--show", type=click.Choice(["definition", "tir", "schedule", "source", "asm"], False)
+)
 @_reports("artifact")
 def inspect(**options: Any) -> Any:
     """Describe an artifact, or show its kernels' code."""
