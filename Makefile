@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JOBS ?= -n auto --dist worksteal
 
-.PHONY: run test lint
+.PHONY: run quick test lint
 
 # Build tuned kernels for Mamba-130m, check them, and time them beside PyTorch.
 run: .venv/installed
@@ -9,8 +10,12 @@ run: .venv/installed
 	$(BIN)/convsmith compare build/mamba-130m --model mamba-130m
 	$(BIN)/convsmith bench build/mamba-130m --model mamba-130m
 
+# Each operation on the CPU, one emulated CUDA kernel, the stored formats and the import rules.
+quick: .venv/installed
+	$(BIN)/pytest $(JOBS) tests/test_quick.py tests/test_formats.py tests/test_architecture.py $(ARGS)
+
 test: .venv/installed
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest $(JOBS) $(ARGS)
 
 # The repository's root is the package, so mypy has to see it under the package's name.
 lint: .venv/installed

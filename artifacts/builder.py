@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..core.child import Child
+from ..core.child import LightChild
 from ..core.errors import FileError, InvalidTypeError
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -28,7 +28,8 @@ from .manifest import Artifact, Entry, Schedule, digest, stem
 
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
-    *("core/backends.py", "core/signatures.py", "core/spec.py", "core/targets.py"),
+    *("core/backends.py", "core/formula.py", "core/signatures.py", "core/spec.py"),
+    "core/targets.py",
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",
 )
@@ -45,7 +46,7 @@ class _Compiler:
         atexit.register(lambda: self._child.close())
 
     def reset(self) -> None:
-        self._child, self._lock = Child(), threading.Lock()
+        self._child, self._lock = LightChild(), threading.Lock()
         self._timer: threading.Timer | None = None
 
     def _rest(self) -> None:
@@ -72,7 +73,7 @@ def generator_digest() -> str:
     """Changes with any source that shapes a kernel, so that the cache never serves a stale one."""
     base = Path(__file__).parents[1]
     paths = (path for name in _GENERATOR for path in (base / name, *(base / name).rglob("*")))
-    sources = sorted(path for path in paths if path.suffix in (".py", ".c", ".h"))
+    sources = sorted(p for p in paths if p.suffix in (".py", ".c", ".h") and p.is_file())
     return digest(b"".join(path.read_bytes() for path in sources))[:16]
 
 

@@ -26,6 +26,8 @@ _START = (
 class Child:
     """Starts on the first call, and again after a crash or `close`."""
 
+    _program = _START
+
     def __init__(self, **environment: str) -> None:
         self._environment = environment
         self._process: subprocess.Popen[bytes] | None = None
@@ -39,9 +41,10 @@ class Child:
     def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        handles = str(theirs.fileno()), str(os.getpid())
         with theirs:
             return subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                [sys.executable, "-c", self._program, *handles, *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -86,6 +89,12 @@ class Child:
                 process.wait()
             self._connection.close()
             self._log.close()
+
+
+class LightChild(Child):
+    """For work that needs no PyTorch, which tvm-ffi would otherwise spend seconds importing."""
+
+    _program = f"import sys; sys.modules['torch'] = None; {_START}"
 
 
 def _watch(parent: int) -> None:

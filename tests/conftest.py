@@ -15,9 +15,11 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     # Kept between runs: a kernel's key changes with the generator's source.
     os.environ["CONVSMITH_CACHE"] = str(config.cache.mkdir("kernels"))
+    # After an edit to the generator, only the kernels whose code has changed are compiled again.
+    os.environ.setdefault("CONVSMITH_CODE_CACHE", str(config.cache.mkdir("code")))
     # Tests run side by side, and an idle OpenMP thread would spin on the other's core.
     os.environ["OMP_WAIT_POLICY"] = "passive"
-    for name in ("CONVSMITH_ARTIFACTS", "CONVSMITH_JIT"):
+    for name in ("CONVSMITH_ARTIFACTS", "CONVSMITH_COMPILER", "CONVSMITH_JIT"):
         os.environ.pop(name, None)
 
 
