@@ -65,7 +65,7 @@ class _Tensors:
 
     def forms(self) -> dict[str, peers.Form]:
         spec, on_gpu = self.spec, self.device.type == "cuda"
-        forms = peers.torch_forms(self.model.silu, spec.dilation, spec.layout == LAST)
+        forms = peers.torch_forms(self.model.silu, spec.dilation, spec.layout == LAST, on_gpu)
         if spec.width > 8:
             del forms["shifts"]
         found = {
@@ -76,7 +76,8 @@ class _Tensors:
             found |= {
                 f"compile/{name}": torch.compile(form, dynamic=False)
                 for name, form in forms.items()
-                if name != "conv2d"
+                # On a GPU, a compiled conv1d would only call the eager kernel again.
+                if name == "shifts" or (name == "conv1d" and not on_gpu)
             }
         if 2 <= spec.width <= 4 and spec == spec.plain:
             for name, module in peers.installed_kernels(on_gpu).items():
@@ -100,7 +101,7 @@ def _forward(t: _Tensors, may_build: bool) -> Contest:
     if spec.dtypes == {"float32"} and spec.dilation == 1 and x.is_cpu:
         calls |= peers.onnxruntime(x, t.weight, t.bias, t.model.silu, spec.layout == LAST)
     unchecked = peers.copies(x.numel() * x.itemsize, 2, t.device)
-    if x.itemsize == 2 and t.model.silu and may_build:
+    if x.itemsize == 2 and t.model.silu and may_build and x.is_cpu:
         single = _Tensors(
             replace(t.workload, spec=Spec.of("forward", "float32", spec.width, spec.layout)),
             t.device,

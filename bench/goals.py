@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.backends import CPU, CUDA, Backend
-from .workloads import OPTIONS
+from .workloads import LARGE_ELEMENTS, OPTIONS
 
 Case = dict[str, Any]
 PEERS = ("compile", "onnxruntime", "mojo", "dao")
@@ -62,6 +63,10 @@ def _plain(case: Case, *ops: str) -> bool:
 
 def _long(case: Case, op: str, halves: bool) -> bool:
     return _plain(case, op) and case["shape"][2] == 2048 and case["dtype"].endswith("16") == halves
+
+
+def _large(case: Case, op: str) -> bool:
+    return _plain(case, op) and math.prod(case["shape"]) > LARGE_ELEMENTS // 2
 
 
 def _gradient(case: Case) -> bool:
@@ -136,18 +141,28 @@ _CPU = (
     ),
 )
 _GPU = (
+    Goal("large forward, time / copy", lambda c: _large(c, "forward"), to_copy, 1 / 0.9),
+    Goal("large backward, time / copy", lambda c: _large(c, "backward"), to_copy, 1 / 0.85),
     Goal(
-        "forward, time / copy",
-        lambda c: _plain(c, "forward") and c["shape"][2] >= 2048,
-        to_copy,
-        1 / 0.9,
+        "speed-up over torch.compile",
+        lambda c: "compile" in c["us"],
+        lambda c: c["us"]["compile"] / c["us"]["convsmith"],
+        1.0,
     ),
     Goal(
-        "backward, time / copy",
-        lambda c: _plain(c, "backward") and c["shape"][2] >= 2048,
-        to_copy,
-        1 / 0.85,
+        "speed-up over cuDNN, as channels-last conv2d",
+        lambda c: _plain(c, "forward", "backward"),
+        over_conv2d,
+        1.0,
     ),
+    Goal(
+        "decode step with Python's time, speed-up over PyTorch",
+        lambda c: c["op"] == "update" or c["variant"] == "decode",
+        lambda c: c["eager_us"]["torch"] / c["eager_us"]["convsmith"],
+        1.0,
+    ),
+    Goal("dense forward, speed-up over cuDNN", lambda c: c["op"] == "conv", over_torch, 0.0, 1.0),
+    Goal("dense gradients, speed-up over cuDNN", _gradient, over_torch, 0.0, 1.0),
     Goal(
         "speed-up over Dao's kernels",
         lambda c: "dao" in c["us"],

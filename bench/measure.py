@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,19 @@ from ..core.errors import MachineError
 from ..verify.accuracy import judge
 from ..verify.reference import expected
 from .contests import Contest, contest
-from .timing import interleave
+from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
 
 _OURS = ("convsmith", "kernel")
 # Channels are independent, so the float64 reference is computed for this many of them.
 _CHECKED_CHANNELS = 48
-_SECONDS_EACH = 0.25
+# The first two axes of each dense tensor. The result's are sampled, and the third is summed over.
+_DENSE_AXES = {
+    **dict.fromkeys(("x", "dx"), ("batch", "in_channels")),
+    **dict.fromkeys(("weight", "dweight"), ("out_channels", "in_channels")),
+    **dict.fromkeys(("out", "dout"), ("batch", "out_channels")),
+}
+_CHECKED_DENSE = 4
 
 
 def _array(tensor: Tensor) -> Any:
@@ -32,35 +39,41 @@ def _array(tensor: Tensor) -> Any:
     )
 
 
+def _spaced(tensor: Tensor, axis: int, count: int) -> Tensor:
+    size = tensor.shape[axis]
+    picks = torch.linspace(0, size - 1, min(count, size), device=tensor.device).long()
+    return tensor.index_select(axis, picks)
+
+
 def _wrong(workload: Workload, found: Contest) -> list[str]:
     """Ours must meet the accuracy rule. Every contender must be close to ours on every element."""
-    results = {}
+    results, spec = {}, workload.spec
     for name, call in found.calls.items():
         found.reset()
         result = call()
         assert isinstance(result, Tensor)
         results[name] = result.detach().clone()
-    picks = torch.linspace(0, workload.model.channels - 1, _CHECKED_CHANNELS).long()
+    geometry = spec.geometry
+    free = _DENSE_AXES[found.result] if geometry and geometry.groups == 1 else ()
 
     def sampled(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if value.is_floating_point() and not workload.spec.geometry:
-            value = value.index_select(
-                0 if name in ("weight", "bias") else 1, picks.to(value.device)
-            )
+        if geometry:
+            for axis in (a for a in range(2) if _DENSE_AXES[name][a] in free):
+                value = _spaced(value, axis, _CHECKED_DENSE)
+        elif value.is_floating_point():
+            value = _spaced(value, 0 if name in ("weight", "bias") else 1, _CHECKED_CHANNELS)
         return _array(value)
 
     ours = next(results[name] for name in _OURS if name in results)
     arguments = {name: sampled(name, value) for name, value in found.arguments.items()}
-    arguments.pop(
-        {"dx": "x", "dweight": "weight", "out": "dout"}[found.result]
-        if workload.spec.geometry
-        else "",
-        None,
-    )
+    if geometry:
+        del arguments[{"dx": "x", "dweight": "weight", "out": "dout"}[found.result]]
+        counts: Any = {a: min(getattr(geometry, a), _CHECKED_DENSE) for a in free if a != "batch"}
+        spec = replace(spec, geometry=replace(geometry, **counts))
     arguments[found.result] = np.zeros_like(sampled(found.result, ours))
-    want = expected(workload.spec, arguments)[found.result]
+    want = expected(spec, arguments)[found.result]
     tolerance = (0.1 if ours.itemsize == 2 else 1e-3) * float(ours.float().abs().max())
     return [
         name
@@ -70,19 +83,30 @@ def _wrong(workload: Workload, found: Contest) -> list[str]:
     ]
 
 
+def _best_forms(
+    calls: dict[str, Call], sample: Sampler, seconds: float
+) -> dict[str, tuple[float, float, str]]:
+    """For each peer, the time, spread and name of its fastest form."""
+    best: dict[str, tuple[float, float, str]] = {}
+    for name, (us, spread) in interleave(calls, sample, seconds).items():
+        peer, _, form = name.partition("/")
+        best[peer] = min(best.get(peer, (us, spread, form)), (us, spread, form))
+    return best
+
+
 def measure(workload: Workload, threads: int, backend: Backend, may_build: bool) -> dict[str, Any]:
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
     torch._functorch.config.donated_buffer = False
+    # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name), may_build)
     wrong = _wrong(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong
     } | found.unchecked
-    best: dict[str, tuple[float, float, str]] = {}
-    for name, (us, spread) in interleave(calls, backend, _SECONDS_EACH).items():
-        peer, _, form = name.partition("/")
-        best[peer] = min(best.get(peer, (us, spread, form)), (us, spread, form))
+    timed = {field: _best_forms(calls, *clock) for field, clock in clocks(backend).items()}
+    best = timed["us"]
     spec = workload.spec
     return {
         "name": workload.name,
@@ -92,7 +116,7 @@ def measure(workload: Workload, threads: int, backend: Backend, may_build: bool)
         "silu": workload.model.silu,
         "variant": workload.variant,
         "threads": threads,
-        "us": {peer: us for peer, (us, _, _) in best.items()},
+        **{field: {peer: t[0] for peer, t in times.items()} for field, times in timed.items()},
         "spread": {peer: spread for peer, (_, spread, _) in best.items()},
         "forms": {peer: form for peer, (_, _, form) in best.items() if form},
         "bytes_to_baseline": found.bytes_to_baseline,

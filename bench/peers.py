@@ -30,7 +30,7 @@ def copies(size: int, streams: int, device: torch.device) -> dict[str, Call]:
     return found
 
 
-def torch_forms(silu: bool, dilation: int, channel_last: bool) -> dict[str, Form]:
+def torch_forms(silu: bool, dilation: int, channel_last: bool, on_gpu: bool) -> dict[str, Form]:
     def finish(z: Tensor) -> Tensor:
         return F.silu(z) if silu else z
 
@@ -41,7 +41,8 @@ def torch_forms(silu: bool, dilation: int, channel_last: bool) -> dict[str, Form
         )
 
     def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Only the two-axis convolution keeps channel-last memory as it is."""
+        """Only the two-axis convolution keeps channel-last memory as it is. On a GPU this is the
+        form that PyTorch always gives to cuDNN."""
         image = x[:, :, None].contiguous(memory_format=torch.channels_last)
         padding = (0, (weight.shape[1] - 1) * dilation)
         z = F.conv2d(image, weight[:, None, None], bias, 1, padding, (1, dilation), len(weight))
@@ -59,7 +60,9 @@ def torch_forms(silu: bool, dilation: int, channel_last: bool) -> dict[str, Form
         z = sum(terms[1:], terms[0])
         return finish(z if bias is None else z + bias[:, None])
 
-    return {"conv1d": conv1d, "shifts": shifts, **({"conv2d": conv2d} if channel_last else {})}
+    return {"conv1d": conv1d, "shifts": shifts} | (
+        {"conv2d": conv2d} if channel_last or on_gpu else {}
+    )
 
 
 def installed_kernels(on_gpu: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import time
@@ -12,44 +13,72 @@ import torch
 from ..core.backends import CUDA, Backend
 
 Call = Callable[[], object]
+# The seconds that one call takes, given how often it may be repeated.
+Sampler = Callable[[Call, int], float]
 
 _SAMPLE_SECONDS = 2e-3
 _ROUNDS = range(5, 42)
 _FLUSH_BYTES = 512 << 20
 
 
-def _cpu_sample(call: Call, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
-
-
-def _gpu_sampler() -> Callable[[Call, int], float]:
-    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
-
-    def sample(call: Call, _: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # Reading this much empties L2, and keeps the GPU busy while Python queues the call.
-        flush.sum()
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+def _wall_clock(finish: Call) -> Sampler:
+    def sample(call: Call, repeats: int) -> float:
+        finish()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        finish()
+        return (time.perf_counter() - start) / repeats
 
     return sample
 
 
+class _DeviceClock:
+    """The GPU's own time for one call, from an empty L2. The host's time is left out."""
+
+    def __init__(self) -> None:
+        self.flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda").sum
+        self.flush()
+        self.flush_seconds = _wall_clock(torch.cuda.synchronize)(self.flush, 4)
+        self.host_seconds: dict[Call, float] = {}
+
+    def __call__(self, call: Call, _: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The flushes outlast the host's work, so the GPU finds all of the call's kernels queued.
+        for _ in range(1 + math.ceil(self.host_seconds.get(call, 0) / self.flush_seconds)):
+            self.flush()
+        began = time.perf_counter()
+        start.record()
+        call()
+        end.record()
+        self.host_seconds[call] = time.perf_counter() - began
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+
+def clocks(backend: Backend) -> dict[str, tuple[Sampler, float]]:
+    """By its field in the report, each way of timing, and the seconds that a contender gets.
+
+    A small call on a GPU is bound by Python, which device time hides. So `eager_us` is the wall
+    clock over calls made one after another, until the GPU has finished them.
+    """
+    if backend == CUDA:
+        return {
+            "us": (_DeviceClock(), 0.02),
+            "eager_us": (_wall_clock(torch.cuda.synchronize), 0.02),
+        }
+    return {"us": (_wall_clock(lambda: None), 0.25)}
+
+
 def interleave(
-    calls: Mapping[str, Call], backend: Backend, seconds: float
+    calls: Mapping[str, Call], sample: Sampler, seconds: float
 ) -> dict[str, tuple[float, float]]:
     """Each call's median in microseconds, and its interquartile range as a fraction of that.
 
     Every round takes the calls in a new order. A short call is repeated, after one untimed run.
     A long one sits out the later rounds once it has had its share of `seconds`.
     """
-    sample, order = _gpu_sampler() if backend == CUDA else _cpu_sample, random.Random(0)
+    order = random.Random(0)
     once = {name: min(sample(call, 1) for _ in range(2)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     spent = dict.fromkeys(calls, 0.0)

@@ -6,13 +6,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..core.backends import CPU, CUDA, Backend
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
-from ..core.spec import DENSE_OPS, FIRST, LAST, LAYOUTS, Geometry, Spec
+from ..core.spec import DENSE_OPS, LAST, LAYOUTS, Geometry, Spec
 
 SUITES = ("quick", "goals", "full")
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")
 _DTYPES = ("float32", "bfloat16", "float16")
+# An x of this size moves some hundreds of MB, which hides a GPU's launch and outgrows its L2.
+LARGE_ELEMENTS = 1 << 26
+# A dense layer's batch is this many times larger on a GPU.
+_GPU_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -79,12 +84,13 @@ def _serving(model: Model, dtypes: Sequence[str]) -> Iterator[Workload]:
     yield from _causal(model, "serving", dtypes, [(256, 1)], "decode")
 
 
-def _dense(layouts: Sequence[str], dtype: str = "float32") -> Iterator[Workload]:
+def _dense(layouts: Sequence[str], dtype: str = "float32", times: int = 1) -> Iterator[Workload]:
     for (name, (geometry, batch, size)), op, layout in itertools.product(
         DENSE_LAYERS.items(), DENSE_OPS, layouts
     ):
         spec = Spec.of(op, dtype, layout=layout, geometry=geometry)
-        yield Workload(spec, Model(name, geometry.in_channels, silu=False, bias=False), batch, size)
+        model = Model(name, geometry.in_channels, silu=False, bias=False)
+        yield Workload(spec, model, batch * times, size)
 
 
 def _special() -> Iterator[Workload]:
@@ -129,13 +135,39 @@ def _full(models: Sequence[Model]) -> Iterator[Workload]:
         yield from _serving(model, _DTYPES)
 
 
-def for_spec(spec: Spec, model: Model | None) -> Iterator[Workload]:
+def _large(workload: Workload) -> Iterator[Workload]:
+    """At an aligned length and at an odd one, as most prompts have."""
+    batch = -(-LARGE_ELEMENTS // (workload.model.channels * 2048))
+    for length in (2048, 2047):
+        yield replace(workload, batch=batch, size=(length,), compiled=True)
+
+
+def _on_gpu(model: Model, dtypes: Sequence[str]) -> Iterator[Workload]:
+    for workload in _causal(
+        replace(model, channel_first=True), "forward backward", dtypes, [(1, 2048)]
+    ):
+        yield from (workload, *_large(workload))
+    yield from _causal(model, "update", dtypes, [(1, 1), (256, 1)])
+    yield from _serving(model, dtypes)
+
+
+def _gpu_suite(suite: str, model: Model | None) -> Iterator[Workload]:
+    dtypes = _DTYPES if suite == "full" else ["bfloat16"]
+    usual = [*PRESETS.values()] if suite == "full" else [PRESETS["mamba2-2.7b"]]
+    for each in [model] if model else usual:
+        yield from _on_gpu(each, dtypes)
+    for dtype in dtypes if suite != "quick" and not model else ():
+        yield from _dense(LAYOUTS, dtype, _GPU_BATCH)
+
+
+def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterator[Workload]:
     """The usual workloads of any one kernel."""
     if spec.geometry:
-        known = [w for w in _dense([spec.layout]) if w.spec.geometry == spec.geometry]
+        times = _GPU_BATCH if backend == CUDA else 1
+        known = [w for w in _dense([spec.layout], times=times) if w.spec.geometry == spec.geometry]
         usual = Model("dense", spec.geometry.in_channels, silu=False, bias=False)
         size = (4096,) if len(spec.geometry.kernel) == 1 else (56, 56)
-        yield replace(known[0], spec=spec) if known else Workload(spec, usual, 1, size)
+        yield replace(known[0], spec=spec) if known else Workload(spec, usual, times, size)
         return
     model = model or next((m for m in PRESETS.values() if m.width == spec.width), None)
     model = model or replace(PRESETS["mamba-130m"], name=f"width-{spec.width}", width=spec.width)
@@ -144,22 +176,32 @@ def for_spec(spec: Spec, model: Model | None) -> Iterator[Workload]:
         "serving": [(32, 128, "ragged"), (256, 1, "decode")],
     }
     for batch, length, variant in sizes.get(spec.op, [(1, 2048, "")]):
-        yield Workload(spec.tuned_as, model, batch, (length,), variant)
+        workload = Workload(spec.tuned_as, model, batch, (length,), variant)
+        yield workload
+        if backend == CUDA and spec.op not in sizes:
+            yield from _large(workload)
 
 
-def workloads(suite: str, selection: Selection, specs: Sequence[Spec] | None) -> list[Workload]:
+def workloads(
+    suite: str, selection: Selection, specs: Sequence[Spec] | None, backend: Backend = CPU
+) -> list[Workload]:
     """`specs` are the kernels to time, where the user named an artifact or a selection."""
     model = selection.model
     if suite == "quick" and specs is not None:
-        found = [workload for spec in specs for workload in for_spec(spec, model)]
-        dense = (w for w in _dense([FIRST, LAST]) if selection.admits(w.spec))
+        found = [workload for spec in specs for workload in for_spec(spec, model, backend)]
         if any(op in DENSE_OPS for op in selection.ops) and not selection.exact:
-            found = [w for w in found if not w.spec.geometry] + (list(dense) or found)
+            times = _GPU_BATCH if backend == CUDA else 1
+            dtypes = dict.fromkeys(spec.dtype for spec in specs)
+            layers = (w for dtype in dtypes for w in _dense(LAYOUTS, dtype, times))
+            dense = [w for w in layers if selection.admits(w.spec)]
+            found = [w for w in found if not w.spec.geometry] + (dense or found)
         return list(dict.fromkeys(found))
-    if suite == "quick":
+    if backend == CUDA:
+        found = [*_gpu_suite(suite, model)]
+    elif suite == "quick":
         lfm2 = _causal(PRESETS["lfm2"], "forward", _DTYPES[1:], [(1, 2048)])
         return [*_quick(PRESETS["mamba-130m"], _DTYPES[:2]), *lfm2]
-    if suite == "goals":
+    elif suite == "goals":
         found = [w for w in _goals() if model in (None, w.model)]
     else:
         found = [*_full([model])] if model else [*_full([*PRESETS.values()]), *_special()]

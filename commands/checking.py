@@ -8,6 +8,7 @@ from pathlib import Path
 from ..artifacts import builder
 from ..artifacts.manifest import open_artifact
 from ..core import targets
+from ..core.backends import CPU
 from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, Spec
@@ -73,14 +74,16 @@ def bench(
         selection = Selection(model=selection.model, exact=tuple(specs))
     elif selection != Selection():
         specs = selection.specs(found)
-    if not (chosen := workloads.workloads(suite, selection, specs)):
+    if not (chosen := workloads.workloads(suite, selection, specs, found.backend)):
         raise InvalidValueError(f"The selection matches no workload of the suite {suite}.")
     if not artifact:
         needed = [w.spec for w in chosen] + [
             replace(w.spec, op="forward") for w in chosen if w.spec.op in ("backward", "serving")
         ]
         needed += [
-            Spec.of("forward", "float32", s.width, s.layout) for s in needed if s.op == "forward"
+            Spec.of("forward", "float32", s.width, s.layout)
+            for s in needed
+            if s.op == "forward" and found.backend == CPU
         ]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found)
     counts = [threads] if threads else found.backend.thread_counts()
