@@ -13,6 +13,7 @@ from ..schedules import catalog
 from ..schedules.space import Knobs, settle
 from .backends import GENERATORS
 from .header import header
+from .reuse import compile_once
 from .toolchain import compiler, run_compiler
 
 Variants = Sequence[tuple[int, Knobs]]
@@ -38,14 +39,20 @@ def build_library(spec: Spec, target: Target, variants: Variants, folder: Path) 
     variants = _settled(spec, target, variants)
     program, host = catalog.trace(spec, target, _distinct(variants))
     generator = GENERATORS[target.backend](program, host, target)
-    generator.host_module().write_to_file(str(folder / "kernel.o"))
-    (folder / "generated.h").write_text(header(program, target, generator.declarations()))
-    (folder / "exports").write_text("{ global: __tvm_ffi_run; local: *; };")
-    inputs = generator.link_inputs(folder)
-    includes = (".", libinfo.find_include_path(), libinfo.find_dlpack_include_path())
-    command += ["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--version-script=exports,-S"]
-    command += [*(f"-I{path}" for path in includes), str(_NATIVE / "launcher.c"), "kernel.o"]
-    run_compiler([*command, *inputs, "-o", "kernel.so"], folder)
+    tables = header(program, target, generator.declarations())
+
+    def compile_() -> None:
+        generator.host_module().write_to_file(str(folder / "kernel.o"))
+        (folder / "generated.h").write_text(tables)
+        (folder / "exports").write_text("{ global: __tvm_ffi_run; local: *; };")
+        inputs = generator.link_inputs(folder)
+        includes = (".", libinfo.find_include_path(), libinfo.find_dlpack_include_path())
+        flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--version-script=exports,-S"]
+        flags += [*(f"-I{path}" for path in includes), str(_NATIVE / "launcher.c"), "kernel.o"]
+        run_compiler([*command, *flags, *inputs, "-o", "kernel.so"], folder)
+
+    facts = target, command, tables, getattr(program.arithmetic, "imports", None)
+    compile_once([host, *generator.workers], facts, folder, compile_)
     return [knobs for _, knobs in variants]
 
 

@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "compat": {"ops", "runtime", "torch"},
     "verify": {"artifacts", "runtime", "codegen"},
     "bench": {"artifacts", "runtime", "ops", "verify", "torch"},
-    "tuning": {"artifacts", "records", "schedules", "verify", "bench", "tvm"},
+    "tuning": {"artifacts", "records", "schedules", "verify", "bench", "tvm"}
+    | {"ops", "compat", "torch"},
 }
 
 
