@@ -163,7 +163,7 @@ def tune(**options: Any) -> Any:
     metavar="FILE",
     help="Your x, weight and bias, as .safetensors or .npz.",
 )
-@click.option("--emulate", is_flag=True, help="Run CUDA source on the host.")
+@click.option("--emulate", is_flag=True, help="Run a GPU kernel's PTX on the host.")
 @click.option("--scalar", is_flag=True, help="Compare with the unscheduled kernel instead.")
 @_plot
 @_reports("compare")

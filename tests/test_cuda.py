@@ -1,4 +1,4 @@
-"""CUDA kernels, with no GPU: their source under emulation, their PTX, and what ptxas says."""
+"""CUDA kernels, with no GPU: their PTX under emulation, and what ptxas says."""
 
 import ctypes.util
 import json
@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from support import assert_correct, cli, python, qwen_step, sample_space
 from test_cpu_kernels import KINDS
-from test_dense import subject
 
 import convsmith
 from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import Schedule, digest
 from convsmith.core import targets
-from convsmith.core.child import Child
+from convsmith.core.child import LightChild
 from convsmith.core.spec import Spec
 from convsmith.verify.cases import Case
+from convsmith.verify.check import Subject
 from convsmith.verify.inputs import make_arguments
 
 no_driver = pytest.mark.skipif(
@@ -72,8 +72,10 @@ def test_other_widths_and_mixed_dtypes(spec):
     assert_correct(spec, "a100")
 
 
-def default_subject(op, layout, folder, dtype="bfloat16"):
-    return subject(Spec.of(op, dtype, 4, layout), "h100", folder, [Schedule(0, {})])
+def default_subject(op, layout, dtype="bfloat16"):
+    spec, target = Spec.of(op, dtype, 4, layout), targets.resolve("h100")
+    artifact = builder.kernel(spec, target, [Schedule(0, {})])
+    return Subject(spec, artifact.path(artifact.kernels[0]), target.backend, emulated=True)
 
 
 @pytest.mark.parametrize(
@@ -88,15 +90,15 @@ def default_subject(op, layout, folder, dtype="bfloat16"):
         ("update", "last", [Case(65536 + 1, 2, 1)]),
     ],
 )
-def test_grids_stay_legal(op, layout, cases, tmp_path):
-    tested = default_subject(op, layout, tmp_path)
-    with Child() as child:
+def test_grids_stay_legal(op, layout, cases):
+    tested = default_subject(op, layout)
+    with LightChild() as child:
         assert all(
             child.call("verify.check:check", tested, case).error_to_bound <= 1 for case in cases
         )
 
 
-def test_the_qwen_step_is_correctly_rounded(tmp_path):
+def test_the_qwen_step_is_correctly_rounded():
     x, weight, state, want, after = qwen_step()
     arguments = {
         "x": x,
@@ -106,8 +108,8 @@ def test_the_qwen_step_is_correctly_rounded(tmp_path):
         "out": x * 0,
         "final_state_out": state * 0,
     }
-    tested = default_subject("update", "last", tmp_path, "float16")
-    with Child() as child:
+    tested = default_subject("update", "last", "float16")
+    with LightChild() as child:
         results, stray = child.call(
             "verify.check:outputs", tested, Case(1, 6144, 1), arguments, ["out", "final_state_out"]
         )
@@ -127,9 +129,9 @@ def test_the_qwen_step_is_correctly_rounded(tmp_path):
         ("serving", "ragged prefix drafts right", None),
     ],
 )
-def test_bad_indices_touch_nothing_outside_the_tensors(op, options, names, tmp_path):
-    tested, rng = default_subject(op, "last", tmp_path), np.random.default_rng(0)
-    with Child() as child:
+def test_bad_indices_touch_nothing_outside_the_tensors(op, options, names):
+    tested, rng = default_subject(op, "last"), np.random.default_rng(0)
+    with LightChild() as child:
         for seed in range(40):
             case = Case(3, 16, 40, frozenset(options.split()), seed=seed)
             arguments = make_arguments(tested.spec, case)
@@ -175,7 +177,7 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         from convsmith.verify import emulation
 
         folder = pathlib.Path(sys.argv[1])
-        driver = emulation.activate(emulation.compile_for_host(next(folder.glob("built/*.cu")), folder))
+        driver = emulation.activate()
         kernels = convsmith.load(folder / "built")
         # Tokens 2**30 elements apart.
         x = np.ndarray((1, 8, 3), "bfloat16", mmap.mmap(-1, 2**32 + 16, mmap.MAP_PRIVATE), 0, (0, 2, 2**31))
@@ -194,7 +196,7 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         print(out[0, 7].tolist(), *words)
         forward(1, 0, 1)
         forward(None, None, None)
-        ctypes.c_int.in_dll(driver, "emulator_sm").value = 80
+        emulation.activate(sm=80)
         forward(0, 0, 0)
     """
     lines = python(program, tmp_path).splitlines()
@@ -237,29 +239,47 @@ def test_compare_says_that_it_emulated(gpu_artifact):
     )
 
 
+def plant(artifact, folder, pattern, replacement):
+    """A copy of the artifact in which the PTX inside the library, and nothing else, is changed."""
+    shutil.copytree(artifact, folder)
+    library, manifest = next(folder.glob("*.so")), folder / "manifest.json"
+    before, ptx = library.read_bytes(), next(folder.glob("*.ptx")).read_text()
+    changed, count = re.subn(pattern, replacement, ptx)
+    assert count
+    changed = re.sub(r"[ \t]+", " ", re.sub("//.*", "", changed)).ljust(len(ptx))
+    library.write_bytes(before.replace(ptx.encode(), changed.encode()))
+    manifest.write_text(manifest.read_text().replace(digest(before), digest(library.read_bytes())))
+    return folder
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement", "symptom"),
     [
-        (r"fmaf\(", "fmaf(1.01f * ", r"out\[.*expected"),
-        (r"&\(x(_\d+)?\[", r"&(x\1[8 + ", r"crashed.*Segmentation"),
-        (r"&\(out(_\d+)?\[", r"&(out\1[1 + ", r"crashed.*misaligned"),
-        (r"__launch_bounds__\(128", "__launch_bounds__(64", None),
+        (r"(fma\.rn\.f32\s+%\w+,) %\w+", r"\1 0f3F800000", r"out\[.*expected"),
+        (r"(ld\.global\S*v4.*\[%\w+).*?\]", r"\1+4096]", r"crashed.*outside every tensor"),
+        (r"(st\.global\S*v4.*\[%\w+).*?\]", r"\1+2]", r"crashed.*misaligned, at line \d+"),
     ],
-    ids=["wrong number", "out of bounds", "misaligned", "too many threads"],
+    ids=["wrong number", "out of bounds", "misaligned"],
 )
 def test_a_planted_fault_is_caught(gpu_artifact, tmp_path, pattern, replacement, symptom):
-    folder = shutil.copytree(gpu_artifact, tmp_path / "planted")
-    source, manifest = next(folder.glob("*.cu")), folder / "manifest.json"
-    before = digest(source.read_bytes())
-    source.write_text(re.sub(pattern, replacement, source.read_text()))
-    manifest.write_text(manifest.read_text().replace(before, digest(source.read_bytes())))
-    if symptom is None:
-        assert "Launching a kernel" in cli("compare", folder, "--emulate", status=3)
-        return
+    folder = plant(gpu_artifact, tmp_path / "planted", pattern, replacement)
     report = cli("compare", folder, "--emulate", status=1)
     assert any(
         re.search(symptom, case["detail"], re.DOTALL) for case in report["cases"] if not case["ok"]
     )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"\.maxntid \d+", ".maxntid 1", "Launching a kernel"),
+        (r"\bfma\.rn", "fnord.rn", "does not know: this instruction (fnord.rn.f32, line"),
+    ],
+    ids=["too many threads", "unknown instruction"],
+)
+def test_what_cannot_run_is_refused(gpu_artifact, tmp_path, pattern, replacement, message):
+    folder = plant(gpu_artifact, tmp_path / "planted", pattern, replacement)
+    assert message in cli("compare", folder, "--emulate", status=3)
 
 
 @no_driver
@@ -275,10 +295,10 @@ def test_without_a_driver(gpu_artifact):
         convsmith.load(gpu_artifact)
 
 
-def test_candidates_are_measured_through_the_driver(tmp_path):
+def test_candidates_are_measured_through_the_driver():
     """The stand-in driver's times mean nothing; this runs the code that a real GPU would."""
     spec = Spec.of("update", "float16")
-    tested = default_subject("update", "last", tmp_path, "float16")
+    tested = default_subject("update", "last", "float16")
     program = f"""
         from pathlib import Path
         from convsmith.core import targets
@@ -286,7 +306,7 @@ def test_candidates_are_measured_through_the_driver(tmp_path):
         from convsmith.tuning import measure
         from convsmith.verify import emulation
 
-        emulation.activate(Path("{tested.emulator}"))
+        emulation.activate()
         measure._ROTATION_BYTES = 1 << 17
         spec, target = Spec.from_json({spec.to_json()}), targets.resolve("h100")
         candidate = measure.Candidate(Path("{tested.library}"), {{}})

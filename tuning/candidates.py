@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..artifacts.builder import compile_kernel
 from ..artifacts.manifest import Schedule
-from ..core.child import Child
+from ..core.child import Child, LightChild
 from ..core.spec import Spec
 from ..core.targets import Target
 from .measure import Candidate
@@ -21,7 +21,7 @@ class Compilers:
     def __init__(self, target: Target, folder: Path) -> None:
         self.target, self.folder = target, folder
         self.count = min(len(os.sched_getaffinity(0)), 8)
-        self._children = [Child() for _ in range(self.count)]
+        self._children = [LightChild() for _ in range(self.count)]
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         for child in self._children:
             self._idle.put(child)

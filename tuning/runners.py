@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.child import Child
+from ..core.child import LightChild
 from ..core.errors import CrashError
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -40,7 +40,7 @@ class Runner:
     capacity = 1
 
     def __init__(self) -> None:
-        self._child = Child()
+        self._child = LightChild()
 
     def describe(self, target: Target) -> dict[str, Any]:
         found: dict[str, Any] = self._child.call("tuning.measure:describe", target)

@@ -23,18 +23,18 @@ from .reference import expected
 
 @dataclass(frozen=True)
 class Subject:
-    """A library to check. `emulator` is its CUDA source compiled for the host."""
+    """A library to check. If `emulated`, its PTX runs on the host."""
 
     spec: Spec
     library: Path
     backend: Backend = CPU
-    emulator: Path | None = None
+    emulated: bool = False
 
     def open(self) -> tuple[Any, Device]:
-        if self.emulator:
+        if self.emulated:
             from .emulation import activate
 
-            activate(self.emulator)
+            activate()
         return _entry_point(self.library), device_of(self.backend)
 
 

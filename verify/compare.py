@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from ..artifacts.manifest import Artifact, Entry
 from ..core import targets
 from ..core.backends import CUDA
-from ..core.child import Child
+from ..core.child import Child, LightChild
 from ..core.errors import CrashError, FileError, InvalidValueError
 from ..core.spec import Spec
 from .accuracy import WRONG, Array, Worst
@@ -116,23 +116,20 @@ def compare(
     inputs: dict[str, Array] | None = None,
     scalar: Callable[[Spec], Artifact] | None = None,
     done: Callable[[Spec], None] = lambda spec: None,
+    checker: Child | None = None,
 ) -> list[Result]:
-    """`scalar` gives an unscheduled kernel, whose results then stand in for the reference's."""
+    """`scalar` gives an unscheduled kernel, whose results then stand in for the reference's.
+
+    `checker` is a child process to use, and to leave running.
+    """
     target, results = artifact.target, []
     if emulate and target.backend != CUDA:
         raise InvalidValueError(f"--emulate is for GPU kernels; these are for {target.name}.")
     (targets.require_cpu if emulate else targets.require_runnable)(target)
-    with tempfile.TemporaryDirectory() as folder, Child() as child:
+    with nullcontext(checker) if checker else LightChild() as child:
 
         def subject(source: Artifact, entry: Entry) -> Subject:
-            found = Subject(entry.spec, source.path(entry), target.backend)
-            if emulate:
-                from .emulation import compile_for_host
-
-                return replace(
-                    found, emulator=compile_for_host(source.path(entry, "source"), Path(folder))
-                )
-            return found
+            return Subject(entry.spec, source.path(entry), target.backend, emulate)
 
         for entry in entries:
             spec, tested, against = entry.spec, subject(artifact, entry), None

@@ -1,56 +1,75 @@
-"""Running an artifact's CUDA source on the host, through the artifact's own launcher.
+"""Running a library's PTX on the host, through the library's own launcher.
 
-A stand-in driver takes the place of libcuda.so.1. This proves indices and arithmetic; it says
-nothing of speed, of the cubin, or of the hardware's approximate exponential.
+A stand-in driver, which interprets PTX, takes the place of libcuda.so.1. This proves indices and
+arithmetic; it says nothing of speed, or of the cubin that NVIDIA's assembler made from that PTX.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
 import platform
-import re
+import tempfile
 from pathlib import Path
 
-from ..codegen.toolchain import compiler, cuda_root, run_compiler
-from ..core.errors import MachineError
+import filelock
+
+from ..artifacts import cache
+from ..artifacts.manifest import digest
+from ..codegen.toolchain import compiler, run_compiler
+from ..core.documents import writing
+from ..core.errors import FileError, MachineError
+from ..core.machine import cpu_flags
 
 _SOURCES = Path(__file__).parent / "emulator"
 _DRIVER = "libcuda.so.1"
-_KERNEL = re.compile(r"__launch_bounds__\((\d+), 1\) (\w+)\(([^)]*)\) \{(.*?)\n\}", re.DOTALL)
+_FLAGS = (
+    *("-std=c++20", "-O2", "-ftree-vectorize", "-march=native", "-shared", "-fPIC", "-w"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *("-fno-semantic-interposition", "-fvisibility-inlines-hidden", f"-Wl,-soname,{_DRIVER}"),
+)
 
 
-def _compile(folder: Path, *arguments: str) -> None:
-    command = compiler(platform.machine(), "CXX", "g++")
-    run_compiler([*command, "-std=c++17", "-shared", "-fPIC", "-w", *arguments], folder)
+def _built_in(root: Path) -> Path:
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
+    key = digest(sources + repr([_FLAGS, sorted(cpu_flags())]).encode())[:16]
+    path = root / "emulator" / key / _DRIVER
+    if path.exists():
+        return path
+    with writing(path), filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            command = [*compiler(platform.machine(), "CXX", "g++"), *_FLAGS]
+            run_compiler([*command, str(_SOURCES / "driver.cpp"), "-o", "partial"], path.parent)
+            path.with_name("partial").rename(path)
+    return path
 
 
-def compile_for_host(source: Path, folder: Path) -> Path:
-    """Build `source` and the stand-in driver in `folder`."""
-    if not (folder / _DRIVER).exists():
-        _compile(
-            folder, str(_SOURCES / "driver.cpp"), f"-Wl,-soname,{_DRIVER}", "-ldl", "-o", _DRIVER
-        )
-    # C++ wants an alignment before a storage class.
-    text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 __shared__", source.read_text())
-    for threads, name, parameters, body in _KERNEL.findall(text):
-        text += f"\nEMULATE({name}, {threads}, {int('__syncthreads' in body)})"
-        text += f'\nextern "C" {{ int parameters_{name} = {parameters.count(",") + 1}; }}'
-    (folder / f"{source.stem}.cpp").write_text(text)
-    include = cuda_root() / "include"
-    _compile(
-        folder,
-        *("-O0", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-gnu-unique", "-Wl,-Bsymbolic"),
-        *("-fsanitize=alignment,bounds,integer-divide-by-zero", "-fno-sanitize-recover=all"),
-        *(f"-I{_SOURCES}", f"-I{include}", f"-I{include / 'cccl'}", "-include", "device.h"),
-        *(f"{source.stem}.cpp", "-o", f"{source.stem}.emulated.so"),
-    )
-    return folder / f"{source.stem}.emulated.so"
+def environment() -> dict[str, str]:
+    """Variables under which a new process finds the stand-in as its NVIDIA driver."""
+    folders = str(_built_in(cache.root()).parent), os.environ.get("LD_LIBRARY_PATH")
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
-def activate(emulated: Path) -> ctypes.CDLL:
-    """Have the next library that starts find its kernels in `emulated`. Returns the driver."""
-    ctypes.CDLL(str(emulated.with_name(_DRIVER)))
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    try:
+        ctypes.CDLL(str(_built_in(cache.root())))
+    except FileError:
+        with tempfile.TemporaryDirectory() as folder:
+            ctypes.CDLL(str(_built_in(Path(folder))))
+    # The first library to be loaded under a name keeps it.
     driver = ctypes.CDLL(_DRIVER)
-    if not hasattr(driver, "emulator_use") or driver.emulator_use(bytes(emulated)):
+    if not hasattr(driver, "emulator_sm"):
         raise MachineError("The emulator needs a process that has not loaded NVIDIA's driver.")
     return driver
+
+
+def activate(**settings: int) -> ctypes.CDLL:
+    """Have this process's GPU libraries run on the stand-in driver, which is returned.
+
+    `settings` are the driver's `emulator_` variables, such as `sm=90`.
+    """
+    for name, value in settings.items():
+        ctypes.c_int.in_dll(_driver(), f"emulator_{name}").value = value
+    return _driver()

@@ -1,43 +1,99 @@
-// Stands in for libcuda.so.1: two GPUs whose memory is the host's, and whose kernels come from a
-// library built with device.h. It keeps the hardware's launch limits and the rules of capture.
-#include <dlfcn.h>
+// Stands in for libcuda.so.1: two GPUs whose memory is the host's, and which interpret PTX.
+// It keeps the hardware's launch limits and the rules of capture.
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
-#include <cstdint>
-#include <cstdio>
-#include <cstring>
-#include <map>
-#include <string>
-#include <vector>
+#include <numeric>
+
+#include "parser.h"
+#include "scheduler.h"
+
+// What Python sets and reads.
+extern "C" {
+int emulator_sm = 121, emulator_driver_version = 99000, emulator_guard_end = 1;
+int emulator_launches, emulator_device;
+void *emulator_stream;
+// Above 0, a launch runs at most so many of its blocks, and adds a line to `emulator_profiles`.
+int emulator_sample;
+}
 
 namespace {
 
-enum { OK, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500,
+enum { OK, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT,
+       NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500,
        CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
+enum { PROCESSOR_COUNT = 16, MAJOR = 75, MINOR = 76, MAX_DYNAMIC_SHARED = 8 };
 
-struct Kernel {
-  int (*run)(void **, unsigned, unsigned);
-  int parameters;
+constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
+
+std::string profiles, refusal;
+
+struct Function {
+  const Kernel &kernel;
   intptr_t context;
+  u32 max_dynamic_bytes = DEFAULT_SHARED_BYTES - kernel.shared_bytes;
+  bool backwards = false;
+  std::vector<Warp> warps;
+};
+
+// While it exists, a touch of a guard page names the instruction before the process dies.
+struct FaultReport {
+  struct sigaction before, ours = {};
+
+  FaultReport() {
+    ours.sa_handler = [](int) { say("An address is outside every tensor"); };
+    ours.sa_flags = SA_RESETHAND;
+    sigaction(SIGSEGV, &ours, &before);
+  }
+  ~FaultReport() { sigaction(SIGSEGV, &before, nullptr); }
 };
 
 struct Launch {
-  Kernel *kernel;
-  unsigned blocks, threads;
-  std::vector<int64_t> values;
+  Function *function;
+  u32 blocks, threads, dynamic_bytes;
+  std::vector<u64> parameters;
 
   int run() {
-    std::vector<void *> pointers;
-    for (int64_t &value : values) pointers.push_back(&value);
-    return kernel->run(pointers.data(), blocks, threads);
+    const Kernel &kernel = *(running_kernel = &function->kernel);
+    Block block{&kernel, kernel.variables, parameters};
+    block.variables[DYNAMIC_SHARED] = {SHARED, kernel.shared_bytes, dynamic_bytes};
+    block.shared.resize(kernel.shared_bytes + dynamic_bytes);
+    FaultReport report;
+    if (emulator_sample) return run_sample(block);
+    bool backwards = function->backwards = !function->backwards;
+    Scheduler scheduler(kernel, function->warps, backwards, nullptr);
+    for (u32 k = 0; k < blocks; k++)
+      scheduler.run_block(block, backwards ? blocks - 1 - k : k, blocks, threads);
+    return OK;
   }
+
+  int run_sample(Block &block) {
+    Profile profile(*block.kernel);
+    Scheduler scheduler(*block.kernel, function->warps, false, &profile);
+    // Steps of the golden ratio spread evenly, and keep in time with no row of tiles.
+    u64 step = blocks * 0.6180339887 + 1;
+    while (std::gcd(step, blocks) > 1) step++;
+    accesses = &profile.pending;
+    for (u64 k = 1; k <= std::min<u64>(blocks, emulator_sample); k++)
+      scheduler.run_block(block, k * step % blocks, blocks, threads);
+    accesses = nullptr;
+    profiles += "{\"kernel\": \"" + block.kernel->name + "\", \"blocks\": " + std::to_string(blocks) +
+                ", \"threads\": " + std::to_string(threads) + ", \"shared_bytes\": " +
+                std::to_string(block.shared.size()) + ", " + profile.json() + "}\n";
+    return OK;
+  }
+};
+
+struct LaunchConfiguration {
+  unsigned x, y, z, threads, threads_y, threads_z, shared;
+  void *stream;
 };
 
 using Graph = std::vector<Launch>;
 
-void *kernels, *capturing;
+void *capturing;
 Graph *recorded;
 std::vector<intptr_t> contexts;
 std::map<char *, std::pair<char *, size_t>> mappings;
@@ -48,21 +104,24 @@ int outside_capture() { return recorded ? CAPTURE_UNSUPPORTED : OK; }
 
 extern "C" {
 
-// What the tests set and read.
-int emulator_sm = 121, emulator_guard_end = 1, emulator_launches, emulator_device;
-void *emulator_stream;
-int emulator_use(const char *path) { return !(kernels = dlopen(path, RTLD_NOW)); }
+// One JSON object a line, for each launch that was sampled since the last call.
+const char *emulator_profiles() {
+  static std::string taken;
+  return (taken = std::exchange(profiles, "")).c_str();
+}
 
 int cuInit(unsigned) { return OK; }
+int cuDriverGetVersion(int *version) { return *version = emulator_driver_version, OK; }
 int cuGetErrorName(int status, const char **name) {
   static char text[32];
   snprintf(text, sizeof text, "emulated error %d", status);
-  return *name = text, OK;
+  return *name = status == INVALID_PTX ? refusal.c_str() : text, OK;
 }
 int cuDeviceGet(int *device, int index) { return *device = index, index < 2 ? OK : INVALID_DEVICE; }
 int cuDeviceGetName(char *name, int size, int) { return snprintf(name, size, "emulated GPU"), OK; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  *value = attribute == 75 ? emulator_sm / 10 : emulator_sm % 10;
+  if (attribute != MAJOR && attribute != MINOR && attribute != PROCESSOR_COUNT) return INVALID_VALUE;
+  *value = attribute == MAJOR ? emulator_sm / 10 : attribute == MINOR ? emulator_sm % 10 : 132;
   return device < 2 ? OK : INVALID_DEVICE;
 }
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = device + 1, OK; }
@@ -71,34 +130,53 @@ int cuCtxPushCurrent_v2(intptr_t context) { return contexts.push_back(context), 
 int cuCtxPopCurrent_v2(intptr_t *context) { return *context = contexts.back(), contexts.pop_back(), OK; }
 int cuCtxSynchronize() { return outside_capture(); }
 
-int cuModuleLoadData(void **module, const char *image) {
+// Like a GPU of a later generation it refuses every cubin, so the launcher falls back on the PTX.
+int cuModuleLoadData(Parser **module, const char *image) {
   if (contexts.empty()) return INVALID_CONTEXT;
-  *module = kernels;
-  return !memcmp(image, "\177ELF", 4) || strstr(image, ".entry") ? OK : INVALID_IMAGE;
+  if (!strncmp(image, "\177ELF", 4)) return NO_BINARY_FOR_GPU;
+  if (!strstr(image, ".entry")) return INVALID_IMAGE;
+  try {
+    *module = new Parser(image);
+  } catch (const Unknown &error) {
+    return refusal = error.what(), INVALID_PTX;
+  }
+  // PTX 8 came with CUDA 12, and PTX 9 with CUDA 13.
+  if ((*module)->version / 10 + 4 > emulator_driver_version / 1000) return UNSUPPORTED_PTX_VERSION;
+  return (*module)->sm > emulator_sm ? NO_BINARY_FOR_GPU : OK;
 }
 
-int cuModuleGetFunction(Kernel **kernel, void *module, const char *name) {
-  void *run = dlsym(module, ("emulate_" + std::string(name)).c_str());
-  void *count = dlsym(module, ("parameters_" + std::string(name)).c_str());
-  if (!run || !count) return NOT_FOUND;
-  *kernel = new Kernel{(decltype(Kernel::run))run, *(int *)count, contexts.back()};
-  return OK;
+int cuModuleGetFunction(Function **function, Parser *module, const char *name) {
+  if (!module->kernels.count(name)) return NOT_FOUND;
+  return *function = new Function{module->kernels[name], contexts.back()}, OK;
 }
 
-int cuLaunchKernel(Kernel *kernel, unsigned x, unsigned y, unsigned z, unsigned threads,
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  if (attribute != MAX_DYNAMIC_SHARED || value + function->kernel.shared_bytes > 227 << 10)
+    return INVALID_VALUE;
+  return function->max_dynamic_bytes = value, OK;
+}
+
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads,
                    unsigned threads_y, unsigned threads_z, unsigned shared, void *stream,
                    void **parameters, void **) {
-  if (contexts.empty() || contexts.back() != kernel->context) return INVALID_CONTEXT;
+  const Kernel &kernel = function->kernel;
+  if (contexts.empty() || contexts.back() != function->context) return INVALID_CONTEXT;
   // The other axes, whose limits are lower, are not emulated, so they must not be used.
-  if (x < 1 || x > INT32_MAX || y != 1 || z != 1 || threads < 1 || threads > 1024 ||
-      threads_y != 1 || threads_z != 1 || shared || kernel->parameters * 8 > 4096)
+  if (x < 1 || x > INT32_MAX || y != 1 || z != 1 || threads < 1 || threads_y != 1 || threads_z != 1 ||
+      threads > std::min(kernel.max_threads, 1024u) || shared > function->max_dynamic_bytes ||
+      kernel.parameter_bytes.size() * 8 > 4096)
     return INVALID_VALUE;
-  emulator_launches++, emulator_stream = stream, emulator_device = kernel->context - 1;
-  Launch launch{kernel, x, threads, {}};
-  for (int i = 0; i < kernel->parameters; i++) launch.values.push_back(*(int64_t *)parameters[i]);
+  emulator_launches++, emulator_stream = stream, emulator_device = function->context - 1;
+  Launch launch{function, x, threads, shared, {}};
+  for (int bytes : kernel.parameter_bytes) memcpy(&launch.parameters.emplace_back(), *parameters++, bytes);
   if (!recorded) return launch.run();
   recorded->push_back(launch);
   return stream == capturing ? OK : CAPTURE_IMPLICIT;
+}
+
+int cuLaunchKernelEx(const LaunchConfiguration *c, Function *function, void **parameters, void **extra) {
+  return cuLaunchKernel(function, c->x, c->y, c->z, c->threads, c->threads_y, c->threads_z, c->shared,
+                        c->stream, parameters, extra);
 }
 
 // A block lies against a page that cannot be touched: at its end or, when asked, at its start.
