@@ -22,8 +22,9 @@ def bench(
     thread_counts: Sequence[int],
     artifact: Artifact | None = None,
     done: Callable[[Workload], None] = lambda workload: None,
+    keep: Callable[[dict[str, Any]], None] = lambda case: None,
 ) -> dict[str, Any]:
-    """With an `artifact`, its kernels are the only ones used."""
+    """With an `artifact`, its kernels are the only ones used. `keep` gets each finished case."""
     require_runnable(target)
     environment = dict(_ALLOCATOR)
     if artifact:
@@ -37,6 +38,7 @@ def bench(
                 cases.append(
                     child.call("bench.measure:measure", workload, threads, backend, not alone)
                 )
+                keep(cases[-1])
                 done(workload)
     ok = all(case["ok"] for case in cases)
     header = {"ok": ok, "target": target.name, **machine, "threads": max(thread_counts)}
