@@ -9,26 +9,24 @@ from support import assert_correct, assert_meets_rule, close, sample_space
 import convsmith
 from convsmith.artifacts import builder
 from convsmith.core import targets
-from convsmith.core.child import Child
+from convsmith.core.backends import CUDA
+from convsmith.core.child import LightChild
 from convsmith.core.spec import DENSE_OPS, Geometry, Spec
 from convsmith.ops.provider import kernels
 from convsmith.verify.cases import Case
 from convsmith.verify.check import Subject
-from convsmith.verify.emulation import compile_for_host
 
 AWKWARD = Geometry.of(
     36, 34, (3, 2), stride=(2, 3), padding=((1, 2), 1), dilation=(1, 2), groups=2, flip=True
 )
 CAUSAL = Geometry.of(70, 5, 3, padding="causal", dilation=8)
+EVEN = Geometry.of(32, 72, (3, 3), padding=1)
 
 
-def subject(spec, target, folder, schedules=None):
+def subject(spec, target, schedules=None):
     artifact = builder.kernel(spec, targets.resolve(target), schedules)
-    (entry,) = artifact.kernels
-    emulator = (
-        compile_for_host(artifact.path(entry, "source"), folder) if artifact.target.sm else None
-    )
-    return Subject(spec, artifact.path(entry), artifact.target.backend, emulator)
+    (entry,), backend = artifact.kernels, artifact.target.backend
+    return Subject(spec, artifact.path(entry), backend, emulated=backend == CUDA)
 
 
 @pytest.mark.parametrize("op", DENSE_OPS)
@@ -39,6 +37,7 @@ def subject(spec, target, folder, schedules=None):
         ("cpu", "bfloat16", "first", AWKWARD),
         ("cpu", "float16", "last", CAUSAL),
         ("h100", "bfloat16", "last", AWKWARD),
+        ("t4", "float16", "first", CAUSAL),
         ("t4", "float32", "first", CAUSAL),
     ],
 )
@@ -47,18 +46,49 @@ def test_a_sample_of_each_search_space(op, target, dtype, layout, geometry):
     assert_correct(spec, target, *sample_space(spec, target, 1))
 
 
+@pytest.mark.parametrize("op", DENSE_OPS)
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_tensor_cores_take_aligned_images_by_wide_accesses_and_others_too(op, layout):
+    tested = subject(Spec.of(op, "float16", layout=layout, geometry=EVEN), "h100")
+    # Several tiles and slices. Rows of 20 keep a channel-first image aligned only as a whole.
+    cases = [
+        Case(3, 32, length, frozenset(options.split()), memory, rows=6)
+        for length, options, memory in [
+            (20, "bias integers", "tight"),
+            (20, "", "sliced"),
+            (20, "bias", "odd"),
+            (19, "", "tight"),
+        ]
+    ]
+    with LightChild() as child:
+        for case in cases:
+            worst = child.call("verify.check:check", tested, case)
+            assert worst.error_to_bound <= 1, f"{case}: {worst}"
+
+
+def test_long_sums_on_tensor_cores_meet_the_rule():
+    """They truncate. Where a sum climbs and then cancels, that error is all that is left."""
+    spec = Spec.of("conv", "float16", layout="last", geometry=Geometry.of(16384, 8, 1))
+    x, weight = np.full((1, 16384, 2), 0.7, np.float16), np.full((8, 16384, 1), 0.3, np.float16)
+    weight[:, 8192:] *= -1
+    arguments = {"x": x, "weight": weight, "out": np.ones((1, 8, 2), np.float16)}
+    with LightChild() as child:
+        worst = child.call("verify.check:check", subject(spec, "h100"), Case(*x.shape), arguments)
+    assert worst.error_to_bound <= 1, str(worst)
+
+
 @pytest.mark.parametrize("target", ["cpu", "h100"])
-def test_all_ones_give_8_7_6(target, tmp_path):
+def test_all_ones_give_8_7_6(target):
     spec = Spec.of(
         "conv-backward-weight", "float16", geometry=Geometry.of(16, 16, 3, padding=(0, 2))
     )
-    ones, tested = np.ones((1, 16, 8), np.float16), subject(spec, target, tmp_path)
+    ones, tested = np.ones((1, 16, 8), np.float16), subject(spec, target)
     arguments = {
         "x": ones,
         "dout": ones.copy(),
         "dweight": np.full((16, 16, 3), np.nan, np.float16),
     }
-    with Child() as child:
+    with LightChild() as child:
         results, stray = child.call(
             "verify.check:outputs", tested, Case(1, 16, 8), arguments, ["dweight"]
         )
@@ -66,7 +96,7 @@ def test_all_ones_give_8_7_6(target, tmp_path):
     assert stray.error_to_bound == 0
     if target != "cpu":
         assert (
-            "wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32"
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
             in next(tested.library.parent.glob("*.ptx")).read_text()
         )
 
@@ -75,18 +105,16 @@ def test_all_ones_give_8_7_6(target, tmp_path):
 @pytest.mark.parametrize(
     ("target", "dtype"), [("cpu", "float32"), ("cpu", "float64"), ("h100", "float32")]
 )
-def test_backward_data_agrees_with_the_scalar_kernel_and_the_reference(
-    target, dtype, flip, tmp_path
-):
+def test_backward_data_agrees_with_the_scalar_kernel_and_the_reference(target, dtype, flip):
     spec = Spec.of(
         "conv-backward-data", dtype, layout="first", geometry=Geometry.of(3, 9, (5, 5), flip=flip)
     )
     tested, scalar, case = (
-        subject(spec, target, tmp_path),
-        subject(spec, target, tmp_path, ()),
+        subject(spec, target),
+        subject(spec, target, ()),
         Case(5, 3, 50, rows=50),
     )
-    with Child() as child:
+    with LightChild() as child:
         # The output starts full of NaN.
         for against in (None, scalar):
             assert child.call("verify.check:check", tested, case, None, against).error_to_bound <= 1

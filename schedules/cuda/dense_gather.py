@@ -1,4 +1,4 @@
-"""Dense convolution and its backward-data on a GPU.
+"""Dense convolution and its backward-data on a GPU, where tensor cores do not suit.
 
 A thread computes several channels of one position. A warp's threads have neighbouring positions
 and the same channels, so they read the same weights.
@@ -14,6 +14,8 @@ from ...tracing.program import Program
 from ...tracing.statements import Variable, loop, when
 from ...tracing.values import Value, bundle, ceil_div, minimum, select
 from ..space import Knobs, Space
+from . import dense_gather_mma, dense_product
+from .dense_instructions import sm
 from .stages import unravel
 
 # Terms in one inner sum. Summing in two levels bounds the rounding error.
@@ -21,10 +23,15 @@ _DEPTH = 64
 
 
 def space(spec: Spec, target: Target) -> Space:
+    if dense_gather_mma.suits(spec, target.sm):
+        return dense_product.space(spec, target)
     return {"channels": (8, 4, 16), "threads": (128, 64, 256)}
 
 
 def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
+    if dense_gather_mma.suits(program.spec, sm()):
+        dense_gather_mma.schedule(program, gather, knobs)
+        return
     produced, threads = gather.produced, knobs["threads"]
     tiles = -(-gather.produced_channels // knobs["channels"])
     count = -(-gather.produced_channels // tiles)
