@@ -68,13 +68,16 @@ class _Compiler:
 compiler = _Compiler()
 
 
+def generator_sources() -> list[Path]:
+    base = Path(__file__).parents[1]
+    paths = (path for name in _GENERATOR for path in (base / name, *(base / name).rglob("*")))
+    return sorted(path for path in paths if path.suffix in (".py", ".c", ".h") and path.is_file())
+
+
 @functools.cache
 def generator_digest() -> str:
     """Changes with any source that shapes a kernel, so that the cache never serves a stale one."""
-    base = Path(__file__).parents[1]
-    paths = (path for name in _GENERATOR for path in (base / name, *(base / name).rglob("*")))
-    sources = sorted(p for p in paths if p.suffix in (".py", ".c", ".h") and p.is_file())
-    return digest(b"".join(path.read_bytes() for path in sources))[:16]
+    return digest(b"".join(path.read_bytes() for path in generator_sources()))[:16]
 
 
 @functools.cache

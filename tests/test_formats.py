@@ -1,15 +1,86 @@
 """What users have stored, and the programs they have written, keep working. Only add here."""
 
+import ast
 import inspect
+import platform
+import shutil
 from pathlib import Path
 
+import numpy as np
+import pytest
+from support import ROOT, cli
+
 import convsmith
+from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import read_manifest
 from convsmith.core.signatures import signature
 from convsmith.core.spec import Geometry, Spec
 from convsmith.records.format import read_records
 
 FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def released(tmp_path):
+    """An artifact of every operation and a measured kit, less its copy of convsmith, as 0.1.0
+    wrote them for x86-64-v2 at width 2. Never build these again."""
+    if platform.machine() != "x86_64":
+        pytest.skip("needs an x86-64 CPU")
+    shutil.unpack_archive(FIXTURES / "v1" / "0.1.0.tar.xz", tmp_path)
+    return tmp_path
+
+
+def test_released_libraries_still_pass_compare(released):
+    cases = cli("compare", released / "artifact")["cases"]
+    assert len({case["op"] for case in cases}) == 7
+    assert all(case["ok"] for case in cases)
+
+
+def test_released_libraries_still_run(released):
+    kernels = convsmith.load(released / "artifact")
+    x, weight = np.ones((1, 3, 2), "f").transpose(0, 2, 1), np.array([[1, 10]] * 2, "f")
+    assert kernels.forward(x, weight)[0, 0].tolist() == [10, 11, 11]
+    assert kernels.backward(x, weight, None, x).dweight[0].tolist() == [2, 3]
+    for step in (kernels.update, kernels.serving):
+        state = np.full((1, 2, 1), 5, "f")
+        assert step(x, state, weight)[0, 0].tolist() == [15, 11, 11]
+        assert state.ravel().tolist() == [1, 1]
+    image, taps = np.ones((1, 3, 64), "f").transpose(0, 2, 1), np.ones((64, 64, 2), "f")
+    assert kernels.conv(image, taps, padding="causal")[0, 0].tolist() == [64, 128, 128]
+
+
+def test_released_records_still_tune_a_build(released):
+    records, spec = released / "kit" / "results.json", ["--op", "update", "--width", 2]
+    built = cli("build", *spec, "--layout", "last", "--target", "x86-64-v2", "--records", records)
+    (record,), (kernel,) = read_records(records).records, built["kernels"]
+    assert kernel["tuned"]
+    assert kernel["schedules"][0]["knobs"]["lanes"] == record.knobs["lanes"]
+
+
+def test_a_released_kit_is_still_imported_and_measured(released):
+    kit = released / "kit"
+    assert cli("kit", "import", kit, "--records", released / "mine.json")["imported"] == 1
+    (kernel,) = cli("kit", "measure", kit, "--out", released / "again.json")["kernels"]
+    assert (kernel["trials"], kernel["rejected"]) == (2, 0)
+
+
+def test_the_generators_digest_covers_all_that_shapes_a_kernel():
+    """Otherwise the cache would serve stale kernels. It follows the compiler's imports."""
+    # These hold messages, file handling and questions to the machine.
+    harmless = {"__init__.py", "core/documents.py", "core/errors.py", "core/machine.py"}
+    waiting, reached = [*ROOT.glob("codegen/*.py"), *ROOT.glob("schedules/*/*.py")], set()
+    while waiting:
+        reached.add(path := waiting.pop())
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                files = [base, *(base / alias.name for alias in node.names)]
+                waiting += {f.with_suffix(".py") for f in files if f.with_suffix(".py").is_file()}
+        waiting = list(set(waiting) - reached)
+    reached |= set(ROOT.glob("codegen/native/*"))
+    missing = {str(path.relative_to(ROOT)) for path in reached - set(builder.generator_sources())}
+    assert ROOT / "tracing" / "program.py" in reached
+    assert missing <= harmless
 
 
 def test_a_version_1_manifest_opens():
@@ -52,12 +123,30 @@ def test_libraries_keep_their_argument_order():
     }
     for op, names in released.items():
         spec = Spec.of(op, geometry=Geometry.of(1, 1, 1) if op.startswith("conv") else None)
-        assert [argument.name for argument in signature(spec)] == names.split()
+        found = [argument.name for argument in signature(spec)]
+        assert found[: len(names.split())] == names.split()
 
 
 def test_the_public_names():
-    assert all(callable(getattr(convsmith, name)) for name in convsmith.__all__)
+    names = {
+        convsmith: "Error causal_conv1d_fn causal_conv1d_update conv conv_backward_data "
+        "conv_backward_weight load patch unpatch",
+        convsmith.nn: "CausalConv1d",
+        convsmith.compat.vllm: "causal_conv1d_fn causal_conv1d_update",
+        convsmith.compat.npu: "npu_fused_causal_conv1d npu_fused_causal_conv1d_v2",
+    }
+    for module, released in names.items():
+        assert set(released.split()) <= set(module.__all__)
+        assert all(callable(getattr(module, name)) for name in released.split())
+
+
+def test_functions_keep_their_argument_order():
     positions = {
+        convsmith.causal_conv1d_fn: "x weight bias seq_idx initial_states return_final_states final_states_out activation",
+        convsmith.causal_conv1d_update: "x conv_state weight bias activation cache_seqlens conv_state_indices",
+        convsmith.conv: "x weight bias",
+        convsmith.conv_backward_data: "dout weight input_shape",
+        convsmith.conv_backward_weight: "x dout weight_shape",
         convsmith.compat.vllm.causal_conv1d_fn: "x weight bias conv_states query_start_loc cache_indices "
         "has_initial_state activation pad_slot_id null_block_id block_idx_first_scheduled_token "
         "block_idx_last_scheduled_token initial_state_idx num_computed_tokens block_size_to_align metadata validate_data",
@@ -67,4 +156,5 @@ def test_the_public_names():
         convsmith.nn.CausalConv1d: "channels width bias activation dilation device dtype",
     }
     for function, names in positions.items():
-        assert list(inspect.signature(function).parameters) == names.split()
+        found = list(inspect.signature(function).parameters)
+        assert found[: len(names.split())] == names.split()
