@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= -n auto --dist worksteal
 
-.PHONY: run quick test lint
+.PHONY: run quick test lint kit
 
 # Build tuned kernels for Mamba-130m, check them, and time them beside PyTorch.
 run: .venv/installed
@@ -16,6 +16,16 @@ quick: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest $(JOBS) $(ARGS)
+
+# A kit for a GPU machine with no compiler and no network: `python build/kit/run.py` there.
+GPU ?= h100
+KIT ?= build/kit
+KIT_PYTHON ?= 3.12
+kit: .venv/installed
+	if [ -e $(KIT)/kit.json ] && [ ! -e $(KIT)/results.json ]; then rm -r $(KIT); fi
+	$(BIN)/convsmith kit export --target $(GPU) --wheels $(KIT_PYTHON) --out $(KIT) \
+	  --dtype bfloat16 --width 4 --op forward --op backward \
+	  $(foreach op,update serving,--spec '{"op": "$(op)", "dtype": "bfloat16", "width": 4}') $(ARGS)
 
 # The repository's root is the package, so mypy has to see it under the package's name.
 lint: .venv/installed

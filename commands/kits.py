@@ -2,41 +2,103 @@
 
 from __future__ import annotations
 
+import math
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core import targets
-from ..core.documents import write_document
 from ..core.selection import Selection
 from ..records import lookup
+from . import tables
 from .shared import Report, progress
 
+_STAGES = ("compare", "pytorch", "tune", "bench", "sanitizer")
+# So many failures of a stage are printed. The report has them all.
+_SHOWN = 3
 
-def kit_export(selection: Selection, target: str, out: Path, candidates: int) -> Report:
+
+def kit_export(
+    selection: Selection, target: str, out: Path, candidates: int, wheels: str | None = None
+) -> Report:
     from ..tuning import kit
 
     found = targets.resolve(target)
     specs = selection.specs(found)
     with progress("exported", len({spec.tuned_as for spec in specs})) as advance:
-        return kit.export(specs, found, out, candidates, advance)
+        return kit.export(specs, found, out, candidates, wheels, advance)
 
 
-def kit_measure(folder: Path, out: Path | None, budget: float, full: bool) -> Report:
+def kit_measure(
+    folder: Path,
+    out: Path | None,
+    budget: float,
+    full: bool,
+    stages: Sequence[str] = (),
+    limit: float | None = None,
+    restart: bool = False,
+) -> Report:
     from ..tuning import acceptance, kit
 
+    def done(stage: Any, part: Report) -> None:
+        print(f"after {part['seconds']} s, {_verdict(stage.name, part)}", file=sys.stderr)
+
     results = out or folder / kit.RESULTS
-    count = len(kit.read_index(folder))
-    checks = acceptance.accept(folder / kit.ARTIFACT) if full else {}
-    ok = all(part.get("ok", True) for part in checks.values())
-    if full:
-        write_document(results.with_name("report.json"), "kit report", 1, {"ok": ok, **checks})
-    with progress("measured", count) as advance:
-        summaries = kit.measure(folder, results, budget, advance) if ok else []
-    return {
-        "ok": ok,
-        "records": str(results),
-        "kernels": [s.to_json() for s in summaries],
-        **checks,
-    }
+    with tempfile.TemporaryDirectory() as scratch:
+        path = results.with_name(kit.REPORT)
+        if not (full or stages):
+            # Tuning alone keeps no report, and so starts afresh each time.
+            path, stages, limit = Path(scratch, kit.REPORT), ["tune"], limit or math.inf
+        report = acceptance.measure(
+            folder, results, path, stages or None, budget, limit, restart, done
+        )
+        if path.parent == Path(scratch):
+            report["ok"] = report["ok"] is not False
+    steps = report.get("tune", {}).get("steps", {}).values()
+    kernels = [step["kernel"] for step in steps if "kernel" in step]
+    return report | {"records": str(results), "kernels": kernels}
+
+
+def _verdict(name: str, part: Report) -> str:
+    if "skipped" in part:
+        return f"{name}: skipped; {part['skipped']}"
+    word = {True: "ok", False: "FAILED", None: "unfinished"}[part["ok"]]
+    kinds = {True: "passed", False: "failed", None: "skipped"}
+    counts = Counter(kinds[step.get("ok")] for step in part["steps"].values())
+    return (
+        f"{name}: {word} ({', '.join(f'{n} {kind}' for kind, n in counts.items()) or 'no steps'})"
+    )
+
+
+def _failures(part: Report) -> list[str]:
+    def cause(step: Report) -> str:
+        if step.get("failures"):
+            return "{name}: {detail}".format_map(step["failures"][0])
+        if "error" in step:
+            return str(step["error"]).strip()[-300:]
+        return str(step["output"][:300] if "output" in step else "a wrong result")
+
+    failed = {"the stage": part} if "error" in part else {}
+    failed |= {name: step for name, step in part["steps"].items() if step.get("ok") is False}
+    return [f"  {name}: {cause(step)}" for name, step in failed.items()][:_SHOWN]
+
+
+def summary(report: Report) -> str:
+    """Print the tables, and return each stage's verdict."""
+    if report["kernels"]:
+        tables.tune(report)
+    if report.get("bench", {}).get("cases"):
+        tables.bench(report["bench"])
+    lines = []
+    for name in _STAGES:
+        if part := report.get(name):
+            lines += [_verdict(name, part), *_failures(part)]
+    if report["ok"] is None:
+        lines.append("Time ran out. Run the same command again to go on.")
+    return "\n".join(lines)
 
 
 def kit_import(source: Path, records: Path | None) -> Report:

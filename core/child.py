@@ -26,7 +26,7 @@ _START = (
 class Child:
     """Starts on the first call, and again after a crash or `close`."""
 
-    _program = _START
+    PRELUDE = ""
 
     def __init__(self, **environment: str) -> None:
         self._environment = environment
@@ -44,7 +44,7 @@ class Child:
         handles = str(theirs.fileno()), str(os.getpid())
         with theirs:
             return subprocess.Popen(
-                [sys.executable, "-c", self._program, *handles, *sys.path],
+                [sys.executable, "-c", self.PRELUDE + _START, *handles, *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -94,7 +94,7 @@ class Child:
 class LightChild(Child):
     """For work that needs no PyTorch, which tvm-ffi would otherwise spend seconds importing."""
 
-    _program = f"import sys; sys.modules['torch'] = None; {_START}"
+    PRELUDE = "import sys; sys.modules['torch'] = None; "
 
 
 def _watch(parent: int) -> None:

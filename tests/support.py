@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import atexit
 import json
 import os
 import random
@@ -17,12 +18,16 @@ from convsmith.artifacts import builder
 from convsmith.artifacts.manifest import Schedule
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
+from convsmith.core.child import LightChild
 from convsmith.verify.accuracy import judge
 from convsmith.verify.compare import compare
 from convsmith.verify.reference import expected
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "convsmith"]
+# One process checks all kernels. It starts again after one has crashed it.
+_CHECKER = LightChild()
+atexit.register(_CHECKER.close)
 
 
 def run(*command, status=0, env=None, **options):
@@ -61,7 +66,8 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     """All generated cases, between guard pages. A GPU target is emulated."""
     found = targets.resolve(target)
     artifact = builder.kernel(spec, found, [Schedule(0, knobs or {})])
-    results = compare(artifact, artifact.kernels, emulate=found.backend == CUDA, **options)
+    emulate = found.backend == CUDA
+    results = compare(artifact, artifact.kernels, emulate, checker=_CHECKER, **options)
     assert len(results) > 5
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
     return artifact

@@ -1,46 +1,56 @@
 """Tuning on a machine with no compiler: export candidates here, measure them there, import here.
 
 A kit is a folder: kit.json, the candidates, an artifact of the current schedules, and a copy of
-convsmith that run.py starts. Measuring it leaves results.json, which is a record file.
+convsmith that run.py starts, perhaps with wheels. Measuring it leaves results.json,
+which is a record file.
 """
 
 from __future__ import annotations
 
 import lzma
+import re
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..artifacts import builder
-from ..artifacts.manifest import digest, read_manifest
+from ..artifacts.manifest import Artifact, digest, open_artifact
 from ..core.documents import document, write_document, write_whole, writing
-from ..core.errors import FileError
-from ..core.spec import Spec
+from ..core.errors import FileError, InvalidValueError
+from ..core.spec import Spec, whole
 from ..core.targets import Target
+from ..records import lookup
 from ..records.format import Record, add_records, read_records
+from . import wheels
 from .candidates import Compilers
 from .measure import Candidate
-from .runners import Contest, Runner
-from .summary import Summary
 
 FORMAT_VERSION = 1
-INDEX, RESULTS, ARTIFACT = "kit.json", "results.json", "artifact"
+INDEX, RESULTS, REPORT, ARTIFACT = "kit.json", "results.json", "report.json", "artifact"
 MAX_BYTES = 50_000_000
 # One more candidate, and the index, fit in this.
 _HEADROOM = 2_000_000
+# Even the smallest libraries would fill a kit before this.
+_MAX_CANDIDATES = 4096
 _RUN = '''"""Check, tune and time this kit's kernels on this machine."""
 
 import sys
+import tempfile
 from pathlib import Path
 
-from convsmith.cli import main
+from convsmith.tuning import wheels
 
-main(["kit", "measure", str(Path(__file__).parent), "--full", *sys.argv[1:]])
+# Only the child processes need PyTorch, which tvm-ffi would spend seconds importing here.
+sys.modules["torch"] = None
+with tempfile.TemporaryDirectory() as packages:
+    wheels.supply(Path(__file__).parent, packages)
+    from convsmith.cli import main
+
+    main(["kit", "measure", str(Path(__file__).parent), "--full", *sys.argv[1:]])
 '''
 
 
@@ -70,44 +80,73 @@ def export(
     target: Target,
     folder: Path,
     count: int,
+    python: str | None = None,
     done: Callable[[Spec], None] = lambda spec: None,
 ) -> dict[str, Any]:
-    """Up to `count` candidates for each kernel, the default first, within the size limit."""
-    from .search import Search
+    """Up to `count` candidates for each kernel, the default first, within the size limit.
 
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileError(f"The output {folder} is not empty; expected a new folder for the kit.")
-    distinct = list(dict.fromkeys(spec.tuned_as for spec in specs))
-    builder.build(specs, target, folder / ARTIFACT)
-    _copy_package(folder)
-    kernels = []
-    with tempfile.TemporaryDirectory() as work, closing(Compilers(target, Path(work))) as compilers:
-        for number, spec in enumerate(distinct):
-            room = (MAX_BYTES - _HEADROOM - size_of(folder)) // (len(distinct) - number)
-            search, packed = Search(spec, target, count), []
-            for candidate in compilers.many(spec, [search.default, *search.propose(count - 1)]):
-                data = lzma.compress(candidate.library.read_bytes(), preset=2)
-                if (room := room - len(data)) < 0:
-                    break
-                packed.append(_Packed(digest(data), candidate.knobs))
-                write_whole(folder / "candidates" / f"{digest(data)}.xz", data)
-            if not packed:
-                shutil.rmtree(folder)
-                raise FileError(
-                    f"{len(specs)} kernels need more than a kit's {MAX_BYTES} bytes; select fewer."
-                )
-            kernels.append(
-                {"spec": spec.to_json(), "candidates": [asdict(item) for item in packed]}
-            )
-            done(spec)
-    write_document(folder / INDEX, "kit", FORMAT_VERSION, {"kernels": kernels})
-    total = sum(len(kernel["candidates"]) for kernel in kernels)
+    With `python`, it holds the wheels that this version needs.
+    """
+    whole("candidates", count, 1, _MAX_CANDIDATES)
+    if python is not None and not re.fullmatch(r"3\.[1-9][0-9]", python):
+        raise InvalidValueError(f"wheels is {python!r}; expected a Python version such as 3.12.")
+    with writing(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise FileError(f"The output {folder} is not empty; expected a new folder for the kit.")
+    try:
+        if python:
+            wheels.download(folder, python, target.machine)
+        builder.build(specs, target, folder / ARTIFACT)
+        _copy_package(folder)
+        kernels = _pack(specs, target, folder, count, done)
+        write_document(folder / INDEX, "kit", FORMAT_VERSION, {"kernels": kernels})
+    except BaseException:
+        # Half a kit would only stand in the way of the next export.
+        for part in (wheels.FOLDER, ARTIFACT, "convsmith", "candidates"):
+            shutil.rmtree(folder / part, ignore_errors=True)
+        (folder / "run.py").unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+        raise
     return {
         "path": str(folder.absolute()),
         "target": target.name,
-        "candidates": total,
+        "candidates": sum(len(kernel["candidates"]) for kernel in kernels),
         "bytes": size_of(folder),
     }
+
+
+def _points(spec: Spec, target: Target, count: int) -> list[dict[str, int]]:
+    """The default, the schedules in use now, then the search's proposals."""
+    from .search import Search
+
+    search = Search(spec, target, count)
+    for schedule in lookup.schedules_for(spec, target, lookup.sources()):
+        search.suggest(schedule.knobs)
+    return [search.default, *search.propose(count - 1)]
+
+
+def _pack(
+    specs: Sequence[Spec], target: Target, folder: Path, count: int, done: Callable[[Spec], None]
+) -> list[dict[str, Any]]:
+    distinct, kernels = list(dict.fromkeys(spec.tuned_as for spec in specs)), []
+    with tempfile.TemporaryDirectory() as work, closing(Compilers(target, Path(work))) as compilers:
+        for number, spec in enumerate(distinct):
+            room = (MAX_BYTES - _HEADROOM - size_of(folder)) // (len(distinct) - number)
+            packed = []
+            for candidate in compilers.many(spec, _points(spec, target, count)):
+                data = lzma.compress(candidate.library.read_bytes(), preset=2)
+                if (room := room - len(data)) < 0:
+                    break
+                packed.append(asdict(_Packed(digest(data), candidate.knobs)))
+                write_whole(folder / "candidates" / f"{digest(data)}.xz", data)
+            if not packed:
+                raise FileError(
+                    f"{len(specs)} kernels need more than a kit's {MAX_BYTES} bytes; select fewer."
+                )
+            kernels.append({"spec": spec.to_json(), "candidates": packed})
+            done(spec)
+    return kernels
 
 
 def read_index(folder: Path) -> dict[Spec, list[_Packed]]:
@@ -121,41 +160,28 @@ def read_index(folder: Path) -> dict[Spec, list[_Packed]]:
         }
 
 
-def _unpack(folder: Path, item: _Packed, work: Path) -> Candidate:
-    path, library = folder / "candidates" / f"{item.sha256}.xz", work / f"{item.sha256}.so"
+def _read(folder: Path, item: _Packed) -> bytes:
+    path = folder / "candidates" / f"{item.sha256}.xz"
     if not path.is_file() or digest(data := path.read_bytes()) != item.sha256:
         raise FileError(
             f"The kit {folder} is damaged: {path.name} is missing or changed. Export it again."
         )
+    return data
+
+
+def verify(folder: Path) -> Artifact:
+    """Check every file of a kit, and return its artifact."""
+    for items in read_index(folder).values():
+        for item in items:
+            _read(folder, item)
+    return open_artifact(folder / ARTIFACT)
+
+
+def unpack(folder: Path, item: _Packed, work: Path) -> Candidate:
+    library = work / f"{item.sha256}.so"
     with writing(library):
-        library.write_bytes(lzma.decompress(data))
+        library.write_bytes(lzma.decompress(_read(folder, item)))
     return Candidate(library, item.knobs)
-
-
-def measure(
-    folder: Path, results: Path, budget: float, done: Callable[[Spec], None] = lambda spec: None
-) -> list[Summary]:
-    """Each kernel gets an equal share of `budget` seconds; candidates past it are left out."""
-    index, artifact = read_index(folder), read_manifest(folder / ARTIFACT)
-    deadline, summaries = time.monotonic() + budget, []
-    with tempfile.TemporaryDirectory() as work, closing(Runner()) as runner:
-        measured_on = runner.describe(artifact.target) | artifact.tools
-        unpacked = {
-            spec: [_unpack(folder, item, Path(work)) for item in items]
-            for spec, items in index.items()
-        }
-        for number, (spec, candidates) in enumerate(unpacked.items()):
-            stop = time.monotonic() + (deadline - time.monotonic()) / (len(index) - number)
-            contest = Contest(spec, artifact.target, runner, candidates[0], measured_on)
-            for candidate in candidates[1:]:
-                if time.monotonic() < stop:
-                    contest.try_out([candidate])
-            by_knobs = {str(candidate.knobs): candidate for candidate in candidates}
-            records = contest.records(lambda knobs: by_knobs[str(knobs)])  # noqa: B023
-            add_records(results, records, contest.trials)
-            summaries.append(Summary(spec, tuple(contest.trials), tuple(records)))
-            done(spec)
-    return summaries
 
 
 def import_results(source: Path, destination: Path) -> list[Record]:
