@@ -130,5 +130,5 @@ def hardware(backend: Backend) -> dict[str, str]:
         raise MachineError("This PyTorch has no CUDA; bench needs one that has, for a GPU target.")
     return {
         "device": backend.device_name(),
-        "torch": torch.__version__,
+        "torch": str(torch.__version__),
     }
