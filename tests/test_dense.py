@@ -20,6 +20,7 @@ AWKWARD = Geometry.of(
     36, 34, (3, 2), stride=(2, 3), padding=((1, 2), 1), dilation=(1, 2), groups=2, flip=True
 )
 CAUSAL = Geometry.of(70, 5, 3, padding="causal", dilation=8)
+FAR_APART = Geometry.of(2, 3, (2, 3), stride=(1, 3), padding=(40, (300, 7)), dilation=(64, 200))
 EVEN = Geometry.of(32, 72, (3, 3), padding=1)
 
 
@@ -36,6 +37,7 @@ def subject(spec, target, schedules=None):
         ("cpu", "float32", "last", AWKWARD),
         ("cpu", "bfloat16", "first", AWKWARD),
         ("cpu", "float16", "last", CAUSAL),
+        ("cpu", "float32", "first", FAR_APART),
         ("h100", "bfloat16", "last", AWKWARD),
         ("t4", "float16", "first", CAUSAL),
         ("t4", "float32", "first", CAUSAL),
@@ -173,6 +175,15 @@ def test_any_geometry_agrees_with_pytorch(layer):
             convsmith.conv_backward_data(dout, leaves[1], x.shape, **options), ours[0]
         )
         assert torch.equal(convsmith.conv_backward_weight(x, dout, shape, **options), ours[1])
+
+
+def test_a_huge_dilation_needs_no_memory_for_the_gaps():
+    """The span of these taps would not fit in the address space. Only the last one meets x."""
+    leaves = [torch.randn(shape).requires_grad_() for shape in ((1, 16, 5), (16, 16, 3))]
+    y = convsmith.conv(*leaves, padding="causal", dilation=10**14)
+    want, dout = F.conv1d(leaves[0], leaves[1][..., 2:]), torch.randn_like(y)
+    ours, theirs = (torch.autograd.grad(output, leaves, dout) for output in (y, want))
+    torch.testing.assert_close((y, *ours), (want, *theirs))
 
 
 def test_gradients_keep_their_bits_and_the_rule_on_any_number_of_threads():

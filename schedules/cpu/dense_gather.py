@@ -54,7 +54,8 @@ class _Plan:
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
         self.gather, self.program, self.knobs = gather, gather.program, knobs
         forward = isinstance(gather, Conv)
-        self.reaches = [(Reach.of_input if forward else Reach.of_output)(a) for a in gather.axes]
+        reach, rank = Reach.of_input if forward else Reach.of_output, len(gather.geometry.kernel)
+        self.reaches = [reach(axis, rank) for axis in gather.axes]
         self.steps = [1 if forward else axis.stride for axis in gather.axes]
         self.phases, self.groups = self.steps[0] * self.steps[1], gather.geometry.groups
         self.terms = gather.gathered_channels * gather.geometry.taps
@@ -65,7 +66,7 @@ class _Plan:
 
     def tiling(self) -> Tiling:
         extents = (ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2))
-        planes = len(self.reaches[0].residues) * len(self.reaches[1].residues)
+        planes = self.reaches[0].planes * self.reaches[1].planes
         per_position = self.gather.gathered_channels * planes + self.padded
         fitting = (1 << 20) // (per_position * DTYPES[arithmetic().dtype].itemsize)
         size, block = min(self.knobs["tile"], fitting), self.vectors * cpu().lanes

@@ -76,7 +76,8 @@ class _Plan:
         self.block = max(knobs["block"] // self.height, 1)
 
     def tiling(self) -> Tiling:
-        dout, reaches = self.backward.result, [Reach.of_input(axis) for axis in self.backward.axes]
+        dout, rank = self.backward.result, len(self.backward.geometry.kernel)
+        reaches = [Reach.of_input(axis, rank) for axis in self.backward.axes]
         size = self.knobs["tile"] * self.lanes
         return Tiling(reaches, dout.extent(0), dout.extent(1), size, self.lanes)
 

@@ -2,7 +2,8 @@
 
 A panel holds one cache-sized tile: per channel, a plane for each residue of the stride, with its
 halo and padding. Rows of a plane follow each other at one pitch, so a vector may run across rows;
-the lanes that fall in the gaps are discarded. Each input is held once, not once per tap.
+the lanes that fall in the gaps are discarded. Each input is held once, not once per tap. Only taps
+that lie far apart get a plane each, since the halo between them would be mostly unused.
 """
 
 from __future__ import annotations
@@ -29,36 +30,49 @@ from .isa import cpu
 from .vectors import first_lanes, load_some, store_some
 
 
+# By the number of spatial axes, the distance from which taps share too little to share a plane.
+_FAR_APART = {1: 512, 2: 64}
+
+
 @dataclass(frozen=True)
 class Reach:
-    """On one axis, tile position p reads image positions (p + shift) * step + residue, for shifts
-    from `low` to `low + halo`."""
+    """On one axis, place p of a plane holds the image position `p * step + origin(plane)`. Taps
+    read up to `halo` places past the tile, and tap k reads plane `k % planes`."""
 
-    step: int = 1
-    residues: tuple[int, ...] = (0,)
-    low: int = 0
-    halo: int = 0
+    step: int
+    planes: int
+    halo: int
+    origin: Callable[[Value], Int]
 
     @classmethod
-    def of_input(cls, axis: Axis) -> Reach:
+    def of_input(cls, axis: Axis, rank: int) -> Reach:
+        step = axis.stride
+        if axis.dilation >= _FAR_APART[rank] * step:
+            return cls(step, axis.kernel, 0, lambda k: axis.source(0, k))
         places = [k * axis.dilation - axis.before for k in range(axis.kernel)]
-        low, high = places[0] // axis.stride, places[-1] // axis.stride
-        # Taps repeat their residues with this period, so tap k is in plane k % period.
-        residues = tuple(dict.fromkeys(place % axis.stride for place in places))
-        return cls(axis.stride, residues, low, high - low)
+        low, high = places[0] // step, places[-1] // step
+        residues = len({place % step for place in places})
+        return cls(
+            step,
+            residues,
+            high - low,
+            lambda k: (k * (axis.dilation % step) + places[0] % step) % step + low * step,
+        )
 
     @classmethod
-    def of_output(cls, axis: Axis) -> Reach:
-        low = (axis.before - axis.reach + 1) // axis.stride
-        return cls(1, (0,), low, (axis.before + axis.stride - 1) // axis.stride - low)
-
-    def residue(self, plane: Value) -> Value:
-        spacing = self.residues[1] - self.residues[0] + self.step if len(self.residues) > 1 else 0
-        return (plane * spacing + self.residues[0]) % self.step
+    def of_output(cls, axis: Axis, rank: int) -> Reach:
+        step = axis.stride
+        low = (axis.before - axis.reach + 1) // step
+        if axis.dilation >= _FAR_APART[rank] * step:
+            return cls(
+                1, axis.kernel, 0, lambda k: ceil_div(-low * step - axis.source(0, k), step) + low
+            )
+        return cls(1, 1, (axis.before + step - 1) // step - low, lambda _: low)
 
     def find(self, k: Value, position: Value) -> tuple[Value, Value]:
         """The plane and the place in it, for tap k of tile position 0, which reads `position`."""
-        return k % len(self.residues), (position - self.low * self.step) // self.step
+        plane = k % self.planes
+        return plane, (position - self.origin(plane)) // self.step
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,7 @@ class Tiling:
         fitting = maximum(constant(size + across.halo) // self.pitch, 1)
         self.height = maximum(ceil_div(rows, maximum(ceil_div(rows, fitting), 1)), 1).let("height")
         self.counts = ceil_div(rows, self.height).let(), ceil_div(columns, self.width).let()
-        self.planes = len(down.residues) * len(across.residues)
+        self.planes = down.planes * across.planes
 
         def padded(rows: Int) -> Value:
             # Spare room for whole blocks; an odd number of vectors spreads over the cache sets.
@@ -115,19 +129,15 @@ class Tiling:
         """Where in the panel a tap of tile position 0 finds its sample."""
         down, across = self.reaches
         (row_plane, row), (column_plane, column) = map(Reach.find, self.reaches, taps, positions)
-        plane = (channel * len(down.residues) + row_plane) * len(across.residues) + column_plane
+        plane = (channel * down.planes + row_plane) * across.planes + column_plane
         return plane * self.plane + row * self.pitch + column
 
     def pack(self, image: Image, tile: Tile, first: Value, channels: int, panel: Memory) -> None:
         down, across = self.reaches
         for plane in loop(self.planes):
-            residues = (
-                down.residue(plane // len(across.residues)),
-                across.residue(plane % len(across.residues)),
-            )
-            column = ((tile.left + across.low) * across.step + residues[1]).let()
+            column = (tile.left * across.step + across.origin(plane % across.planes)).let()
             for i in loop(tile.rows + down.halo):
-                row = ((tile.top + down.low + i) * down.step + residues[0]).let()
+                row = ((tile.top + i) * down.step + down.origin(plane // across.planes)).let()
                 line = Line(image, tile.image, first, channels, row, column, across.step)
                 start = plane * self.plane + i * self.pitch
                 line.read(tile.columns + across.halo, panel, start.let(), self.planes * self.plane)
