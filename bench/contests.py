@@ -100,6 +100,8 @@ def _forward(t: _Tensors, may_build: bool) -> Contest:
     calls["kernel"] = t.forward(x)
     if spec.dtypes == {"float32"} and spec.dilation == 1 and x.is_cpu:
         calls |= peers.onnxruntime(x, t.weight, t.bias, t.model.silu, spec.layout == LAST)
+    if len(spec.dtypes) == 1 and x.is_cpu:
+        calls |= peers.onednn(x, t.weight, t.bias, t.model.silu, spec.dilation)
     unchecked = peers.copies(x.numel() * x.itemsize, 2, t.device)
     if x.itemsize == 2 and t.model.silu and may_build and x.is_cpu:
         single = _Tensors(

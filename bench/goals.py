@@ -12,7 +12,7 @@ from ..core.backends import CPU, CUDA, Backend
 from .workloads import LARGE_ELEMENTS, OPTIONS
 
 Case = dict[str, Any]
-PEERS = ("compile", "onnxruntime", "mojo", "dao")
+PEERS = ("compile", "onednn", "torch-conv2d", "onnxruntime", "mojo", "dao")
 
 
 def to_copy(case: Case) -> float:
@@ -100,6 +100,12 @@ _CPU = (
         lambda c: _plain(c, "forward", "backward"),
         over_conv2d,
         1.0,
+    ),
+    Goal(
+        "speed-up over oneDNN with fused swish",
+        lambda c: _plain(c, "forward"),
+        lambda c: c["us"]["onednn"] / c["us"]["convsmith"],
+        1.5,
     ),
     Goal(
         "speed-up over the best other peer",

@@ -65,6 +65,31 @@ def torch_forms(silu: bool, dilation: int, channel_last: bool, on_gpu: bool) -> 
     )
 
 
+def onednn(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, dilation: int
+) -> dict[str, Call]:
+    """With SiLU fused in, as torch.compile calls it for a frozen model: on channel-last memory, and
+    with the weights reordered beforehand."""
+    mkldnn = torch.ops.mkldnn
+    takes = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    if x.dtype != torch.float32 and not (x.dtype in takes and getattr(mkldnn, takes[x.dtype])()):
+        return {}
+    geometry = [0, (weight.shape[1] - 1) * dilation], [1, 1], [1, dilation], len(weight)
+    image = x[:, :, None]
+    packed = mkldnn._reorder_convolution_weight(weight[:, None, None], *geometry, image.shape)
+
+    def run() -> Tensor:
+        dense = image.contiguous(memory_format=torch.channels_last)
+        after = "swish" if silu else "none"
+        y: Tensor = mkldnn._convolution_pointwise(dense, packed, bias, *geometry, after, [], "")
+        return y[:, :, 0, : x.shape[2]]
+
+    return {"onednn": run}
+
+
 def installed_kernels(on_gpu: bool) -> dict[str, Any]:
     """Modules with Dao's interface. convsmith's own drop-in is no peer."""
     names = {"dao": "causal_conv1d"} if on_gpu else {"mojo": "causal_conv1d_mojo"}
