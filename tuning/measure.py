@@ -24,6 +24,8 @@ from .workloads import size_classes
 _SAMPLE_SECONDS = 1e-3
 # A GPU's calls rotate through this much memory, which no L2 cache holds.
 _ROTATION_BYTES = 256 << 20
+# The workloads have a device object of their own, as a check frees all that the shared one holds.
+_device = functools.cache(device_of.__wrapped__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def rejection(spec: Spec, target: targets.Target, candidate: Candidate) -> str |
 @functools.lru_cache(maxsize=1)
 def _workloads(spec: Spec, backend: Backend) -> list[list[list[list[Any]]]]:
     """For each size class and case, one or more copies of the kernel's arguments."""
-    device = device_of(backend)
+    device = _device(backend)
     device.release()
 
     def copies(case: Any) -> list[list[Any]]:
@@ -79,7 +81,7 @@ def times(
         for threads in backend.thread_counts():
             if backend == CPU:
                 ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
-            medians += [_interleave(device_of(backend), runs, copies, rounds) for copies in cases]
+            medians += [_interleave(_device(backend), runs, copies, rounds) for copies in cases]
         by_class.append(
             [statistics.geometric_mean(column) for column in zip(*medians, strict=True)]
         )
