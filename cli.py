@@ -258,6 +258,7 @@ def kit() -> None:
     show_default=True,
     help="For each kernel.",
 )
+@click.option("--wheels", metavar="PYTHON", help="Add the packages for this version, such as 3.12.")
 @_reports("Wrote {candidates} candidates ({bytes} bytes) for {target} to {path}".format_map)
 def kit_export(**options: Any) -> Any:
     """Compile candidates into a folder."""
@@ -267,11 +268,18 @@ def kit_export(**options: Any) -> Any:
 @kit.command("measure")
 @click.argument("folder", metavar="KIT", type=_PATH)
 @click.option("--out", type=_PATH, metavar="FILE", help="By default, results.json in the kit.")
-@click.option("--budget", type=_Seconds(), default=360, show_default=True)
+@click.option("--budget", type=_Seconds(), default=360, show_default=True, help="For tuning.")
+@click.option("--full", is_flag=True, help="Run every stage, and keep a report to resume from.")
 @click.option(
-    "--full", is_flag=True, help="First check the kernels, sanitize them and run the benchmark."
+    "--stage",
+    "stages",
+    multiple=True,
+    type=click.Choice(["compare", "pytorch", "tune", "bench", "sanitizer"], False),
+    help="Run only these stages.",
 )
-@_reports("measured_kit")
+@click.option("--limit", type=_Seconds(), help="For all stages; by default, the budget plus 150.")
+@click.option("--restart", is_flag=True, help="Forget the earlier report.")
+@_reports(lambda report: _module("commands.kits").summary(report))
 def kit_measure(**options: Any) -> Any:
     """Check and time a kit's candidates on this machine."""
     return _module("commands.kits").kit_measure(**options)

@@ -105,8 +105,17 @@ def bench(report: Report) -> None:
         "best peer / call": goals.over_peers,
     }
 
+    on_gpu = any("eager_us" in case for case in report["cases"])
+    columns = {
+        "device µs" if on_gpu else "call µs": ("us", "convsmith"),
+        "kernel µs": ("us", "kernel"),
+    }
+    if on_gpu:
+        columns["eager call µs"] = "eager_us", "convsmith"
+        columns["PyTorch eager µs"] = "eager_us", "torch"
+
     def row(case: dict[str, Any]) -> Sequence[object]:
-        times = (_number(case["us"].get(name)) for name in ("convsmith", "kernel"))
+        times = (_number(case.get(clock, {}).get(name)) for clock, name in columns.values())
         spread = f"{max(case['spread'].get(name, 0) for name in ('convsmith', 'kernel')):.0%}"
         return (
             case["name"],
@@ -116,9 +125,7 @@ def bench(report: Report) -> None:
             *(_number(goals.ratio_of(r, case)) for r in ratios.values()),
         )
 
-    _table(
-        ["case", "threads", "call µs", "kernel µs", "spread", *ratios], map(row, report["cases"])
-    )
+    _table(["case", "threads", *columns, "spread", *ratios], map(row, report["cases"]))
     rows = (
         (
             g["goal"],
@@ -135,24 +142,6 @@ def bench(report: Report) -> None:
         if case["wrong"]:
             _say(f"WRONG, so not timed: {', '.join(case['wrong'])} in {case['name']}")
     _say(f"{report['device']}, {report['target']}, PyTorch {report['torch']}")
-
-
-def measured_kit(report: Report) -> None:
-    tune(report)
-    for name in ("compare", "sanitizer", "bench"):
-        if part := report.get(name):
-            _say(
-                f"{name}: "
-                + (
-                    f"skipped; {part['skipped']}"
-                    if "skipped" in part
-                    else "ok"
-                    if part["ok"]
-                    else f"FAILED {part}"
-                )
-            )
-    if "cases" in report.get("bench", {}):
-        bench(report["bench"])
 
 
 def cache(report: Report) -> None:
