@@ -29,7 +29,6 @@ from ...tracing.values import (
 from .isa import cpu
 from .vectors import first_lanes, load_some, store_some
 
-
 # By the number of spatial axes, the distance from which taps share too little to share a plane.
 _FAR_APART = {1: 512, 2: 64}
 
