@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..core.errors import InvalidValueError
 from ..core.spec import canonical
-from ..ops.provider import kernels, require_tensors
+from ..ops.provider import require_tensors
+from ..ops.serving import serve
 from ..runtime.requests import shape_of
 
 __all__ = ["npu_fused_causal_conv1d", "npu_fused_causal_conv1d_v2"]
@@ -56,7 +57,7 @@ def _make(name: str, in_place: bool) -> Callable[..., Tensor]:
                     "on its last axis, as in x."
                 )
         tokens = (x[None] if ragged else x).transpose(1, 2)
-        y: Tensor = kernels.serving(
+        y: Tensor = serve(
             tokens,
             conv_states.transpose(1, 2),
             weight.T,

@@ -1,4 +1,8 @@
-"""vLLM 0.28's two convolution functions. States are left-aligned: columns 0 to W - 2."""
+"""vLLM's two convolution functions. States are left-aligned: columns 0 to W - 2.
+
+The parameters are those of 0.28. 0.35 has dropped the ones for prefix caching, which moves its
+last two up; where they come by position, their types tell them apart.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import Error, InvalidValueError
-from ..ops.provider import kernels, require_tensors
+from ..ops.provider import require_tensors
+from ..ops.serving import DECODE, PREFILL, serve
 from ..runtime.requests import shape_of
+from ._engines import activation_of, ragged, renamed
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
-
-
-def _activation(given: bool | str | None) -> str | None:
-    return ("silu" if given else None) if isinstance(given, bool) else given
 
 
 def causal_conv1d_fn(
@@ -26,7 +28,7 @@ def causal_conv1d_fn(
     cache_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     activation: bool | str | None = "silu",
-    pad_slot_id: int = -1,
+    pad_slot_id: int | None = -1,
     null_block_id: int | None = 0,
     block_idx_first_scheduled_token: Tensor | None = None,
     block_idx_last_scheduled_token: Tensor | None = None,
@@ -37,25 +39,27 @@ def causal_conv1d_fn(
     validate_data: bool = False,
 ) -> Tensor:
     """Prefill x (D, total). `metadata` is not needed, and arguments are always validated."""
-    require_tensors({"x": x, "query_start_loc": query_start_loc})
-    shape_of("x", x, [2], "2 dimensions: (channels, tokens)")
-    y: Tensor = kernels.serving(
-        x[None],
+    first, last = block_idx_first_scheduled_token, block_idx_last_scheduled_token
+    if not isinstance(first, Tensor) and (last is None or isinstance(last, bool)):
+        first = last = None  # 0.35's metadata and validate_data.
+    y: Tensor = serve(
+        ragged(x, query_start_loc),
         conv_states,
         weight,
         bias,
-        activation=_activation(activation),
+        activation=activation_of(activation) if isinstance(activation, bool) else activation,
         query_start_loc=query_start_loc,
         cache_indices=cache_indices,
         has_initial_state=has_initial_state,
         num_computed_tokens=num_computed_tokens,
-        block_idx_first_scheduled_token=block_idx_first_scheduled_token,
-        block_idx_last_scheduled_token=block_idx_last_scheduled_token,
+        block_idx_first_scheduled_token=first,
+        block_idx_last_scheduled_token=last,
         initial_state_idx=initial_state_idx,
         block_size=block_size_to_align or 0,
-        pad_slot_id=pad_slot_id,
+        pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
         null_block_id=-1 if null_block_id is None else null_block_id,
         start_empty=True,
+        engine=PREFILL,
     )
     return y[0]
 
@@ -75,33 +79,49 @@ def causal_conv1d_update(
     initial_state_idx: Tensor | None = None,
     validate_data: bool = False,
     out: Tensor | None = None,
+    *,
+    pad_slot_id: int | None = None,
 ) -> Tensor:
-    """Decode x (B, D), (B, D, L), or (total, D) with `query_start_loc`, into `out` or x."""
-    require_tensors({"x": x}, out=out)
-    result = x if out is None else out
-    if result.shape != x.shape:
-        raise InvalidValueError(f"out has shape {tuple(result.shape)}; expected {tuple(x.shape)}.")
-    source, target = x, result
+    """Decode x (B, D), (B, D, L), or (total, D) with `query_start_loc`, into `out` or x.
+
+    `pad_slot_id` takes the place of `null_block_id`, as it does in vLLM's CPU variant.
+    """
+    last: Any = block_idx_last_scheduled_token
+    initial = initial_state_idx
+    if type(last) is bool:  # 0.35's validate_data and out.
+        last, initial, out = None, None, initial if out is None else out
+    source = target = result = x
+    if out is not None:
+        require_tensors({"x": x, "out": out})
+        if out.shape != x.shape:
+            raise InvalidValueError(f"out has shape {tuple(out.shape)}; expected {tuple(x.shape)}.")
+        target = result = out
     if query_start_loc is not None:
+        require_tensors({"x": x})
         shape_of("x", x, [2], "2 dimensions with query_start_loc: (tokens, channels)")
-        source, target = x.T[None], result.T[None]
+        source = x.T[None]
+        target = source if result is x else result.T[None]
+    padding = null_block_id if pad_slot_id is None else pad_slot_id
     try:
-        kernels.serving(
+        serve(
             source,
             conv_state,
             weight,
             bias,
-            activation=_activation(activation),
-            query_start_loc=query_start_loc,
-            cache_indices=conv_state_indices,
-            num_accepted_tokens=num_accepted_tokens,
-            block_idx_last_scheduled_token=block_idx_last_scheduled_token,
-            initial_state_idx=initial_state_idx,
-            null_block_id=-1 if null_block_id is None else null_block_id,
-            out=target,
+            target,
+            None,
+            query_start_loc,
+            conv_state_indices,
+            None,
+            num_accepted_tokens,
+            None,
+            None,
+            last,
+            initial,
+            activation=activation_of(activation) if type(activation) is bool else activation,
+            null_block_id=-1 if padding is None else padding,
+            engine=DECODE,
         )
     except Error as error:
-        # Two of the kernel's arguments have other names here.
-        message = str(error).replace("conv_states", "conv_state")
-        raise type(error)(message.replace("cache_indices", "conv_state_indices")) from None
+        raise renamed(error, {"cache_indices": "conv_state_indices"}) from None
     return result

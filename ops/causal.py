@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ..core.errors import InvalidValueError, UnsupportedError
 from ..core.spec import whole
-from ..runtime.kernels import state_shape
+from ..runtime.plans import OPERATIONS, state_shape
 from ..runtime.requests import float_dtype, is_silu, shape_of, width_of
-from .provider import eager, kernels, needs_gradient, require_tensors
+from .direct import direct
+from .no_gradient import require_writable
+from .provider import eager, kernels, needs_gradient, require_tensors, whole_when_traced
 
 
 def _activation(silu: bool) -> str | None:
@@ -146,12 +148,76 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _remember(ctx, inputs, None)
-        return _forward(*inputs)
+        """The last input does the work, on the caller's own tensors."""
+        y, final = inputs[-1]()
+        _remember(ctx, inputs[:-1], None)
+        return y, y.new_empty(0) if final is None else final
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return _differentiate(ctx, *gradients)
+        return *_differentiate(ctx, *gradients), None
+
+
+def _dispatch(
+    activation: Any, dilation: Any, return_final_states: Any, **tensors: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    x, weight, initial = tensors["x"], tensors["weight"], tensors["initial_states"]
+    require_tensors({"x": x, "weight": weight}, **tensors)
+    target, silu, plain = tensors["final_states_out"], is_silu(activation), eager(*tensors.values())
+    final_dtype = x.dtype if return_final_states else None
+    if target is not None:
+        final_dtype = target.dtype
+        require_writable("final_states_out", target)
+        # The backward pass needs the initial states, which this may be about to overwrite.
+        initial = None if initial is None else initial.clone()
+    optional = (
+        tensors["bias"],
+        initial,
+        tensors["residual"],
+        tensors["seq_idx"],
+        tensors["cu_seqlens"],
+    )
+    inputs = x, weight, *optional, silu
+
+    def work() -> tuple[Tensor, Tensor | None]:
+        # Gradients are off in here, so this is the plain call, with all of its checks.
+        wanted = final_dtype is not None
+        result = _call(
+            **tensors, activation=activation, dilation=dilation, return_final_states=wanted
+        )
+        if not wanted:
+            return result, None
+        return result[0], result[1] if target is None else result[1].clone()
+
+    if plain:
+        y, final = _Eager.apply(*inputs, dilation, final_dtype, work)  # type: ignore[no-untyped-call]
+    else:
+        _check_for_tracing(tensors, dilation)
+        y, final = forward_op(*inputs, whole_when_traced("dilation", dilation), final_dtype)
+    if target is not None:
+        if (target.shape, target.device) != (final.shape, final.device):
+            raise InvalidValueError(
+                f"final_states_out has shape {tuple(target.shape)} on "
+                f"{target.device}; expected {tuple(final.shape)} on {final.device}."
+            )
+        final = target.copy_(final)
+    return (y, final) if return_final_states else y
+
+
+def _check_for_tracing(tensors: dict[str, Any], dilation: Any) -> None:
+    """What the operator cannot see, or would see only when it has real tensors."""
+    target = tensors["final_states_out"]
+    for name in ("x", "weight", "residual"):
+        if target is not None and target is tensors[name]:
+            raise InvalidValueError(f"final_states_out overlaps {name}; expected separate memory.")
+    if not torch.compiler.is_compiling():
+        shape_of("x", tensors["x"], [3], "3 dimensions: (batch, channels, length)")
+        float_dtype("x", tensors["x"]), width_of(tensors["weight"]), whole("dilation", dilation)
+        if tensors["cu_seqlens"] is not None:
+            shape_of("cu_seqlens", tensors["cu_seqlens"], [1], "1 dimension")
+
+
+_call = direct(OPERATIONS["forward"], _dispatch)
 
 
 def causal_conv1d_fn(
@@ -173,61 +239,17 @@ def causal_conv1d_fn(
     Returns y, or (y, final_states) with `return_final_states`. It is differentiable in x, weight,
     bias, initial_states and residual, and through the final states.
     """
-    options = {
-        "seq_idx": seq_idx,
-        "cu_seqlens": cu_seqlens,
-        "initial_states": initial_states,
-        "residual": residual,
-    }
-    require_tensors(
-        {"x": x, "weight": weight}, bias=bias, final_states_out=final_states_out, **options
+    return _call(
+        x,
+        weight,
+        bias,
+        None,
+        residual,
+        seq_idx,
+        cu_seqlens,
+        initial_states,
+        final_states_out,
+        activation=activation,
+        dilation=dilation,
+        return_final_states=return_final_states,
     )
-
-    def directly() -> Any:
-        return kernels.forward(
-            x,
-            weight,
-            bias,
-            activation=activation,
-            return_final_states=return_final_states,
-            final_states_out=final_states_out,
-            dilation=dilation,
-            **options,
-        )
-
-    inputs = (x, weight, bias, *options.values())
-    plain = eager(*inputs, final_states_out)
-    if plain and not needs_gradient(x, weight, bias, initial_states, residual, final_states_out):
-        return directly()
-    silu = is_silu(activation)
-    if not torch.compiler.is_compiling():
-        shape_of("x", x, [3], "3 dimensions: (batch, channels, length)")
-        float_dtype("x", x), width_of(weight), whole("dilation", dilation)
-        if cu_seqlens is not None:
-            shape_of("cu_seqlens", cu_seqlens, [1], "1 dimension")
-    final_dtype = x.dtype if return_final_states else None
-    if final_states_out is not None:
-        final_dtype = final_states_out.dtype
-        # The backward pass needs the initial states, which this may be about to overwrite.
-        initial_states = None if initial_states is None else initial_states.clone()
-        if plain and _may_overlap(final_states_out, inputs):
-            # Only the launcher can tell interleaved slices from overlapping ones.
-            directly()
-    run: Any = _Eager.apply if plain else forward_op
-    y, final = run(
-        x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, silu, dilation, final_dtype
-    )
-    if final_states_out is not None:
-        if (final_states_out.shape, final_states_out.device) != (final.shape, final.device):
-            raise InvalidValueError(
-                f"final_states_out has shape {tuple(final_states_out.shape)} on "
-                f"{final_states_out.device}; expected {tuple(final.shape)} on {final.device}."
-            )
-        final = final_states_out.copy_(final)
-    return (y, final) if return_final_states else y
-
-
-def _may_overlap(output: Tensor, inputs: tuple[Tensor | None, ...]) -> bool:
-    storage = output.untyped_storage().data_ptr()
-    others = (t for t in inputs if t is not None and t is not output)
-    return 0 in output.stride() or any(t.untyped_storage().data_ptr() == storage for t in others)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.dense import form_of, geometry_of, memory_order, result_shape
+from ..runtime.dense import form_of, memory_order, result_shape
+from ..runtime.plans import OPERATIONS
 from .causal import refuse_double_backward
-from .provider import eager, kernels, needs_gradient, require_tensors
+from .direct import direct
+from .provider import kernels, require_tensors
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -69,9 +71,10 @@ def _backward_weight(
     dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    form = geometry_of(x.shape, shape, _decode(geometry), dout)
     dweight, dbias = _new_gradients(x, dout, shape, geometry, dtype, bias_dtype)
-    kernels._weight_gradients(x, dout, form, dweight, dbias if bias_dtype else None)
+    kernels._entry("conv-backward-weight")(
+        x, dout, dweight, dbias if bias_dtype else None, geometry=_decode(geometry), shape=shape
+    )
     return dweight, dbias
 
 
@@ -118,22 +121,34 @@ data_op.register_autograd(refuse_double_backward)
 weight_op.register_autograd(refuse_double_backward)
 
 
-def _direct(*tensors: Tensor | None) -> bool:
-    return eager(*tensors) and not needs_gradient(*tensors)
-
-
 def _constant(shape: Sequence[int]) -> tuple[int, ...]:
     """A kernel is built for one weight shape, so under torch.compile that is not dynamic."""
     return tuple([range(size).stop for size in shape]) if torch.compiler.is_compiling() else shape  # type: ignore[return-value]
 
 
+def _dispatch_conv(x: Tensor, weight: Tensor, bias: Any, geometry: Any, **unused: Any) -> Any:
+    require_tensors({"x": x, "weight": weight}, bias=bias)
+    return conv_op(x, weight, bias, _encode(_constant(weight.shape), geometry))
+
+
+def _dispatch_data(dout: Tensor, weight: Tensor, shape: Any, geometry: Any, **unused: Any) -> Any:
+    require_tensors({"dout": dout, "weight": weight})
+    return data_op(dout, weight, shape, _encode(_constant(weight.shape), geometry))
+
+
+def _dispatch_weight(x: Tensor, dout: Tensor, shape: Any, geometry: Any, **unused: Any) -> Any:
+    require_tensors({"x": x, "dout": dout})
+    return weight_op(x, dout, shape, _encode(_constant(shape), geometry), x.dtype, None)[0]
+
+
+_call_conv = direct(OPERATIONS["conv"], _dispatch_conv)
+_call_data = direct(OPERATIONS["conv-backward-data"], _dispatch_data)
+_call_weight = direct(OPERATIONS["conv-backward-weight"], _dispatch_weight)
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Any) -> Tensor:
     """Dense convolution. `geometry` is stride, padding, dilation, groups and flip."""
-    require_tensors({"x": x, "weight": weight}, bias=bias)
-    if _direct(x, weight, bias):
-        y: Tensor = kernels.conv(x, weight, bias, **geometry)
-    else:
-        y = conv_op(x, weight, bias, _encode(_constant(weight.shape), geometry))
+    y: Tensor = _call_conv(x, weight, bias, geometry=geometry)
     return y
 
 
@@ -141,11 +156,7 @@ def conv_backward_data(
     dout: Tensor, weight: Tensor, input_shape: Sequence[int], **geometry: Any
 ) -> Tensor:
     """The gradient of `conv` for an x of `input_shape`."""
-    require_tensors({"dout": dout, "weight": weight})
-    if _direct(dout, weight):
-        dx: Tensor = kernels.conv_backward_data(dout, weight, input_shape, **geometry)
-    else:
-        dx = data_op(dout, weight, input_shape, _encode(_constant(weight.shape), geometry))
+    dx: Tensor = _call_data(dout, weight, geometry=geometry, shape=input_shape)
     return dx
 
 
@@ -153,11 +164,5 @@ def conv_backward_weight(
     x: Tensor, dout: Tensor, weight_shape: Sequence[int], **geometry: Any
 ) -> Tensor:
     """The gradient of `conv` for a weight of `weight_shape`, in the dtype of x."""
-    require_tensors({"x": x, "dout": dout})
-    if _direct(x, dout):
-        dweight: Tensor = kernels.conv_backward_weight(x, dout, weight_shape, **geometry)
-    else:
-        dweight, _ = weight_op(
-            x, dout, weight_shape, _encode(_constant(weight_shape), geometry), x.dtype, None
-        )
+    dweight: Tensor = _call_weight(x, dout, geometry=geometry, shape=weight_shape)
     return dweight

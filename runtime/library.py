@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,23 @@ import tvm_ffi
 
 from ..artifacts.manifest import Artifact, Entry
 from ..core import errors, targets
-from ..core.signatures import NUMBER, signature
+from ..core.signatures import signature
 from ..core.spec import Spec
-from .arrays import library
 
 for _name, _kind in errors.BY_NAME.items():
     tvm_ffi.register_error(f"convsmith.{_name}", _kind)
 
 
+# A file's name holds its checksum, and one library can serve several kinds of call.
+@functools.cache
+def _module(path: Path) -> Any:
+    return tvm_ffi.load_module(path)
+
+
 def open_library(path: Path) -> Any:
     """The entry point. The caller has checked the file, and that this machine can run it."""
     try:
-        return tvm_ffi.load_module(path)["run"]
+        return _module(path).get_function("run")
     except (RuntimeError, AttributeError, ValueError) as error:
         raise errors.MachineError(
             f"{path} cannot be loaded. CPU kernels need libgomp.so.1, and all need a C library at "
@@ -32,24 +38,27 @@ class Kernel:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         targets.require_cpu(artifact.target)
         self.spec: Spec = entry.spec
-        self.target = artifact.target
         self.arguments = signature(entry.spec)
-        self.run = open_library(artifact.path(entry))
+        self.workspace_at = len(self.arguments)
+        self.path = artifact.path(entry)
+        self.run = open_library(self.path)
+        # For a call so short that giving up the GIL would be a tenth of it.
+        brief = open_library(self.path)
+        brief.release_gil = False
+        self.run_brief = brief
 
-    def __call__(self, **named: Any) -> None:
-        """Arguments have the names of the signature; those left out are absent, or 0."""
-        values, written = [], []
-        for argument in self.arguments:
-            value = named.get(argument.name)
-            if value is not None and argument.kind != NUMBER:
-                arrays = library(argument.name, value)
-                writes = argument.written and named.get(argument.spared_by or "") is None
-                if writes:
-                    written.append((arrays, value))
-                value = arrays.export(argument.name, value, writes)
-            values.append(value)
-        if needed := self.run(*values):
-            first = named[self.arguments[0].name]
-            self.run(*values, library("x", first).empty(first, [needed], "uint8"))
-        for arrays, value in written:
-            arrays.wrote(value)
+    def run_newer(self, *values: Any) -> Any:
+        """`run`, with arguments that a library from an earlier release does not have."""
+        try:
+            return self.run(*values)
+        except errors.InvalidTypeError as error:
+            if not str(error).startswith("The kernel got"):
+                raise
+            newer = zip(
+                self.arguments[self.workspace_at :], values[self.workspace_at + 1 :], strict=False
+            )
+            names = ", ".join(argument.name for argument, value in newer if value is not None)
+            raise errors.MissingKernelError(
+                f"{self.path} is from an earlier convsmith, and does not take {names}. "
+                "Build it again."
+            ) from None

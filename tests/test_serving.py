@@ -375,9 +375,9 @@ def test_nothing_accepted_is_ignored_on_a_skipped_row():
         ),
         ({"conv_state_indices": ints([2, 2])}, ValueError, "slot 2 written twice"),
         (
-            {"conv_state_indices": ints([1])},
+            {"num_accepted_tokens": ints([1])},
             ValueError,
-            "conv_state_indices has 1 rows; expected 2",
+            r"num_accepted_tokens has shape \(1,\); expected size 2",
         ),
         (
             {"query_start_loc": ints([0, 3, 2])},

@@ -12,6 +12,8 @@ from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.nn import CausalConv1d
 from convsmith.ops import causal, dense, update
 
+pytest_plugins = ["counting"]
+
 
 def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
@@ -144,7 +146,7 @@ def test_activation_checkpointing(reentrant):
     assert all(map(torch.equal, (x.grad, layer.weight.grad), want))
 
 
-def test_meta_tensors(kernel_calls):
+def test_meta_tensors(kernels_run):
     layer, x = CausalConv1d(8, 4, device="meta"), channel_last(torch.empty(2, 8, 9, device="meta"))
     y, final = layer(x, return_final_states=True)
     y.sum().backward()
@@ -155,7 +157,7 @@ def test_meta_tensors(kernel_calls):
         (8, 1, 4),
     )
     assert layer.step(x[..., 0], layer.new_state(2)).shape == (2, 8)
-    assert kernel_calls == []
+    assert kernels_run == []
 
 
 def test_writes_bump_the_version():

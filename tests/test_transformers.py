@@ -9,6 +9,8 @@ from support import cli, python
 import convsmith
 from convsmith.core.presets import find_model
 
+pytest_plugins = ["counting"]
+
 ATTENTION = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 SCAN = {
     "mamba_n_heads": 4,
@@ -107,7 +109,7 @@ def generate(model, tokens, mask=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_patched_model_gives_the_same_numbers(family, kernel_calls):
+def test_a_patched_model_gives_the_same_numbers(family, kernels_run):
     stock, tokens = make(family), torch.randint(3, 64, (2, 7))
     patched, mask = copy.deepcopy(stock), torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
     layers = convsmith.patch(patched)
@@ -127,17 +129,17 @@ def test_a_patched_model_gives_the_same_numbers(family, kernel_calls):
         )
 
     want = results(stock)
-    assert kernel_calls == []
+    assert kernels_run == []
     torch.testing.assert_close(results(patched), want, rtol=1e-4, atol=1e-6)
-    assert [kernel_calls.count(op) for op in ("forward", "backward", "update")] == [
+    assert [kernels_run.count(op) for op in ("forward", "backward", "update")] == [
         3 * layers,
         layers,
         6 * layers,
     ]
-    kernel_calls.clear()
+    kernels_run.clear()
     convsmith.unpatch(patched)
     assert torch.equal(patched(tokens).logits, stock(tokens).logits)
-    assert kernel_calls == []
+    assert kernels_run == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -190,12 +192,12 @@ def test_mamba_130m_runs_from_an_artifact_without_compiling(tmp_path):
     assert all(f"{tmp_path}/kernels/{op}-" in mapped for op in ("forward", "update"))
 
 
-def test_an_activation_that_is_not_fused(kernel_calls):
+def test_an_activation_that_is_not_fused(kernels_run):
     model, tokens = make("Mamba", hidden_act="gelu"), torch.randint(3, 64, (2, 7))
     want = generate(model, tokens)
     convsmith.patch(model)
     torch.testing.assert_close(generate(model, tokens), want)
-    assert set(kernel_calls) == {"forward", "update"}
+    assert set(kernels_run) == {"forward", "update"}
 
 
 def test_a_cached_step_keeps_its_gradient():
@@ -213,12 +215,12 @@ def test_a_cached_step_keeps_its_gradient():
     torch.testing.assert_close(gradient(), want)
 
 
-def test_copies_of_a_patched_model_stay_patched(kernel_calls):
+def test_copies_of_a_patched_model_stay_patched(kernels_run):
     model = make("Mamba")
     convsmith.patch(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         twin(torch.randint(3, 64, (2, 7)))
-    assert kernel_calls == ["forward"] * 4
+    assert kernels_run == ["forward"] * 4
 
 
 def test_a_model_with_nothing_to_patch():
