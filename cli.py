@@ -198,11 +198,12 @@ def bench(**options: Any) -> Any:
 @click.argument("folder", metavar="DIR", type=_PATH)
 @_selects
 @click.option(
-    "--show", type=click.Choice(["definition", "tir", "schedule", "source", "asm"], False)
+    "--show", type=click.Choice(["definition", "tir", "schedule", "source", "asm", "cost"], False)
 )
+@click.option("--length", type=click.IntRange(1), help="Of the sequences that --show cost counts.")
 @_reports("artifact")
 def inspect(**options: Any) -> Any:
-    """Describe an artifact, or show its kernels' code."""
+    """Describe an artifact, or show its kernels' code or cost."""
     return _module("commands.building").inspect(**options)
 
 

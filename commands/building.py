@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from ..artifacts import builder, cache
@@ -11,7 +12,9 @@ from ..artifacts.assemble import previous_files
 from ..artifacts.manifest import Artifact, Entry, open_artifact, stem
 from ..core import targets
 from ..core.backends import CUDA
+from ..core.child import LightChild
 from ..core.documents import write_whole
+from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..records import lookup
 from .shared import Report, build_with_progress, progress, selected
@@ -41,25 +44,28 @@ def build(
     return _describe(artifact, artifact.kernels)
 
 
-def inspect(folder: Path, selection: Selection, show: str | None) -> Report:
+def inspect(folder: Path, selection: Selection, show: str | None, length: int | None) -> Report:
+    if length and show != "cost":
+        raise InvalidValueError(f"--length is {length} with no --show cost; expected both.")
     artifact = open_artifact(folder)
     entries = selected(artifact, selection)
     report: Report = _describe(artifact, entries) | {"show": show}
-    for entry, kernel in (
-        zip(entries, report["kernels"], strict=True) if show not in (None, "schedule") else ()
-    ):
-        if (
-            role := {"source": "source", "asm": "ptx"}.get(show or "")
-            if artifact.target.backend == CUDA
-            else None
-        ):
-            kernel["listing"] = artifact.path(entry, role).read_text()
-            continue
+    kernels = zip(entries, report["kernels"], strict=True)
+    if show == "cost":
+        from ..tuning.cost import costs, workload
+
+        with LightChild() as child:
+            for entry, kernel in kernels:
+                (cost,) = costs(artifact, entry, [workload(entry.spec, length)], child)
+                kernel["cost"] = asdict(cost)
+    elif show in ("source", "asm") and artifact.target.backend == CUDA:
+        for entry, kernel in kernels:
+            kernel["listing"] = artifact.path(entry, "ptx" if show == "asm" else show).read_text()
+    elif show and show != "schedule":
         if artifact.tools.get("generator") != builder.generator_digest():
             report["note"] = "Another version built this artifact; the listings are this version's."
-        kernel["listing"] = builder.listing(
-            entry.spec, artifact.target, entry.schedules, show or ""
-        )
+        for entry, kernel in kernels:
+            kernel["listing"] = builder.listing(entry.spec, artifact.target, entry.schedules, show)
     return report
 
 

@@ -20,6 +20,8 @@ _STYLES = {
     "onnxruntime": ("ONNX Runtime", "#9467bd", "D"),
     "mojo": ("Mojo", "#8c564b", "v"),
     "dao": ("Dao's kernels", "#ff7f0e", "P"),
+    "onednn": ("oneDNN, fused", "#e377c2", "*"),
+    "tvm": ("stock TVM", "#7f7f7f", "+"),
 }
 
 
@@ -74,7 +76,7 @@ def bench(report: Mapping[str, Any], path: Path) -> None:
         panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         panel.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     figure.suptitle(report["device"])
     _save(figure, path)

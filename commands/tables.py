@@ -32,17 +32,38 @@ def _number(value: float | None) -> str | None:
     return value and (f"{value:.0f}" if value >= 100 else f"{value:.3g}")  # type: ignore[return-value]
 
 
+def _costs(kernels: Sequence[Report]) -> None:
+    columns = {
+        "registers": "registers",
+        "spill bytes": "spill_bytes",
+        "warps / SM": "warps_per_sm",
+        "instr. / element": "instructions_per_element",
+        "instr. / HMMA": "instructions_per_hmma",
+        "sector efficiency": "sector_efficiency",
+        "memory waits": "memory_waits",
+        "estimated µs": "estimated_us",
+        "workload": "workload",
+    }
+    _table(
+        ["kernel", *columns],
+        ((k["name"], *(k["cost"][field] for field in columns.values())) for k in kernels),
+    )
+    gpu = kernels[0]["cost"]["estimated_for"]
+    _say(f"Counted in the emulator. The times are estimates for the {gpu}, not measurements.")
+
+
 def artifact(report: Report) -> None:
     def knobs(schedule: Report) -> str:
         return f"from {schedule['min_bytes']} bytes: " + " ".join(
             f"{k}={v}" for k, v in schedule["knobs"].items()
         )
 
-    _table(
-        ["kernel", "tuned"],
-        ((kernel["name"], _yes(kernel["tuned"])) for kernel in report["kernels"]),
-    )
-    for kernel in report["kernels"] if report.get("show") else ():
+    show = report.get("show")
+    if show == "cost":
+        _costs(report["kernels"])
+    else:
+        _table(["kernel", "tuned"], ((k["name"], _yes(k["tuned"])) for k in report["kernels"]))
+    for kernel in report["kernels"] if show not in (None, "cost") else ():
         _say(
             f"# {kernel['name']}\n"
             + (kernel.get("listing") or "\n".join(map(knobs, kernel["schedules"])))

@@ -24,13 +24,17 @@ class Profile {
 
   // Sums over the blocks that ran, as the members of a JSON object.
   std::string json() const {
-    std::string text = "\"executed\": {";
-    for (size_t at = 0; at < executed.size(); at++)
-      if (executed[at])
-        text += (text.back() == '{' ? "\"" : ", \"") + std::to_string(at) + "\": [" +
-                std::to_string(kernel.code[at].line) + ", \"" + kernel.code[at].name + "\", " +
-                std::to_string(executed[at]) + "]";
-    text += "}";
+    std::string text = "\"executed\": [";
+    for (const Instruction &i : kernel.code) {
+      u64 times = executed[&i - kernel.code.data()];
+      int target = i.flow == BRANCH ? kernel.code[i.target].rank : -1;
+      if (!times) continue;
+      text += (text.back() == '[' ? "[\"" : ", [\"") + i.name + "\"";
+      for (i64 number : std::array<i64, 5>{i.count, i.line, i.rank, target, i64(times)})
+        text += ", " + std::to_string(number);
+      text += "]";
+    }
+    text += "]";
     for (auto [name, value] : {std::pair{"sampled", blocks}, {"bytes", bytes}, {"sectors", sectors},
                                {"shared_passes", shared_passes}, {"waits", total_waits}})
       text += ", \"" + std::string(name) + "\": " + std::to_string(value);
