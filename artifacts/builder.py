@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..core import nvrtc
+from ..core.backends import CUDA
 from ..core.child import LightChild
 from ..core.errors import FileError, InvalidTypeError
 from ..core.spec import Spec
@@ -29,7 +31,7 @@ from .manifest import Artifact, Entry, Schedule, digest, stem
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
     *("core/backends.py", "core/formula.py", "core/signatures.py", "core/spec.py"),
-    "core/targets.py",
+    *("core/nvrtc.py", "core/targets.py"),
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",
 )
@@ -86,6 +88,14 @@ def tool_versions() -> dict[str, str]:
     return {"convsmith": __version__, "generator": generator_digest(), **packages}
 
 
+def _cuda_versions(target: Target) -> dict[str, str]:
+    """`cuda_driver` is the oldest CUDA whose driver runs the kernels."""
+    if target.backend != CUDA:
+        return {}
+    found = nvrtc.require()
+    return {"nvrtc": found.release, "cuda_driver": f"{found.major}.0"}
+
+
 def check_supported(spec: Spec, target: Target) -> None:
     if not spec.dtypes <= set(target.backend.dtypes):
         raise InvalidTypeError(
@@ -117,7 +127,7 @@ def compile_kernel(
     shutil.rmtree(work)
     schedules = [replace(s, knobs=knobs) for s, knobs in zip(schedules, settled, strict=True)]
     entry = Entry(spec, tuple(schedules), files)
-    artifact = Artifact(folder, target, (entry,), sha256, tool_versions())
+    artifact = Artifact(folder, target, (entry,), sha256, tool_versions() | _cuda_versions(target))
     artifact.write_manifest()
     return artifact
 
@@ -127,8 +137,9 @@ def listing(spec: Spec, target: Target, schedules: Sequence[Schedule], form: str
     return str(compiler.call("codegen.library:listing", spec, target, variants, form))
 
 
-def _key(spec: Spec, target: Target, schedules: Sequence[Schedule]) -> str:
+def _key(spec: Spec, target: Target, schedules: Sequence[Schedule], cuda: str | None) -> str:
     facts = [spec.to_json(), asdict(target), [asdict(s) for s in schedules], generator_digest()]
+    facts.append(cuda)
     return f"{spec.name}-{target.name}-{digest(json.dumps(facts).encode())[:16]}"
 
 
@@ -142,22 +153,34 @@ def _spare_cache(error: str) -> Path:
     return folder
 
 
+def _cuda_majors(target: Target) -> Sequence[str | None]:
+    """With no NVRTC here, a kernel that another environment built with either will do."""
+    if target.backend != CUDA:
+        return [None]
+    return [found.major] if (found := nvrtc.find()) else nvrtc.majors()
+
+
+def _lookup(spec: Spec, target: Target, schedules: Sequence[Schedule]) -> Artifact | None:
+    keys = (_key(spec, target, schedules, major) for major in _cuda_majors(target))
+    return next(filter(None, map(cache.lookup, keys)), None)
+
+
 def cached(spec: Spec, target: Target) -> Artifact | None:
     """The kernel that `kernel` would return, if it needs no compiling."""
-    return cache.lookup(_key(spec, target, lookup.schedules_for(spec, target, lookup.sources())))
+    return _lookup(spec, target, lookup.schedules_for(spec, target, lookup.sources()))
 
 
 def kernel(spec: Spec, target: Target, schedules: Sequence[Schedule] | None = None) -> Artifact:
     """One kernel, from the cache or built into it. By default the records choose its schedules."""
     if schedules is None:
         schedules = lookup.schedules_for(spec, target, lookup.sources())
-    key = _key(spec, target, schedules)
+    key = _key(spec, target, schedules, _cuda_majors(target)[0])
 
     def fill(folder: Path) -> None:
         compile_kernel(spec, target, schedules, folder)
 
     try:
-        return cache.lookup(key) or cache.store(key, fill)
+        return _lookup(spec, target, schedules) or cache.store(key, fill)
     except FileError:
         return cache.store(key, fill, _spare_cache(f"The cache {cache.root()} cannot be written."))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.metadata
 import os
 import platform
 import shlex
@@ -13,10 +12,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core import nvrtc
 from ..core.errors import FileError, MachineError
 
-CUDA_RELEASE = "13.0"
-_CUDA_PACKAGES = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-crt", "nvidia-cuda-cccl")
+CUDA_RELEASE = found.release if (found := nvrtc.find()) else ""
 
 
 def compiler(machine: str, variable: str = "CC", default: str = "gcc") -> list[str]:
@@ -42,23 +41,11 @@ def run_compiler(command: list[str], folder: Path) -> None:
         raise kind(f"The compiler {command[0]!r} failed with status {done.returncode}. {output}")
 
 
-def cuda_root() -> Path:
-    try:
-        found = [importlib.metadata.distribution(name) for name in _CUDA_PACKAGES]
-    except importlib.metadata.PackageNotFoundError as error:
-        raise MachineError(
-            f"Building for a GPU needs the package {error.name}. Install convsmith with its cuda "
-            "extra: pip install '.[cuda]'."
-        ) from None
-    return Path(str(found[0].locate_file("nvidia/cu13")))
-
-
 @functools.cache
-def _nvrtc() -> ctypes.CDLL:
+def _nvrtc(found: nvrtc.Nvrtc) -> ctypes.CDLL:
     # NVRTC opens its builtins by name alone, which finds them only if they are loaded already.
-    folder = cuda_root() / "lib"
-    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so.*"))))
-    return ctypes.CDLL(str(folder / "libnvrtc.so.13"))
+    ctypes.CDLL(str(next(found.libraries.glob("libnvrtc-builtins.so.*"))))
+    return ctypes.CDLL(str(found.libraries / f"libnvrtc.so.{found.major}"))
 
 
 @dataclass(frozen=True)
@@ -70,25 +57,32 @@ class DeviceCode:
 
 
 def compile_cuda(source: str, sm: int) -> DeviceCode:
-    nvrtc, program, include = _nvrtc(), ctypes.c_void_p(), cuda_root() / "include"
+    found = nvrtc.require()
+    library, program = _nvrtc(found), ctypes.c_void_p()
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
         data = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        getattr(library, f"nvrtcGet{what}")(program, data)
         return data.raw
 
     # No fast-math: it flushes subnormals, and states must be copied bit for bit.
     options = [f"-arch=sm_{sm}", "-std=c++17", "-default-device", "-w", "--ptxas-options=-v"]
-    options += ["--fmad=false", "--no-cache", f"-I{include}", f"-I{include / 'cccl'}"]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    options += ["--fmad=false", *(f"-I{folder}" for folder in found.includes)]
+    # pip may pair NVRTC with headers of another minor version, which serve as well.
+    options += ["-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"]
+    if tuple(map(int, found.release.split("."))) >= (12, 9):
+        # It has a cache of its own, which convsmith's makes needless.
+        options += ["--no-cache"]
+    library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
-        if nvrtc.nvrtcCompileProgram(program, len(options), encoded):
-            raise MachineError(f"NVRTC failed for sm_{sm}: {fetch('ProgramLog').decode()[:2000]}")
+        if library.nvrtcCompileProgram(program, len(options), encoded):
+            log = fetch("ProgramLog").decode()[:2000]
+            raise MachineError(f"NVRTC {found.release} failed for sm_{sm}: {log}")
         return DeviceCode(
             fetch("CUBIN"), fetch("PTX").rstrip(b"\0"), fetch("ProgramLog").rstrip(b"\0")
         )
     finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        library.nvrtcDestroyProgram(ctypes.byref(program))

@@ -45,6 +45,16 @@ def cuda_driver() -> ctypes.CDLL:
     return driver
 
 
+def driver_major() -> int | None:
+    """The newest CUDA that the NVIDIA driver runs, if there is one. This does not start it."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000 or None
+
+
 def gpu_sm(index: int) -> int:
     """The compute capability of a GPU, as 10 * major + minor."""
     major, minor = ctypes.c_int(), ctypes.c_int()

@@ -12,6 +12,7 @@ enum { MAX_DEVICES = 64, ALIGNMENT = 256 };
 
 static struct {
   int (*Init)(unsigned);
+  int (*DriverGetVersion)(int *);
   int (*DeviceGet)(int *, int);
   int (*DevicePrimaryCtxRetain)(void **, int);
   int (*CtxPushCurrent_v2)(void *);
@@ -35,24 +36,36 @@ static bool succeeded(Call *call, int status, const char *action) {
   const char *name = "an unknown error";
   if (status == 0) return true;
   cu.GetErrorName(status, &name);
-  return fail(call, "MachineError", "%s on cuda:%d gave %s. The kernels are for %s or newer, with "
-              "a driver for CUDA %s or newer.", action, call->device, name, TARGET, CUDA_RELEASE);
+  return fail(call, "MachineError", "%s on cuda:%d gave %s. The kernels are for %s. A newer GPU "
+              "runs them too, with a driver for CUDA %s or newer.", action, call->device, name, TARGET, CUDA_RELEASE);
 }
 
 static bool find_driver(Call *call) {
   if (cu.GetErrorName) return true;
   void *driver = dlopen("libcuda.so.1", RTLD_NOW);
 #define FIND(name) (cu.name = dlsym(driver, "cu" #name))
-  return (driver && FIND(Init) && FIND(DeviceGet) && FIND(DevicePrimaryCtxRetain) &&
-          FIND(CtxPushCurrent_v2) && FIND(CtxPopCurrent_v2) && FIND(ModuleLoadData) &&
-          FIND(ModuleGetFunction) && FIND(LaunchKernel) && FIND(GetErrorName)) ||
+  return (driver && FIND(Init) && FIND(DriverGetVersion) && FIND(DeviceGet) &&
+          FIND(DevicePrimaryCtxRetain) && FIND(CtxPushCurrent_v2) && FIND(CtxPopCurrent_v2) &&
+          FIND(ModuleLoadData) && FIND(ModuleGetFunction) && FIND(LaunchKernel) &&
+          FIND(GetErrorName)) ||
          fail(call, "MachineError", "No NVIDIA driver was found (libcuda.so.1).");
+}
+
+/* A cubin runs on any driver of its major version. Only the PTX needs the minor one too. */
+static bool check_driver(Call *call) {
+  int version = 0;
+  cu.DriverGetVersion(&version);
+  return version / 1000 >= atoi(CUDA_RELEASE) ||
+         fail(call, "MachineError", "The NVIDIA driver runs CUDA %d.%d; these kernels need one for "
+              "CUDA %d.0 or newer. Update it, or build for CUDA 12: pip install '.[cuda12]', and "
+              "set CONVSMITH_CUDA=12.", version / 1000, version % 1000 / 10, atoi(CUDA_RELEASE));
 }
 
 static bool load_kernels(Call *call, Device *device) {
   int handle;
   void *module, *popped;
-  if (!find_driver(call) || !succeeded(call, cu.Init(0), "Starting the driver") ||
+  if (!find_driver(call) || !check_driver(call) ||
+      !succeeded(call, cu.Init(0), "Starting the driver") ||
       !succeeded(call, cu.DeviceGet(&handle, call->device), "Finding the GPU") ||
       !succeeded(call, cu.DevicePrimaryCtxRetain(&device->context, handle), "Opening the GPU") ||
       !succeeded(call, cu.CtxPushCurrent_v2(device->context), "Selecting the GPU"))
