@@ -20,11 +20,12 @@ from .. import __version__
 from ..core import nvrtc
 from ..core.backends import CUDA
 from ..core.child import LightChild
-from ..core.errors import FileError, InvalidTypeError
+from ..core.errors import FileError, InvalidTypeError, InvalidValueError
+from ..core.installation import has_compiler, require_compiler
 from ..core.spec import Spec
-from ..core.targets import Target
+from ..core.targets import Target, resolve
 from ..records import lookup
-from . import cache
+from . import cache, outside
 from .assemble import assemble, previous_files
 from .manifest import Artifact, Entry, Schedule, digest, stem
 
@@ -56,6 +57,7 @@ class _Compiler:
             self._child.close()
 
     def call(self, function: str, *arguments: Any) -> Any:
+        require_compiler()
         with self._lock:
             if self._timer:
                 self._timer.cancel()
@@ -84,6 +86,7 @@ def generator_digest() -> str:
 
 @functools.cache
 def tool_versions() -> dict[str, str]:
+    require_compiler()
     packages = {name: importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
     return {"convsmith": __version__, "generator": generator_digest(), **packages}
 
@@ -139,8 +142,7 @@ def listing(spec: Spec, target: Target, schedules: Sequence[Schedule], form: str
 
 def _key(spec: Spec, target: Target, schedules: Sequence[Schedule], cuda: str | None) -> str:
     facts = [spec.to_json(), asdict(target), [asdict(s) for s in schedules], generator_digest()]
-    facts.append(cuda)
-    return f"{spec.name}-{target.name}-{digest(json.dumps(facts).encode())[:16]}"
+    return f"{spec.name}-{target.name}-{digest(json.dumps([*facts, cuda]).encode())[:16]}"
 
 
 @functools.cache
@@ -154,10 +156,10 @@ def _spare_cache(error: str) -> Path:
 
 
 def _cuda_majors(target: Target) -> Sequence[str | None]:
-    """With no NVRTC here, a kernel that another environment built with either will do."""
+    """With no compiler here, a kernel that another environment built with either will do."""
     if target.backend != CUDA:
         return [None]
-    return [found.major] if (found := nvrtc.find()) else nvrtc.majors()
+    return [found.major] if has_compiler() and (found := nvrtc.find()) else nvrtc.majors()
 
 
 def _lookup(spec: Spec, target: Target, schedules: Sequence[Schedule]) -> Artifact | None:
@@ -174,15 +176,41 @@ def kernel(spec: Spec, target: Target, schedules: Sequence[Schedule] | None = No
     """One kernel, from the cache or built into it. By default the records choose its schedules."""
     if schedules is None:
         schedules = lookup.schedules_for(spec, target, lookup.sources())
+    if found := _lookup(spec, target, schedules):
+        return found
+    check_supported(spec, target)
+    if not os.environ.get(outside.VARIABLE):
+        require_compiler()
+    try:
+        base = cache.writable_root()
+    except FileError:
+        base = _spare_cache(f"The cache {cache.root()} cannot be written.")
+    if os.environ.get(outside.VARIABLE):
+        request = {"generator": generator_digest(), "spec": spec.to_json(), "target": target.name}
+        return outside.build(request | {"schedules": [asdict(s) for s in schedules]}, base)
     key = _key(spec, target, schedules, _cuda_majors(target)[0])
 
     def fill(folder: Path) -> None:
         compile_kernel(spec, target, schedules, folder)
 
     try:
-        return _lookup(spec, target, schedules) or cache.store(key, fill)
+        return cache.store(key, fill, base)
     except FileError:
+        # The disk may be full.
         return cache.store(key, fill, _spare_cache(f"The cache {cache.root()} cannot be written."))
+
+
+def serve_request(text: str) -> Path:
+    """The other end of `outside.build`. Returns the kernel's folder in the cache."""
+    try:
+        request = json.loads(text)
+        outside.require_same_generator(request["generator"], generator_digest())
+        spec, target = Spec.from_json(request["spec"]), resolve(request["target"])
+        schedules = [Schedule(**fields) for fields in request["schedules"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidValueError(f"The request is not one that convsmith wrote: {error}") from None
+    cache.writable_root()
+    return kernel(spec, target, schedules).folder
 
 
 def build(

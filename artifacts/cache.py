@@ -23,6 +23,12 @@ def root() -> Path:
     ).absolute()
 
 
+def writable_root() -> Path:
+    with writing(root() / "kernels" / "any"):
+        tempfile.TemporaryFile(dir=root() / "kernels").close()
+    return root()
+
+
 def lookup(key: str, base: Path | None = None) -> Artifact | None:
     """A damaged entry counts as a missing one."""
     try:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from .errors import CrashError, Error, FileError
+from .installation import explained
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -118,6 +119,8 @@ def _serve(descriptor: int, parent: int) -> None:
             connection.send((True, work(*arguments)))
         except Error as error:
             connection.send((False, error))
+        except ModuleNotFoundError as error:
+            connection.send((False, explained(error)))
         except OSError as error:
             connection.send((False, FileError(f"A file could not be read or written: {error}")))
         except Exception:

@@ -107,6 +107,7 @@ def test_a_cache_that_cannot_be_written(cache):
     done = run(sys.executable, "-c", FIRST_CALL)
     assert done.stdout == ANSWER
     assert "cannot be written" in done.stderr
+    assert "cannot be written" in cli("build", *UPDATE, status=2)
 
 
 def truncate(path):

@@ -67,7 +67,7 @@ def test_a_released_kit_is_still_imported_and_measured(released):
 def test_the_generators_digest_covers_all_that_shapes_a_kernel():
     """Otherwise the cache would serve stale kernels. It follows the compiler's imports."""
     # These hold messages, file handling and questions to the machine.
-    harmless = {"__init__.py", "core/documents.py", "core/errors.py", "core/machine.py"}
+    harmless = {"core/documents.py", "core/errors.py", "core/machine.py"}
     waiting, reached = [*ROOT.glob("codegen/*.py"), *ROOT.glob("schedules/*/*.py")], set()
     while waiting:
         reached.add(path := waiting.pop())

@@ -1,14 +1,18 @@
 """Installed outside the checkout, on each Python, and deployed with the runtime alone."""
 
 import importlib.metadata
+import importlib.util
 import json
+import re
+import shlex
 import shutil
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, run
+from support import CLI, ROOT, cli, python, run
 
 from convsmith.core import targets
 from convsmith.records.format import shipped
@@ -41,6 +45,8 @@ def sources(tmp_path_factory):
         "sdist": next(folder.glob("*.tar.gz")),
         "git": f"git+file://{repository}",
         "dropin": repository / "dropin",
+        "slim": repository / "slim",
+        "slim from git": f"git+file://{repository}#subdirectory=slim",
     }
 
 
@@ -123,7 +129,7 @@ def test_a_deployment_with_the_runtime_alone(sources, artifact, tmp_path):
     programs = environment(
         tmp_path / "env",
         sys.executable,
-        ["--no-deps", sources["wheel"]],
+        ["--no-deps", sources["slim from git"]],
         ["apache-tvm-ffi", "numpy"],
     )
     moved = shutil.copytree(artifact, tmp_path / "moved elsewhere")
@@ -144,3 +150,112 @@ sys.addaudithook(refuse)
         env={"PATH": "", "HOME": "/nonexistent"},
     )
     assert done.stdout == "[[4. 4.]]\n"
+
+
+@pytest.fixture(scope="module")
+def slim(sources, tmp_path_factory):
+    """A clean environment with convsmith-slim and the oldest tvm-ffi that it takes."""
+    folder = tmp_path_factory.mktemp("slim") / "env"
+    return environment(folder, sys.executable, [sources["slim"], "apache-tvm-ffi==0.1.9"])
+
+
+def test_slim_is_the_whole_package_without_the_compiler(slim, sources):
+    run(sys.executable, "-m", "pip", "--python", slim / "python", "check")
+    (packages,) = slim.parent.glob("lib/*/site-packages")
+    assert not {"tvm", "torch"} & {path.name for path in packages.iterdir()}
+    files = (path for path in packages.glob("convsmith/**/*") if "__pycache__" not in path.parts)
+    whole = [n for n in zipfile.ZipFile(sources["wheel"]).namelist() if n.startswith("convsmith/")]
+    assert {str(path.relative_to(packages)) for path in files if path.is_file()} == set(whole)
+
+
+def test_slim_runs_what_needs_no_compiler_and_explains_the_rest(slim, artifact, tmp_path):
+    options = {"cwd": tmp_path, "env": {"CONVSMITH_CACHE": str(tmp_path / "cache")}}
+    assert run(slim / "python", "-c", USE, artifact, **options).stdout == "[[4. 4.]]\n"
+    for command in (["compare", artifact, *UPDATE], ["inspect", artifact], ["cache", "list"]):
+        run(slim / "convsmith", *command, **options)
+    for remedy, *command in (
+        ("CONVSMITH_COMPILER", "build"),
+        ("pip install .", "tune"),
+        ("pip install .", "inspect", artifact, "--show", "tir"),
+        ("pip install .", "kit", "export", "--out", "kit"),
+        ("pip install torch", "bench", artifact),
+        ("pip install matplotlib", "compare", artifact, "--plot", "errors.png"),
+    ):
+        assert remedy in run(slim / "convsmith", *command, status=3, **options).stderr
+
+
+def test_slim_compiles_through_another_environment(slim, tmp_path):
+    """PyTorch is borrowed from the tests' environment, as an engine would bring it."""
+    beside = tmp_path / "engine"
+    beside.mkdir()
+    for path in Path(importlib.util.find_spec("torch").origin).parents[1].iterdir():
+        if not path.name.startswith(("tvm", "apache_tvm", "convsmith", "__editable__")):
+            (beside / path.name).symlink_to(path)
+    program = """
+import torch, convsmith, tvm_ffi
+from convsmith.compat import vllm
+x, weight = torch.ones(1, 2, 3, requires_grad=True), torch.ones(2, 4)
+convsmith.causal_conv1d_fn(x, weight).sum().backward()
+step = vllm.causal_conv1d_update(torch.ones(1, 2), torch.ones(1, 2, 3), weight)
+print(tvm_ffi.__version__, x.grad[0, 0].tolist(), step.tolist())
+"""
+    env = {"CONVSMITH_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(beside)}
+    compiler = {"CONVSMITH_COMPILER": str(Path(sys.executable).with_name("convsmith"))}
+    # The second time, the kernels are in the cache.
+    for extra in (compiler, {}):
+        printed = run(slim / "python", "-c", program, cwd=tmp_path, env=env | extra).stdout
+        assert printed == "0.1.9 [3.0, 2.0, 1.0] [[4.0, 4.0]]\n"
+    assert len(cli("cache", "list", env=env)["kernels"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (None, "cannot be run"),
+        ("echo convsmith, version 9.0", "gives the version 'convsmith, version 9.0'"),
+        ('[ $1 = --version ] || set -- unknown; exec CLI "$@"', "too old"),
+        (
+            '''[ $1 = --version ] || set -- $1 '{"generator": "abc"}'; exec CLI "$@"''',
+            "expected abc",
+        ),
+    ],
+)
+def test_a_compiler_that_cannot_be_used(script, message, tmp_path):
+    path = tmp_path / "convsmith"
+    if script:
+        path.write_text(f"#!/bin/sh\n{script.replace('CLI', shlex.join(CLI))}\n")
+        path.chmod(0o755)
+    env = {"CONVSMITH_COMPILER": str(path), "CONVSMITH_CACHE": str(tmp_path / "cache")}
+    assert message in cli("build", *UPDATE, status=3, env=env)
+
+
+def test_cuda_12_kernels_run_where_cuda_13_kernels_are_refused(tmp_path):
+    needs = json.loads(re.search(r"cuda12 = (.*)", (ROOT / "pyproject.toml").read_text())[1])
+    run(sys.executable, "-m", "pip", "install", "--no-compile", "--target", tmp_path / "12", *needs)
+    for major in ("12", "13"):
+        env = {"CONVSMITH_CUDA": major, "PYTHONPATH": str(tmp_path / "12")}
+        built = cli(
+            "build", *UPDATE, "--target", "h100", "--out", tmp_path / f"for-{major}", env=env
+        )
+        assert built["tools"]["cuda_driver"] == f"{major}.0"
+    program = """
+        import sys
+        sys.modules["torch"] = None
+        from pathlib import Path
+        from convsmith import Error
+        from convsmith.artifacts.manifest import open_artifact
+        from convsmith.core.backends import CUDA
+        from convsmith.verify import cases, check, emulation
+
+        emulation.activate(driver_version=12090)
+        for artifact in map(open_artifact, map(Path, sys.argv[1:])):
+            (entry,) = artifact.kernels
+            subject = check.Subject(entry.spec, artifact.path(entry), CUDA)
+            try:
+                print(check.check(subject, cases.Case(2, 8, 1)).error_to_bound <= 1)
+            except Error as error:
+                print(error)
+    """
+    runs, refused = python(program, tmp_path / "for-12", tmp_path / "for-13").splitlines()
+    assert runs == "True"
+    assert "runs CUDA 12.9; these kernels need one for CUDA 13.0 or newer" in refused

@@ -70,7 +70,7 @@ def _copy_package(folder: Path) -> None:
     packages = [path.parent for path in root.glob("*/__init__.py")]
     unneeded = ("definitions", "tracing", "schedules", "codegen", "tests")
     for source in (root, *(package for package in packages if package.name not in unneeded)):
-        for path in (*source.glob("*.py"), *source.glob("*.json")):
+        for path in (*source.glob("*.py"), *source.glob("*.json"), *source.glob("*.h")):
             write_whole(folder / "convsmith" / path.relative_to(root), path.read_bytes())
     write_whole(folder / "run.py", _RUN.encode())
 

@@ -1,0 +1,10 @@
+"""The package is the folder above, whole: its generator's source is part of the cache's key."""
+
+from setuptools import find_packages, setup
+
+setup(
+    package_dir={"convsmith": ".."},
+    packages=["convsmith", *(f"convsmith.{name}" for name in find_packages(".."))],
+    package_data={"": ["py.typed", "*.json", "*.h", "native/*", "emulator/*"]},
+    include_package_data=False,
+)
