@@ -1,13 +1,15 @@
 """Each operation's arguments, in the order that its library takes them.
 
 The launcher's checks, the TensorIR's parameters and the checker's calls all come from here.
-Released libraries have this order built in, so a new argument may only be appended.
+Released libraries have this order built in, and take a GPU's workspace right after the arguments
+that they have. So a new argument is `later`: it is appended, and is passed after the workspace.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .formula import POSITIONS, TOKENS
 from .spec import Spec
 
 # Kinds of argument that are not a floating-point dtype.
@@ -29,6 +31,11 @@ class Argument:
     may_be: tuple[str, ...] = ()
     # When the named output is given, it is written in place of this one.
     spared_by: str | None = None
+    # This output may overlap itself, where the caller knows that the values agree.
+    may_repeat: bool = False
+    later: bool = False
+    # What messages call it, if not `name`. It is the user's text.
+    label: str | None = None
 
 
 def _numbers(*names: str) -> list[Argument]:
@@ -42,34 +49,60 @@ def _filter(spec: Spec) -> list[Argument]:
     ]
 
 
-_TOKENS = ("B", "D", "L")
 _POOL = ("slots", "D", "C")
 _SEQUENCES = [Argument("seq_idx", INDEX, ("B", "L")), Argument("cu_seqlens", INDEX, ("offsets",))]
+
+
+def _later(*arguments: Argument) -> list[Argument]:
+    return [replace(argument, later=True) for argument in arguments]
+
+
+def _operands(spec: Spec) -> list[Argument]:
+    """A fused formula's operands and then, in a backward pass, their gradients."""
+    stepping, found = spec.op in ("update", "serving"), []
+    for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
+        short = stepping and "L" in operand.axes
+        found.append(
+            Argument(
+                operand.name, dtype, operand.axes, False, may_drop_axis=short, label=operand.label
+            )
+        )
+    if spec.op == "backward":
+        found += [
+            replace(a, name=f"d{a.name}", written=True, label=f"the gradient of {a.label}")
+            for a in found
+            if a.axes != POSITIONS
+        ]
+    return _later(*found)
+
+
+_LENGTHS = _later(Argument("lengths", INDEX, ("B",)))
 
 
 def _forward(spec: Spec) -> list[Argument]:
     states = ("N", "D", spec.history)
     return [
-        Argument("x", spec.dtype, _TOKENS, optional=False),
+        Argument("x", spec.dtype, TOKENS, optional=False),
         *_filter(spec),
-        Argument("out", spec.dtype, _TOKENS, optional=False, written=True),
+        Argument("out", spec.dtype, TOKENS, optional=False, written=True),
         *_numbers("silu"),
-        Argument("residual", spec.dtype, _TOKENS),
+        Argument("residual", spec.dtype, TOKENS),
         *_SEQUENCES,
         Argument("initial_states", spec.state_dtype, states),
         Argument(
             "final_states_out", spec.final_dtype, states, written=True, may_be=("initial_states",)
         ),
+        *_LENGTHS,
     ]
 
 
 def _backward(spec: Spec) -> list[Argument]:
     states = ("N", "D", spec.history)
     return [
-        Argument("x", spec.dtype, _TOKENS, optional=False),
+        Argument("x", spec.dtype, TOKENS, optional=False),
         *_filter(spec),
-        Argument("dout", spec.dtype, _TOKENS, optional=False),
-        Argument("dx", spec.dtype, _TOKENS, optional=False, written=True),
+        Argument("dout", spec.dtype, TOKENS, optional=False),
+        Argument("dx", spec.dtype, TOKENS, optional=False, written=True),
         Argument("dweight", spec.weight_dtype, ("D", spec.width), optional=False, written=True),
         Argument("dbias", spec.bias_dtype, ("D",), written=True),
         *_numbers("silu"),
@@ -77,17 +110,18 @@ def _backward(spec: Spec) -> list[Argument]:
         Argument("initial_states", spec.state_dtype, states),
         Argument("dfinal_states", spec.final_dtype, states),
         Argument("dinitial_states", spec.state_dtype, states, written=True),
+        *_LENGTHS,
     ]
 
 
 def _step(spec: Spec, pool: Argument, out_may_be: tuple[str, ...]) -> list[Argument]:
     return [
-        Argument("x", spec.dtype, _TOKENS, optional=False, may_drop_axis=True),
+        Argument("x", spec.dtype, TOKENS, optional=False, may_drop_axis=True),
         pool,
         *_filter(spec),
-        Argument("out", spec.dtype, _TOKENS, False, True, may_drop_axis=True, may_be=out_may_be),
+        Argument("out", spec.dtype, TOKENS, False, True, may_drop_axis=True, may_be=out_may_be),
         *_numbers("silu", "keep_skipped"),
-        Argument("residual", spec.dtype, _TOKENS, may_drop_axis=True),
+        Argument("residual", spec.dtype, TOKENS, may_drop_axis=True),
     ]
 
 
@@ -110,6 +144,7 @@ def _serving(spec: Spec) -> list[Argument]:
         "block_idx_last_scheduled_token",
         "initial_state_idx",
     )
+    windows = ("window_slots", "window_tokens", "D", spec.history)
     return [
         *_step(spec, pool, ("x", "residual")),
         Argument("query_start_loc", INDEX, ("offsets",)),
@@ -118,6 +153,15 @@ def _serving(spec: Spec) -> list[Argument]:
         *(Argument(name, INDEX, ("N",)) for name in per_request),
         *_numbers("block_size", "pad_slot_id", "null_block_id"),
         *_numbers("right_aligned", "start_empty", "zero_first"),
+        *_later(
+            Argument("retrieve_next_token", INDEX, ("N", "T")),
+            Argument("retrieve_next_sibling", INDEX, ("N", "T")),
+            Argument("retrieve_parent_token", INDEX, ("N", "T"), written=True),
+            Argument(
+                "intermediate_conv_window", spec.state_dtype, windows, written=True, may_repeat=True
+            ),
+            Argument("intermediate_state_indices", INDEX, ("N",)),
+        ),
     ]
 
 
@@ -149,7 +193,11 @@ def _dense(spec: Spec) -> list[Argument]:
 
 def signature(spec: Spec) -> list[Argument]:
     causal = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
-    return causal.get(spec.op, _dense)(spec)
+    return causal.get(spec.op, _dense)(spec) + _operands(spec)
+
+
+def workspace_position(spec: Spec) -> int:
+    return sum(not argument.later for argument in signature(spec))
 
 
 class Fields:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .errors import InvalidTypeError, InvalidValueError
+from .formula import POSITIONS, TOKENS, Formula, Operand, parse
 
 MAX_WIDTH = 128
 # A kernel keeps one history per channel group on its stack.
 MAX_HISTORY = 4096
+# For a dense layer's channels and dilation, and its padding. Their products fit in 64 bits.
+MAX_EXTENT, MAX_PADDING = 1 << 24, 1 << 31
 
 CAUSAL_OPS = ("forward", "update", "backward")
 DENSE_OPS = ("conv", "conv-backward-data", "conv-backward-weight")
@@ -27,16 +31,18 @@ class Format:
     itemsize: int
     precision: int
     min_exponent: int
-    dlpack_code: int
     spellings: tuple[str, ...]
 
 
 DTYPES = {
-    "float32": Format(4, 24, -126, 2, ("f32", "fp32", "float", "single")),
-    "float16": Format(2, 11, -14, 2, ("f16", "fp16", "half")),
-    "bfloat16": Format(2, 8, -126, 4, ("bf16",)),
-    "float64": Format(8, 53, -1022, 2, ("f64", "fp64", "double")),
+    "float32": Format(4, 24, -126, ("f32", "fp32", "float", "single")),
+    "float16": Format(2, 11, -14, ("f16", "fp16", "half")),
+    "bfloat16": Format(2, 8, -126, ("bf16",)),
+    "float64": Format(8, 53, -1022, ("f64", "fp64", "double")),
 }
+
+# What else an operand `name[t]` may hold.
+MASK_DTYPES = ("bool", "int32", "int64")
 
 _SPELLINGS = {
     **{spelling: name for name, kind in DTYPES.items() for spelling in kind.spellings},
@@ -105,16 +111,24 @@ class Geometry:
         axes = whole("the number of spatial axes", len(kernel), 1, 2)
         kernel = tuple(whole("kernel size", k, 1, MAX_WIDTH) for k in kernel)
         stride = tuple(whole("stride", s, 1, MAX_WIDTH) for s in _per_axis("stride", stride, axes))
-        dilation = tuple(whole("dilation", d) for d in _per_axis("dilation", dilation, axes))
+        dilation = tuple(
+            whole("dilation", d, 1, MAX_EXTENT) for d in _per_axis("dilation", dilation, axes)
+        )
         if isinstance(padding, str):
             canonical("padding", padding, ("causal",))
             padding = [((k - 1) * d, 0) for k, d in zip(kernel, dilation, strict=True)]
         elif axes == 1 and isinstance(padding, (tuple, list)) and len(padding) == 2:
             padding = [padding]
         sides = [_per_axis("padding", p, 2) for p in _per_axis("padding", padding, axes)]
-        padding = tuple((whole("padding", a, 0), whole("padding", b, 0)) for a, b in sides)
+        padding = tuple(
+            (whole("padding", a, 0, MAX_PADDING), whole("padding", b, 0, MAX_PADDING))
+            for a, b in sides
+        )
         groups = whole("groups", groups)
-        channels = whole("in_channels", in_channels), whole("out_channels", out_channels)
+        channels = (
+            whole("in_channels", in_channels, 1, MAX_EXTENT),
+            whole("out_channels", out_channels, 1, MAX_EXTENT),
+        )
         if channels[0] % groups or channels[1] % groups:
             raise InvalidValueError(
                 f"groups is {groups}; expected a divisor of both {in_channels} input and "
@@ -131,6 +145,29 @@ class Geometry:
         return math.prod(self.kernel)
 
 
+def _operand_dtypes(
+    operands: Sequence[Operand], given: Sequence[str] | None, dtype: str, weight_dtype: str
+) -> tuple[str, ...]:
+    """Those shaped like x have its dtype. By default `name[d]` has the weight's, and `name[t]` is
+    bool."""
+    choices = [
+        {TOKENS: (dtype,), POSITIONS: (*MASK_DTYPES, *DTYPES)}.get(
+            operand.axes, tuple(dict.fromkeys((weight_dtype, *DTYPES)))
+        )
+        for operand in operands
+    ]
+    if given is None:
+        return tuple(options[0] for options in choices)
+    if not isinstance(given, (list, tuple)) or len(given) != len(operands):
+        raise InvalidValueError(
+            f"operand_dtypes is {given!r}; expected a list of {len(operands)}, one per operand."
+        )
+    return tuple(
+        canonical(f"The dtype of {operand.label}", name, options)
+        for operand, name, options in zip(operands, given, choices, strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class Spec:
     """One kernel. Construct it with `Spec.of`, which checks and fills in defaults."""
@@ -145,6 +182,9 @@ class Spec:
     state_dtype: str
     final_dtype: str
     geometry: Geometry | None
+    # A fused formula's canonical text, and the dtype of each of its operands.
+    fuse: str | None = None
+    operand_dtypes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -159,6 +199,8 @@ class Spec:
         state_dtype: str | None = None,
         final_dtype: str | None = None,
         geometry: Geometry | Mapping[str, Any] | None = None,
+        fuse: str | None = None,
+        operand_dtypes: Sequence[str] | None = None,
     ) -> Spec:
         def dtype_or(what: str, given: str | None, default: str) -> str:
             return default if given is None else canonical(what, given, tuple(DTYPES))
@@ -176,6 +218,10 @@ class Spec:
         whole("(width - 1) * dilation", (width - 1) * dilation, 0, MAX_HISTORY)
         if dilation != 1 and op not in CAUSAL_OPS:
             raise InvalidValueError(f"dilation is {dilation}; expected 1 for op {op}.")
+        if fuse is not None and op in DENSE_OPS:
+            raise InvalidValueError(f"fuse is {fuse!r} for op {op}; only causal operations fuse.")
+        formula = None if fuse is None else parse(fuse)
+        operands = formula.operands if formula else ()
         return cls(
             op,
             dtype,
@@ -187,6 +233,8 @@ class Spec:
             dtype_or("state_dtype", state_dtype, dtype),
             dtype_or("final_dtype", final_dtype, dtype),
             geometry,
+            formula.text if formula else None,
+            _operand_dtypes(operands, operand_dtypes, dtype, weight_dtype),
         )
 
     @classmethod
@@ -204,6 +252,8 @@ class Spec:
     def to_json(self) -> dict[str, Any]:
         """The four main fields, and the others where they differ from their defaults."""
         defaults = asdict(self.plain) | {"bias_dtype": self.weight_dtype, "geometry": None}
+        operands = self.formula.operands
+        defaults["operand_dtypes"] = _operand_dtypes(operands, None, self.dtype, self.weight_dtype)
         return {
             key: json.loads(json.dumps(value))
             for key, value in asdict(self).items()
@@ -212,11 +262,13 @@ class Spec:
 
     @property
     def plain(self) -> Spec:
-        """The same kernel with one dtype throughout and no dilation."""
-        same = self.dtype
-        return replace(
-            self, dilation=1, weight_dtype=same, bias_dtype=same, state_dtype=same, final_dtype=same
-        )
+        """The same kernel with one dtype throughout, no dilation and no formula."""
+        return Spec.of(self.op, self.dtype, self.width, self.layout, geometry=self.geometry)
+
+    @property
+    def formula(self) -> Formula:
+        """Without `fuse`, the activation and the residual are run-time options around this."""
+        return parse(self.fuse or "conv(x)")
 
     @property
     def tuned_as(self) -> Spec:
@@ -229,7 +281,8 @@ class Spec:
 
     @property
     def dtypes(self) -> set[str]:
-        return {self.dtype, self.weight_dtype, self.bias_dtype, self.state_dtype, self.final_dtype}
+        own = {self.dtype, self.weight_dtype, self.bias_dtype, self.state_dtype, self.final_dtype}
+        return own | (set(self.operand_dtypes) & set(DTYPES))
 
     @property
     def compute_dtype(self) -> str:
@@ -247,4 +300,8 @@ class Spec:
             for key, value in self.to_json().items()
             if key.endswith(("_dtype", "dilation"))
         ]
+        if self.fuse:
+            extras.append(
+                f"fused-{zlib.crc32(repr((self.fuse, self.operand_dtypes)).encode()):08x}"
+            )
         return "-".join([self.op, self.dtype, size, self.layout, *extras])

@@ -11,7 +11,7 @@ from tvm_ffi import libinfo
 
 from convsmith.artifacts import builder
 from convsmith.core import targets
-from convsmith.core.signatures import signature
+from convsmith.core.signatures import signature, workspace_position
 from convsmith.core.spec import Spec
 from convsmith.verify.cases import edge_cases
 from convsmith.verify.inputs import make_arguments
@@ -56,7 +56,7 @@ def test_results_meet_the_rule(spec, caller, tmp_path):
     assert entry.schedules[0].knobs["lanes"] in (4, 8)
     for case in edge_cases(spec, entry.schedules[0].knobs)[:13]:
         arguments, words, results = make_arguments(spec, case), [], {}
-        for argument in signature(spec):
+        for argument in signature(spec)[: workspace_position(spec)]:
             value = arguments.get(argument.name)
             if not isinstance(value, np.ndarray):
                 words.append("none" if value is None else int(value))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.signatures import Argument, signature
+from ..core.signatures import Argument, signature, workspace_position
 from ..core.spec import LAST, Spec
 from ..runtime.dlpack import describe
 from .accuracy import Array
@@ -89,5 +89,13 @@ def place(
 def call_values(
     spec: Spec, arguments: Mapping[str, Any], placed: Mapping[str, Placed]
 ) -> list[Any]:
-    names = (argument.name for argument in signature(spec))
-    return [placed[name].tensor if name in placed else arguments.get(name) for name in names]
+    """Later arguments are left out where they are absent, so that older libraries take the call."""
+    names, at = (argument.name for argument in signature(spec)), workspace_position(spec)
+    values = [placed[name].tensor if name in placed else arguments.get(name) for name in names]
+    later = any(value is not None for value in values[at:])
+    return [*values[:at], None, *values[at:]] if later else values[:at]
+
+
+def with_workspace(spec: Spec, values: list[Any], workspace: Any) -> list[Any]:
+    at = workspace_position(spec)
+    return [*values[:at], workspace, *values[at + 1 :]]

@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum Kind { FLOATS, INDEX, FLAGS, NUMBER };
+enum Kind { EXACT, INDEX, FLAGS, NUMBER };
 
 typedef struct {
   const char *name;
@@ -11,12 +11,12 @@ typedef struct {
   int code, bits, rank;
   int64_t axes[4]; /* A size, or ~field for a named size. */
   int field;
-  bool optional, written, may_drop_axis;
-  uint32_t may_be; /* One bit for each argument. */
+  bool optional, written, may_drop_axis, may_repeat;
+  uint64_t may_be; /* One bit for each argument. */
   int spared_by;   /* An argument's position, or -1. */
 } Argument;
 
-/* Defines ARGUMENTS, ARGUMENT_COUNT, FIRST_SIZE, SIZE_COUNT, FIELD_COUNT and the workers. */
+/* Defines ARGUMENTS, the counts and positions that the launcher uses, and the workers. */
 #include "generated.h"
 
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
   bool failed;
   int device;
   /* CPU: blocks to free afterwards. GPU: the caller's workspace, and how much of it is asked for. */
-  void *blocks[8];
+  void *blocks[16];
   int block_count;
   char *workspace;
   int64_t workspace_size, reserved;

@@ -62,12 +62,12 @@ static const DLTensor *tensor_of(const TVMFFIAny *value) {
 
 static bool check_dtype(Call *call, const Argument *argument, DLDataType dtype) {
   bool integer = dtype.code == kDLInt && (dtype.bits == 32 || dtype.bits == 64);
-  bool fits = argument->kind == FLOATS
+  bool fits = argument->kind == EXACT
                   ? dtype.code == argument->code && dtype.bits == argument->bits
                   : integer || (argument->kind == FLAGS && dtype.code == kDLBool);
   if (fits && dtype.lanes == 1) return true;
-  Text floats = dtype_text(argument->code, argument->bits);
-  const char *expected[] = {floats.text, "int32 or int64", "bool, int32 or int64"};
+  Text exact = dtype_text(argument->code, argument->bits);
+  const char *expected[] = {exact.text, "int32 or int64", "bool, int32 or int64"};
   return fail(call, "InvalidTypeError", "%s has dtype %s; expected %s.", argument->name,
               dtype_text(dtype.code, dtype.bits).text, expected[argument->kind]);
 }
@@ -135,7 +135,7 @@ static bool check_overlaps(Call *call, const Region *regions) {
     const Argument *output = ARGUMENTS + i;
     if (!output->written || !regions[i].itemsize) continue;
     if (output->spared_by >= 0 && regions[output->spared_by].itemsize) continue;
-    if (overlaps_itself(regions + i))
+    if (!output->may_repeat && overlaps_itself(regions + i))
       return fail(call, "InvalidValueError",
                   "%s overlaps itself, as an expanded tensor does; expected an output with separate "
                   "memory for each element.", output->name);
@@ -156,7 +156,8 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
                 ARGUMENT_COUNT + 1);
   for (int i = 0; i < ARGUMENT_COUNT; i++) {
     const Argument *argument = ARGUMENTS + i;
-    int type = i < count ? values[i].type_index : kTVMFFINone;
+    const TVMFFIAny *value = values + i + (i >= WORKSPACE_AT);
+    int type = value < values + count ? value->type_index : kTVMFFINone;
     regions[i].itemsize = 0;
     if (type == kTVMFFINone) {
       if (!argument->optional)
@@ -165,17 +166,17 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
       if (type != kTVMFFIInt && type != kTVMFFIBool)
         return fail(call, "InvalidTypeError", "%s has another type; expected an integer.",
                     argument->name);
-      call->fields[argument->field] = values[i].v_int64;
-    } else if (!tensor_of(values + i)) {
+      call->fields[argument->field] = value->v_int64;
+    } else if (!tensor_of(value)) {
       return fail(call, "InvalidTypeError", "%s is a plain Python or C value; expected a tensor.",
                   argument->name);
-    } else if (!bind_tensor(call, argument, tensor_of(values + i), origins, regions + i)) {
+    } else if (!bind_tensor(call, argument, tensor_of(value), origins, regions + i)) {
       return false;
     }
   }
-  const DLTensor *workspace = count > ARGUMENT_COUNT ? tensor_of(values + ARGUMENT_COUNT) : NULL;
+  const DLTensor *workspace = count > WORKSPACE_AT ? tensor_of(values + WORKSPACE_AT) : NULL;
   if (workspace) {
-    static const Argument bytes = {"workspace", FLOATS, kDLUInt, 8};
+    static const Argument bytes = {"workspace", EXACT, kDLUInt, 8};
     if (!check_dtype(call, &bytes, workspace->dtype) || !check_device(call, &bytes, workspace->device))
       return false;
     call->workspace = (char *)workspace->data + workspace->byte_offset;
