@@ -45,27 +45,6 @@ def own_artifact(artifact, tmp_path):
     return shutil.copytree(artifact, tmp_path / "artifact")
 
 
-@pytest.fixture
-def kernel_calls(monkeypatch):
-    """The operation of each kernel that runs from now on."""
-    from convsmith.ops import update
-    from convsmith.runtime.library import Kernel
-
-    class Forgetful(dict):
-        def __setitem__(self, key, value):
-            pass
-
-    calls, original = [], Kernel.__call__
-
-    def counted(kernel, **named):
-        original(kernel, **named)
-        calls.append(kernel.spec.op)
-
-    monkeypatch.setattr(Kernel, "__call__", counted)
-    monkeypatch.setattr(update, "_KNOWN", Forgetful())
-    return calls
-
-
 def pytest_addoption(parser):
     parser.addoption(
         "--huge", action="store_true", help="also test a tensor of over 2**31 elements"

@@ -168,7 +168,8 @@ def sanitizer_stage(run: Run) -> str | None:
         for artifact in artifacts
         for number, entry in enumerate(artifact.kernels)
     }
-    run.side_by_side(steps)
+    # Each sanitizer takes one of a few ports to talk to its program.
+    run.side_by_side(steps, most=8)
     return None
 
 

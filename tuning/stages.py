@@ -80,10 +80,11 @@ class Run:
         child: Callable[[], Child] = LightChild,
         until: float = math.inf,
         timeout: float | None = None,
+        most: int = _MAX_CHILDREN,
     ) -> None:
         """Steps that time nothing, on all cores. Each is the arguments of `Child.call`.
 
-        None starts after `until`, and each may take `timeout` seconds.
+        None starts after `until`, each may take `timeout` seconds, and `most` run at a time.
         """
         settled, idle = self.settled(), queue.LifoQueue[Child]()
 
@@ -101,7 +102,7 @@ class Run:
             idle.put(worker)
             self.save(name, result)
 
-        with ExitStack() as children, ThreadPoolExecutor(cores()) as pool:
+        with ExitStack() as children, ThreadPoolExecutor(min(cores(), most)) as pool:
             for _ in range(cores()):
                 idle.put(children.enter_context(child()))
             list(pool.map(step, [name for name in calls if name not in settled]))
