@@ -10,7 +10,7 @@ import tvm_ffi
 
 from ..artifacts.manifest import Artifact, Entry
 from ..core import errors, targets
-from ..core.signatures import signature
+from ..core.signatures import signature, workspace_position
 from ..core.spec import Spec
 
 for _name, _kind in errors.BY_NAME.items():
@@ -39,7 +39,7 @@ class Kernel:
         targets.require_cpu(artifact.target)
         self.spec: Spec = entry.spec
         self.arguments = signature(entry.spec)
-        self.workspace_at = len(self.arguments)
+        self.workspace_at = workspace_position(entry.spec)
         self.path = artifact.path(entry)
         self.run = open_library(self.path)
         # For a call so short that giving up the GIL would be a tenth of it.
