@@ -18,6 +18,8 @@ from convsmith.core.errors import Error
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
+# Of candidates for one kernel. So many take hours to compile.
+_COUNT = click.IntRange(1, 10_000)
 
 
 class _Seconds(click.ParamType):  # type: ignore[type-arg]
@@ -140,11 +142,10 @@ def build(**options: Any) -> Any:
 @_selects
 @_target
 @click.option("--budget", type=_Seconds(), help="Time for all kernels together.")
-@click.option(
-    "--trials", type=click.IntRange(1), help="New trials for each kernel; 24 without a budget."
-)
+@click.option("--trials", type=_COUNT, help="New trials for each kernel; 24 without a budget.")
 @_records
 @click.option("--rpc", metavar="HOST:PORT", help="Measure on this tracker's workers.")
+@click.option("--estimate", is_flag=True, help="For a GPU: rank by the cost model, with no GPU.")
 @_plot
 @_reports("tune")
 def tune(**options: Any) -> Any:
@@ -254,7 +255,7 @@ def kit() -> None:
 @click.option(
     "--candidates",
     "--trials",
-    type=click.IntRange(1),
+    type=_COUNT,
     default=16,
     show_default=True,
     help="For each kernel.",

@@ -27,6 +27,8 @@ class Schedule:
     knobs: dict[str, int]
     # Where the schedule was tuned, or None if nobody measured it for this kernel.
     measured_on: dict[str, Any] | None = None
+    # The cost model that chose it, if one did.
+    estimated_by: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,16 @@ class Entry:
     def tuned(self) -> bool:
         return all(schedule.measured_on for schedule in self.schedules)
 
+    @property
+    def estimated(self) -> bool:
+        return any(schedule.estimated_by for schedule in self.schedules)
+
     def to_json(self) -> dict[str, Any]:
         spec = self.spec.to_json()
         return {
             **{key: spec[key] for key in ("op", "dtype", "width", "layout")},
             "tuned": self.tuned,
+            "estimated": self.estimated,
             "spec": spec,
             "files": self.files,
             "schedules": [asdict(schedule) for schedule in self.schedules],
@@ -62,9 +69,12 @@ class Artifact:
 
     @property
     def note(self) -> str | None:
-        if self.target.backend == CUDA and not all(entry.tuned for entry in self.kernels):
-            return "Kernels marked tuned: false have not been run or tuned on a GPU."
-        return None
+        if self.target.backend != CUDA or all(entry.tuned for entry in self.kernels):
+            return None
+        note = "Kernels marked tuned: false have not been run or tuned on a GPU."
+        if any(entry.estimated for entry in self.kernels):
+            note += " Those marked estimated have schedules that a cost model chose."
+        return note
 
     def path(self, entry: Entry, role: str = "library") -> Path:
         return self.folder / entry.files[role]
@@ -98,7 +108,12 @@ def _entry(data: dict[str, Any], sha256: dict[str, str]) -> Entry:
         if name not in sha256 or not name.startswith(stem(spec)):
             raise ValueError(f"{name!r} is not a file of {spec.name} in this folder")
     schedules = tuple(
-        Schedule(whole("min_bytes", s["min_bytes"], 0), dict(s["knobs"]), s["measured_on"])
+        Schedule(
+            whole("min_bytes", s["min_bytes"], 0),
+            dict(s["knobs"]),
+            s["measured_on"],
+            s.get("estimated_by"),
+        )
         for s in data["schedules"]
     )
     return Entry(spec, schedules, files)

@@ -110,7 +110,7 @@ def tune(report: Mapping[str, Any], path: Path) -> None:
         panel.scatter([near], [gains[near - 1]], color=line.get_color())
     panel.set(
         xlabel="trials (a dot marks the first within 5% of the best)",
-        ylabel="speed-up over the default schedule",
+        ylabel="estimated " * report["estimated"] + "speed-up over the default schedule",
     )
     panel.grid(alpha=0.3)
     figure.legend(loc="outside right upper", fontsize=7, frameon=False)

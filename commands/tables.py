@@ -28,6 +28,10 @@ def _yes(flag: bool) -> str:
     return "yes" if flag else "no"
 
 
+def _tuned(kernel: Report) -> str:
+    return "no: estimated" if kernel["estimated"] else _yes(kernel["tuned"])
+
+
 def _number(value: float | None) -> str | None:
     return value and (f"{value:.0f}" if value >= 100 else f"{value:.3g}")  # type: ignore[return-value]
 
@@ -62,7 +66,7 @@ def artifact(report: Report) -> None:
     if show == "cost":
         _costs(report["kernels"])
     else:
-        _table(["kernel", "tuned"], ((k["name"], _yes(k["tuned"])) for k in report["kernels"]))
+        _table(["kernel", "tuned"], ((k["name"], _tuned(k)) for k in report["kernels"]))
     for kernel in report["kernels"] if show not in (None, "cost") else ():
         _say(
             f"# {kernel['name']}\n"
@@ -108,10 +112,13 @@ def tune(report: Report) -> None:
         )
         return k["name"], k["trials"], k["rejected"], *times, k["within_5_percent_at"]
 
+    estimated = report.get("estimated", False)
+    times = [f"{'estimated ' * estimated}{name}" for name in ("default µs", "best µs", "speed-up")]
     _table(
-        ["kernel", "trials", "rejected", "default µs", "best µs", "speed-up", "within 5% at trial"],
-        map(row, report["kernels"]),
+        ["kernel", "trials", "rejected", *times, "within 5% at trial"], map(row, report["kernels"])
     )
+    if estimated:
+        _say("The times are estimates from a cost model: no GPU ran these kernels.")
     _say(f"Records are in {report['records']}")
 
 
@@ -168,6 +175,6 @@ def bench(report: Report) -> None:
 def cache(report: Report) -> None:
     _table(
         ["kernel", "target", "tuned", "bytes"],
-        ((k["name"], k["target"], _yes(k["tuned"]), k["bytes"]) for k in report["kernels"]),
+        ((k["name"], k["target"], _tuned(k), k["bytes"]) for k in report["kernels"]),
     )
     _say(f"The cache is {report['path']}")

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ..core import targets
+from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..records import lookup
 from ..records.format import Trial
@@ -21,16 +22,23 @@ def tune(
     trials: int | None,
     records: Path | None,
     rpc: str | None,
+    estimate: bool = False,
 ) -> Report:
     from ..tuning import rpc as fleet
     from ..tuning import tune as tuner
+    from ..tuning.estimate import Estimator
     from ..tuning.runners import Runner
 
     found, path = targets.resolve(target), records or lookup.user_file()
     specs = selection.specs(found)
+    if estimate and rpc:
+        raise InvalidValueError("--estimate and --rpc are both given; expected one of them.")
+    if rpc:
+        runner: Runner = fleet.FleetRunner(fleet.parse_address(rpc), found)
+    else:
+        runner = Estimator(found) if estimate else Runner()
     if not records:
         lookup.set_aside_if_damaged()
-    runner = fleet.FleetRunner(fleet.parse_address(rpc), found) if rpc else Runner()
     total = None if budget else len(specs) * ((trials or tuner.DEFAULT_TRIALS) - 1)
     with closing(runner), progress("tried", total) as advance:
 
@@ -39,12 +47,17 @@ def tune(
             outcome = (
                 f"rejected: {trial.rejected}"
                 if trial.rejected
-                else f"{' / '.join(map(str, trial.us))} µs"
+                else f"{' / '.join(map(str, trial.us))} µs{', estimated' * estimate}"
             )
             advance(trial.spec, f"{knobs}: {outcome}")
 
         summaries = tuner.tune(specs, found, path, runner, trials, budget, tried)
-    return {"target": found.name, "records": str(path), "kernels": [s.to_json() for s in summaries]}
+    return {
+        "target": found.name,
+        "estimated": estimate,
+        "records": str(path),
+        "kernels": [s.to_json() for s in summaries],
+    }
 
 
 def worker(rpc: str, host: str, target: str) -> None:

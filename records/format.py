@@ -1,4 +1,7 @@
-"""A record file: the best schedules found, and the trials from which a search resumes."""
+"""A record file: the best schedules found, and the trials from which a search resumes.
+
+Estimates have lists of their own in the file, so a reader that knows of none passes them by.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,8 @@ from ..core.spec import Spec, whole
 
 FORMAT_VERSION = 1
 _KIND = "record file"
+# How the name of a device begins if it is the cost model's, and nothing was timed.
+ESTIMATE = "estimate for "
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class Record:
     best_us: float
     default_us: float
     measured_on: dict[str, Any]
+
+    @property
+    def estimated(self) -> bool:
+        return str(self.measured_on["device"]).startswith(ESTIMATE)
 
     @property
     def key(self) -> object:
@@ -48,6 +57,10 @@ class Trial:
     rejected: str | None = None
 
     @property
+    def estimated(self) -> bool:
+        return self.device.startswith(ESTIMATE)
+
+    @property
     def series(self) -> object:
         return self.spec, self.target, self.device, self.generator
 
@@ -66,47 +79,58 @@ def _knobs(data: dict[str, Any]) -> dict[str, int]:
     return {name: whole(name, value, -1) for name, value in data.items()}
 
 
+def _record(data: dict[str, Any], origin: str) -> Record:
+    return Record(
+        Spec.from_json(data["spec"]),
+        str(data["target"]),
+        whole("min_bytes", data["min_bytes"], 0),
+        _knobs(data["knobs"]),
+        float(data["best_us"]),
+        float(data["default_us"]),
+        data[origin] | {"device": str(data[origin]["device"])},
+    )
+
+
+def _trial(data: dict[str, Any]) -> Trial:
+    return Trial(
+        Spec.from_json(data["spec"]),
+        str(data["target"]),
+        str(data["device"]),
+        str(data["generator"]),
+        _knobs(data["knobs"]),
+        [float(us) for us in data["us"]],
+        data["rejected"],
+    )
+
+
 def read_records(path: Path) -> Records:
     with document(path, _KIND, FORMAT_VERSION) as data:
-        records = [
-            Record(
-                Spec.from_json(r["spec"]),
-                str(r["target"]),
-                whole("min_bytes", r["min_bytes"], 0),
-                _knobs(r["knobs"]),
-                float(r["best_us"]),
-                float(r["default_us"]),
-                r["measured_on"] | {"device": str(r["measured_on"]["device"])},
-            )
-            for r in data["records"]
-        ]
-        trials = [
-            Trial(
-                Spec.from_json(t["spec"]),
-                str(t["target"]),
-                str(t["device"]),
-                str(t["generator"]),
-                _knobs(t["knobs"]),
-                [float(us) for us in t["us"]],
-                t["rejected"],
-            )
-            for t in data["trials"]
-        ]
-        return Records(records, trials)
+        records = [_record(item, "measured_on") for item in data["records"]]
+        estimates = [_record(item, "estimated_by") for item in data.get("estimates", [])]
+        if not all(record.estimated for record in estimates):
+            raise ValueError(f"the device of an estimate does not begin with {ESTIMATE!r}")
+        trials = [_trial(item) for item in (*data["trials"], *data.get("estimated_trials", []))]
+        return Records(records + estimates, trials)
 
 
 def _to_json(item: Record | Trial) -> dict[str, Any]:
-    return {f.name: getattr(item, f.name) for f in fields(item)} | {"spec": item.spec.to_json()}
+    data = {f.name: getattr(item, f.name) for f in fields(item)} | {"spec": item.spec.to_json()}
+    if isinstance(item, Record) and item.estimated:
+        data["estimated_by"] = data.pop("measured_on")
+    return data
 
 
 def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:
-    """Merge into the file. A newer measurement replaces the same one from the same device."""
+    """Merge into the file. A newer result replaces the same one from the same device."""
     with writing(path), filelock.FileLock(path.with_name(f".{path.name}.lock")):
         old = read_records(path) if path.exists() else Records()
-        content = {
-            "records": [_to_json(r) for r in {r.key: r for r in (*old.records, *records)}.values()],
-            "trials": [_to_json(t) for t in {t.key: t for t in (*old.trials, *trials)}.values()],
-        }
+        content: dict[str, list[Any]] = {"records": [], "trials": []}
+        for record in {r.key: r for r in (*old.records, *records)}.values():
+            name = "estimates" if record.estimated else "records"
+            content.setdefault(name, []).append(_to_json(record))
+        for trial in {t.key: t for t in (*old.trials, *trials)}.values():
+            name = "estimated_trials" if trial.estimated else "trials"
+            content.setdefault(name, []).append(_to_json(trial))
         write_document(path, _KIND, FORMAT_VERSION, content)
 
 

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..artifacts import cache
 from ..artifacts.manifest import Schedule
 from ..core import targets
+from ..core.backends import CUDA
 from ..core.documents import writing
 from ..core.errors import FileError, MachineError, NewerFormatError
 from ..core.spec import Spec
 from .format import Record, read_records, shipped
+
+_SAME_SIZE = {"float16": "bfloat16", "bfloat16": "float16"}
 
 
 def user_file() -> Path:
@@ -54,25 +59,50 @@ def local_device(target: targets.Target) -> str:
     return ""
 
 
+def nearest_first(sm: int, others: Iterable[int]) -> list[int]:
+    """Compute capabilities by their likeness to `sm`. Its own generation comes first."""
+    return sorted(others, key=lambda other: (other // 10 != sm // 10, abs(other - sm), -other))
+
+
+def _lenders(spec: Spec, target: targets.Target) -> Iterator[tuple[Spec, str]]:
+    """The kernels whose records can serve this one: itself, then ever less alike."""
+    specs, names = [spec, spec.plain], [target.name]
+    if target.backend == CUDA:
+        if twin := _SAME_SIZE.get(spec.dtype):
+            specs.append(replace(spec, dtype=twin).plain)
+        sms = nearest_first(target.sm, targets.SMS)
+        names += [targets.cuda_target(sm).name for sm in sms if sm != target.sm]
+    return ((lender, name) for name in names for lender in specs)
+
+
+def _from_nearest_device(records: Sequence[Record], target: targets.Target) -> list[Record]:
+    here = set(local_device(target).split())
+    devices = [record.measured_on["device"] for record in reversed(records)]
+    nearest = max(devices, key=lambda name: len(here & set(name.split())))
+    chosen = (record for record in records if record.measured_on["device"] == nearest)
+    return sorted(chosen, key=lambda record: record.min_bytes)
+
+
 def schedules_for(
     spec: Spec, target: targets.Target, ranked: Sequence[Sequence[Record]]
 ) -> tuple[Schedule, ...]:
-    """From the first source that has the spec, the records of the device nearest to this one.
+    """The records of the most similar kernel: measured ones from any source before estimates.
 
-    With none, mixed dtypes borrow the knobs of the plain spec, and are not called tuned.
+    Only a kernel's own measurements make it tuned.
     """
     spec = spec.tuned_as
-    for wanted in (spec, spec.plain):
-        for source in ranked:
-            if matching := [r for r in source if r.spec == wanted and r.target == target.name]:
-                here = set(local_device(target).split())
-                devices = [r.measured_on["device"] for r in reversed(matching)]
-                nearest = max(devices, key=lambda name: len(here & set(name.split())))
-                chosen = [r for r in matching if r.measured_on["device"] == nearest]
+    for lender, name in _lenders(spec, target):
+        for estimated, source in itertools.product((False, True), ranked):
+            wanted = name, lender, estimated
+            if matching := [r for r in source if (r.target, r.spec, r.estimated) == wanted]:
+                tuned = wanted == (target.name, spec, False)
                 return tuple(
                     Schedule(
-                        r.min_bytes if i else 0, r.knobs, r.measured_on if r.spec == spec else None
+                        record.min_bytes if i else 0,
+                        record.knobs,
+                        record.measured_on if tuned else None,
+                        record.measured_on if estimated else None,
                     )
-                    for i, r in enumerate(sorted(chosen, key=lambda r: r.min_bytes))
+                    for i, record in enumerate(_from_nearest_device(matching, target))
                 )
     return (Schedule(0, {}),)

@@ -38,7 +38,8 @@ class Compilers:
             finally:
                 self._idle.put(child)
             (entry,) = artifact.kernels
-            self._built[key] = Candidate(artifact.path(entry), entry.schedules[0].knobs)
+            log = artifact.path(entry, "log") if "log" in entry.files else None
+            self._built[key] = Candidate(artifact.path(entry), entry.schedules[0].knobs, log)
         return self._built[key]
 
     def many(self, spec: Spec, points: Sequence[dict[str, int]]) -> list[Candidate]:

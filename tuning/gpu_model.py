@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ..records.lookup import nearest_first
 from ..verify.profile import Launch
 from . import instructions
 
@@ -45,7 +46,7 @@ _GPUS = {
 
 
 def gpu_for(sm: int) -> Gpu:
-    return _GPUS[min(_GPUS, key=lambda known: (known // 10 != sm // 10, abs(known - sm), -known))]
+    return _GPUS[nearest_first(sm, _GPUS)[0]]
 
 
 def warps_of(launch: Launch) -> int:

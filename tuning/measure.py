@@ -32,6 +32,8 @@ _device = functools.cache(device_of.__wrapped__)
 class Candidate:
     library: Path
     knobs: dict[str, int]
+    # What the assembler said of a GPU library, on the machine that compiled it.
+    log: Path | None = None
 
 
 def describe(target: targets.Target) -> dict[str, Any]:
@@ -42,10 +44,12 @@ def describe(target: targets.Target) -> dict[str, Any]:
     return {"device": backend.device_name(), **threads}
 
 
-def rejection(spec: Spec, target: targets.Target, candidate: Candidate) -> str | None:
+def rejection(
+    spec: Spec, target: targets.Target, candidate: Candidate, emulated: bool = False
+) -> str | None:
     """Why the candidate is wrong, if it is."""
     for case in edge_cases(spec, candidate.knobs):
-        worst = check(Subject(spec, candidate.library, target.backend), case)
+        worst = check(Subject(spec, candidate.library, target.backend, emulated), case)
         if worst.error_to_bound > 1:
             return f"{case}: {worst}"
     return None

@@ -38,6 +38,10 @@ class Runner:
 
     # How many jobs it can take at a time.
     capacity = 1
+    # Where the child finds `rejection` and `times`.
+    module = "tuning.measure"
+    # How many times faster a candidate must be to displace the default.
+    margin = 1.0
 
     def __init__(self) -> None:
         self._child = LightChild()
@@ -52,7 +56,7 @@ class Runner:
     def _run_one(self, job: Job) -> Outcome:
         def call(name: str, *arguments: Any) -> Any:
             return self._child.call(
-                f"tuning.measure:{name}", job.spec, job.target, *arguments, timeout=_TIMEOUT_SECONDS
+                f"{self.module}:{name}", job.spec, job.target, *arguments, timeout=_TIMEOUT_SECONDS
             )
 
         try:
@@ -143,6 +147,7 @@ class Contest:
             best = min(
                 (j for j, point in enumerate(knobs) if size.admits(point)), key=times.__getitem__
             )
+            best = best if times[best] * self.runner.margin < times[0] else 0
             records.append(
                 Record(
                     self.spec,

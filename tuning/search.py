@@ -167,6 +167,11 @@ class Search:
         self._unused -= 1
         return True
 
+    @property
+    def waiting(self) -> int:
+        """How many suggestions have not been proposed yet."""
+        return len(self._waiting)
+
     def suggest(self, knobs: dict[str, int]) -> None:
         """Try this point before any that the search finds."""
         if self._take(point := settle(self.space, knobs)):

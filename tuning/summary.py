@@ -37,6 +37,7 @@ class Summary:
         return {
             **self.spec.to_json(),
             "name": self.spec.name,
+            "estimated": self.trials[0].estimated,
             "trials": len(new),
             "resumed": self.resumed,
             "rejected": sum(bool(trial.rejected) for trial in new),
