@@ -15,6 +15,7 @@ import click
 
 from convsmith import __version__
 from convsmith.core.errors import Error
+from convsmith.core.installation import explained
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
@@ -37,7 +38,10 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            except ModuleNotFoundError as error:
+                raise explained(error) from None
         except Error as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
@@ -80,6 +84,8 @@ def _reports(show: str | Callable[[Any], str]) -> Callable[[Command], Command]:
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
         @functools.wraps(command)
         def reporting(as_json: bool, plot: Path | None = None, **options: Any) -> None:
+            # Before the work, so that a missing Matplotlib does not waste it.
+            plots = plot and _module("commands.plots")
             report = command(**options)
             if as_json:
                 click.echo(json.dumps(report, indent=1))
@@ -88,7 +94,7 @@ def _reports(show: str | Callable[[Any], str]) -> Callable[[Command], Command]:
             else:
                 click.echo(show(report))
             if plot:
-                getattr(_module("commands.plots"), str(show))(report, plot)
+                getattr(plots, str(show))(report, plot)
             if report.get("ok") is False:
                 sys.exit(1)
 
@@ -308,6 +314,13 @@ def kit_import(**options: Any) -> Any:
 def worker(**options: Any) -> None:
     """Measure candidates for `tune --rpc`, until stopped."""
     _module("commands.tuning").worker(**options)
+
+
+@main.command("compile", hidden=True)
+@click.argument("request")
+def compile_kernel(request: str) -> None:
+    """Build one kernel for the environment that names this one in CONVSMITH_COMPILER."""
+    click.echo(_module("artifacts.builder").serve_request(request))
 
 
 if __name__ == "__main__":

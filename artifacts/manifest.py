@@ -105,7 +105,7 @@ def _entry(data: dict[str, Any], sha256: dict[str, str]) -> Entry:
         raise ValueError(f"the summary of {spec.name} disagrees with its spec")
     files = data["files"]
     for name in (files["library"], *files.values()):
-        if name not in sha256 or not name.startswith(stem(spec)):
+        if name not in sha256 or not name.startswith((stem(spec), stem(spec.tuned_as))):
             raise ValueError(f"{name!r} is not a file of {spec.name} in this folder")
     schedules = tuple(
         Schedule(

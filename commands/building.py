@@ -36,6 +36,9 @@ def build(
     selection: Selection, target: str, seconds: float | None, records: Path | None, out: Path | None
 ) -> Report:
     found = targets.resolve(target)
+    if not out:
+        # Otherwise the artifact would be in a folder that ends with this process.
+        cache.writable_root()
     if seconds:
         if out:
             previous_files(out)
