@@ -85,7 +85,9 @@ def times(
         for threads in backend.thread_counts():
             if backend == CPU:
                 ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
-            medians += [_interleave(_device(backend), runs, copies, rounds) for copies in cases]
+            medians += [
+                _interleave(spec, _device(backend), runs, copies, rounds) for copies in cases
+            ]
         by_class.append(
             [statistics.geometric_mean(column) for column in zip(*medians, strict=True)]
         )
@@ -93,9 +95,9 @@ def times(
 
 
 def _interleave(
-    device: Device, runs: list[Any], copies: list[list[Any]], rounds: int
+    spec: Spec, device: Device, runs: list[Any], copies: list[list[Any]], rounds: int
 ) -> list[float]:
-    batches = [[device.prepare(run, values) for values in copies] for run in runs]
+    batches = [[device.prepare(spec, run, values) for values in copies] for run in runs]
     repeats = int(_SAMPLE_SECONDS / device.seconds(batches[0])) + 1
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):

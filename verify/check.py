@@ -53,10 +53,10 @@ def outputs(
             # A first call elsewhere loads the kernels and sizes the workspace.
             spare = place(subject.spec, case, arguments, device)
             needed = run(*call_values(subject.spec, arguments, spare))
-            values += [device.workspace(needed)] if needed else []
+            values = device.with_workspace(subject.spec, values, needed) if needed else values
             device.replay(device.capture([lambda: run(*values)]))
         else:
-            device.prepare(run, values)
+            device.prepare(subject.spec, run, values)
         images = {name: item.fetch() for name, item in placed.items()}
     finally:
         device.release()

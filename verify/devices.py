@@ -16,6 +16,8 @@ import tvm_ffi
 from ..core.backends import CPU, CUDA, Backend
 from ..core.errors import CrashError, MachineError
 from ..core.machine import cuda_driver
+from ..core.signatures import workspace_position
+from ..core.spec import Spec
 from ..runtime.dlpack import describe
 from .accuracy import Array
 
@@ -37,14 +39,14 @@ class Device(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
-    def workspace(self, size: int) -> Any:
-        image = np.full(size, 0xFF, np.uint8)
-        return describe(image, self.place(image, True), self.gpu)
+    def with_workspace(self, spec: Spec, values: list[Any], size: int) -> list[Any]:
+        image, at = np.full(size, 0xFF, np.uint8), workspace_position(spec)
+        return [*values[:at], describe(image, self.place(image, True), self.gpu), *values[at + 1 :]]
 
-    def prepare(self, run: Any, values: list[Any]) -> Launch:
+    def prepare(self, spec: Spec, run: Any, values: list[Any]) -> Launch:
         """Call the kernel once. The result calls it again."""
         if needed := run(*values):
-            values = [*values, self.workspace(needed)]
+            values = self.with_workspace(spec, values, needed)
             run(*values)
         return lambda: run(*values)
 

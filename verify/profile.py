@@ -84,7 +84,7 @@ def profile(spec: Spec, library: Path, cases: tuple[Case, ...]) -> list[Profile]
     for values, elements, size in _calls(spec, cases):
         activate(sample=_SAMPLED_BLOCKS)
         try:
-            _device().prepare(run, values)
+            _device().prepare(spec, run, values)
         finally:
             activate(sample=0)
             lines = taken().splitlines()
