@@ -23,7 +23,6 @@ from ..core.documents import document, write_document, write_whole, writing
 from ..core.errors import FileError, InvalidValueError
 from ..core.spec import Spec, whole
 from ..core.targets import Target
-from ..records import lookup
 from ..records.format import Record, add_records, read_records
 from . import wheels
 from .candidates import Compilers
@@ -70,7 +69,7 @@ def _copy_package(folder: Path) -> None:
     packages = [path.parent for path in root.glob("*/__init__.py")]
     unneeded = ("definitions", "tracing", "schedules", "codegen", "tests")
     for source in (root, *(package for package in packages if package.name not in unneeded)):
-        for path in (*source.glob("*.py"), *source.glob("*.json"), *source.glob("*.h")):
+        for path in (*source.glob("*.py"), *source.glob("*.json")):
             write_whole(folder / "convsmith" / path.relative_to(root), path.read_bytes())
     write_whole(folder / "run.py", _RUN.encode())
 
@@ -116,25 +115,17 @@ def export(
     }
 
 
-def _points(spec: Spec, target: Target, count: int) -> list[dict[str, int]]:
-    """The default, the schedules in use now, then the search's proposals."""
-    from .search import Search
-
-    search = Search(spec, target, count)
-    for schedule in lookup.schedules_for(spec, target, lookup.sources()):
-        search.suggest(schedule.knobs)
-    return [search.default, *search.propose(count - 1)]
-
-
 def _pack(
     specs: Sequence[Spec], target: Target, folder: Path, count: int, done: Callable[[Spec], None]
 ) -> list[dict[str, Any]]:
+    from .estimate import shortlist
+
     distinct, kernels = list(dict.fromkeys(spec.tuned_as for spec in specs)), []
     with tempfile.TemporaryDirectory() as work, closing(Compilers(target, Path(work))) as compilers:
         for number, spec in enumerate(distinct):
             room = (MAX_BYTES - _HEADROOM - size_of(folder)) // (len(distinct) - number)
             packed = []
-            for candidate in compilers.many(spec, _points(spec, target, count)):
+            for candidate in shortlist(spec, compilers, count):
                 data = lzma.compress(candidate.library.read_bytes(), preset=2)
                 if (room := room - len(data)) < 0:
                     break
