@@ -18,7 +18,6 @@ from convsmith.core.errors import Error
 from convsmith.core.installation import explained
 
 Command = Callable[..., Any]
-_PATH = click.Path(path_type=Path)
 # Of candidates for one kernel. So many take hours to compile.
 _COUNT = click.IntRange(1, 10_000)
 
@@ -33,6 +32,19 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]
         if not 0 < seconds < math.inf:
             self.fail(f"{value} is not a positive number of seconds.", param, ctx)
         return seconds
+
+
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        _not_empty(ctx, param, value)
+        try:
+            Path(value).exists()
+        except OSError as error:
+            self.fail(f"{value}: {error.strerror}.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+_PATH = _Path(path_type=Path)
 
 
 class _Group(click.Group):
@@ -54,9 +66,20 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"convsmith.{name}")
 
 
+def _not_empty(
+    ctx: click.Context | None, param: click.Parameter | None, text: str | None
+) -> str | None:
+    # An unset shell variable gives this. It would pass for no value, or for the current folder.
+    if text == "":
+        raise click.BadParameter("it is empty.", ctx, param)
+    return text
+
+
 def _selects(command: Command) -> Command:
     @click.option(
-        "--model", help="A preset such as mamba-130m, or a Hugging Face config.json or its folder."
+        "--model",
+        callback=_not_empty,
+        help="A preset such as mamba-130m, or a Hugging Face config.json or its folder.",
     )
     @click.option(
         "--op",
@@ -198,7 +221,8 @@ def compare(**options: Any) -> Any:
 @_reports("bench")
 def bench(**options: Any) -> Any:
     """Time kernels beside a plain copy, PyTorch and other peers."""
-    return _module("commands.checking").bench(**options)
+    asked = {"suite": options["suite"], "path": options["folder"] and str(options["folder"])}
+    return _module("commands.checking").bench(**options) | asked
 
 
 @main.command()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from rich import box
@@ -11,17 +12,31 @@ from rich.table import Table
 
 Report = Mapping[str, Any]
 
+_WIDTH = 100
+
 
 def _say(text: str) -> None:
     Console(soft_wrap=True).print(text, markup=False, highlight=False)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Markdown, so that a result can be pasted where it is discussed."""
-    table = Table(*headings, box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
-    Console(width=200, markup=False).print(table)
+    """Empty columns are left out. Headings wrap, and then the first column, to fit the width."""
+    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    kept = [i for i in range(len(headings)) if any(row[i] for row in cells)]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    roomy = sum(max(len(row[i]) for row in (headings, *cells)) + 2 for i in kept) <= _WIDTH
+    for i in kept:
+        least = max(map(len, [*headings[i].split(), *(row[i] for row in cells)]))
+        table.add_column(
+            headings[i],
+            justify="right" if i else "left",
+            overflow="fold",
+            width=None if roomy or not i else max(least, len(headings[i]) // 2 + 1),
+        )
+    for row in cells:
+        table.add_row(*(row[i] for i in kept))
+    if cells:
+        Console(width=_WIDTH, markup=False, highlight=False).print(table, "")
 
 
 def _yes(flag: bool) -> str:
@@ -37,21 +52,21 @@ def _number(value: float | None) -> str | None:
 
 
 def _costs(kernels: Sequence[Report]) -> None:
-    columns = {
-        "registers": "registers",
-        "spill bytes": "spill_bytes",
-        "warps / SM": "warps_per_sm",
-        "instr. / element": "instructions_per_element",
-        "instr. / HMMA": "instructions_per_hmma",
-        "sector efficiency": "sector_efficiency",
-        "memory waits": "memory_waits",
-        "estimated µs": "estimated_us",
+    lines = {
         "workload": "workload",
+        "registers": "registers",
+        "spill_bytes": "bytes spilled",
+        "warps_per_sm": "warps per SM",
+        "instructions_per_element": "instructions per element",
+        "instructions_per_hmma": "instructions per HMMA",
+        "sector_efficiency": "sector efficiency",
+        "memory_waits": "waits on memory",
+        "estimated_us": "estimated µs",
     }
-    _table(
-        ["kernel", *columns],
-        ((k["name"], *(k["cost"][field] for field in columns.values())) for k in kernels),
-    )
+    for kernel in kernels:
+        cost = kernel["cost"]
+        rows = ((label, cost[field]) for field, label in lines.items() if cost[field] is not None)
+        _table([kernel["name"], ""], rows)
     gpu = kernels[0]["cost"]["estimated_for"]
     _say(f"Counted in the emulator. The times are estimates for the {gpu}, not measurements.")
 
@@ -86,19 +101,16 @@ def compare(report: Report) -> None:
         for name, cases in by_kernel.items()
     }
     _table(
-        ["kernel", "cases", "ok", "error / bound", "worst element", "in case"],
+        ["kernel", "cases", "ok", "worst error / bound"],
         (
-            (
-                n,
-                len(by_kernel[n]),
-                _yes(c["ok"]),
-                f"{c['error_to_bound']:.3g}",
-                c["detail"],
-                c["name"],
-            )
-            for n, c in worst.items()
+            (name, len(by_kernel[name]), _yes(case["ok"]), f"{case['error_to_bound']:.3g}")
+            for name, case in worst.items()
         ),
     )
+    wrong = [case for case in worst.values() if not case["ok"]]
+    for case in wrong or sorted(worst.values(), key=lambda case: case["error_to_bound"])[-1:]:
+        _say(f"{'WRONG' if wrong else 'Nearest to its bound'}: {case['kernel']}")
+        _say(f"  on {case['name']}\n  {case['detail']}")
     verdict = "All results meet the accuracy rule." if report["ok"] else "Some results are WRONG."
     _say(verdict + " Emulated on the host: no GPU ran these kernels." * report["emulated"])
 
@@ -113,47 +125,42 @@ def tune(report: Report) -> None:
         return k["name"], k["trials"], k["rejected"], *times, k["within_5_percent_at"]
 
     estimated = report.get("estimated", False)
-    times = [f"{'estimated ' * estimated}{name}" for name in ("default µs", "best µs", "speed-up")]
-    _table(
-        ["kernel", "trials", "rejected", *times, "within 5% at trial"], map(row, report["kernels"])
-    )
+    times = [f"{'est. ' * estimated}{name}" for name in ("default µs", "best µs", "gain")]
+    _table(["kernel", "trials", "rejected", *times, "within 5% at"], map(row, report["kernels"]))
     if estimated:
         _say("The times are estimates from a cost model: no GPU ran these kernels.")
     _say(f"Records are in {report['records']}")
 
 
-def bench(report: Report) -> None:
+def _cases(report: Report, columns: Mapping[str, Callable[[Any], float]]) -> None:
+    from ..bench.goals import ratio_of
+
+    several = len({case["threads"] for case in report["cases"]}) > 1
+    rows = (
+        (
+            case["name"],
+            case["threads"] if several else None,
+            *(_number(ratio_of(column, case)) for column in columns.values()),
+        )
+        for case in report["cases"]
+    )
+    _table(["case", "threads", *columns], rows)
+
+
+def _goals(report: Report) -> None:
     from ..bench import goals
 
-    ratios = {
-        "kernel / copy": goals.to_copy,
-        "kernel / baseline": goals.to_baseline,
-        "eager / call": goals.over_torch,
-        "conv2d / call": goals.over_conv2d,
-        "best peer / call": goals.over_peers,
-    }
-
-    on_gpu = any("eager_us" in case for case in report["cases"])
-    columns = {
-        "device µs" if on_gpu else "call µs": ("us", "convsmith"),
-        "kernel µs": ("us", "kernel"),
-    }
-    if on_gpu:
-        columns["eager call µs"] = "eager_us", "convsmith"
-        columns["PyTorch eager µs"] = "eager_us", "torch"
-
-    def row(case: dict[str, Any]) -> Sequence[object]:
-        times = (_number(case.get(clock, {}).get(name)) for clock, name in columns.values())
-        spread = f"{max(case['spread'].get(name, 0) for name in ('convsmith', 'kernel')):.0%}"
-        return (
-            case["name"],
-            case["threads"],
-            *times,
-            spread,
-            *(_number(goals.ratio_of(r, case)) for r in ratios.values()),
-        )
-
-    _table(["case", "threads", *columns, "spread", *ratios], map(row, report["cases"]))
+    _cases(
+        report,
+        {
+            "kernel µs": lambda case: case["us"]["kernel"],
+            "spread %": lambda c: 100 * max(c["spread"].get(n, 0) for n in ("convsmith", "kernel")),
+            "kernel / copy": goals.to_copy,
+            "kernel / baseline": goals.to_baseline,
+            "conv2d / call": goals.over_conv2d,
+            "stock TVM / kernel": lambda case: case["us"]["tvm"] / case["us"]["kernel"],
+        },
+    )
     rows = (
         (
             g["goal"],
@@ -166,10 +173,51 @@ def bench(report: Report) -> None:
         for g in report["goals"]
     )
     _table(["goal", "target", "geometric mean", "worst", "cases within", "met"], rows)
+
+
+def _speed_up(report: Report, peer: str, ratio: Callable[[Any], float]) -> None:
+    from ..bench.goals import ratio_of
+
+    if found := [r for case in report["cases"] if (r := ratio_of(ratio, case))]:
+        mean, low, high = map(_number, (geometric_mean(found), min(found), max(found)))
+        _say(f"{mean} times as fast as {peer} (geometric mean of {len(found)}; {low} to {high}).")
+
+
+def bench(report: Report) -> None:
+    from ..bench import goals
+
+    on_gpu = any("eager_us" in case for case in report["cases"])
+    _cases(
+        report,
+        {
+            "device µs" if on_gpu else "call µs": lambda case: case["us"]["convsmith"],
+            "call / copy": lambda case: case["us"]["convsmith"] / case["us"]["copy"],
+            "eager / call": goals.over_torch,
+            "best peer / call": goals.over_peers,
+        },
+    )
+    if on_gpu:
+        _cases(
+            report,
+            {
+                "wall clock µs": lambda case: case["eager_us"]["convsmith"],
+                "PyTorch's µs": lambda case: case["eager_us"]["torch"],
+            },
+        )
+    if report.get("suite") != "quick":
+        _goals(report)
+    _say(f"{report['device']}, {report['target']}, PyTorch {report['torch']}")
+    if path := report.get("path"):
+        _say(f"The kernels are in {path}")
     for case in report["cases"]:
         if case["wrong"]:
             _say(f"WRONG, so not timed: {', '.join(case['wrong'])} in {case['name']}")
-    _say(f"{report['device']}, {report['target']}, PyTorch {report['torch']}")
+    if not any(case["wrong"] for case in report["cases"]):
+        _say("Results were checked against the float64 reference before they were timed.")
+    _speed_up(report, "PyTorch eager", goals.over_torch)
+    _speed_up(report, "the best peer", goals.over_peers)
+    if path:
+        _say(f"Next, in Python: kernels = convsmith.load({path!r})")
 
 
 def cache(report: Report) -> None:

@@ -24,8 +24,6 @@ def tune(
     rpc: str | None,
     estimate: bool = False,
 ) -> Report:
-    from ..tuning import rpc as fleet
-    from ..tuning import tune as tuner
     from ..tuning.estimate import Estimator
     from ..tuning.runners import Runner
 
@@ -34,9 +32,14 @@ def tune(
     if estimate and rpc:
         raise InvalidValueError("--estimate and --rpc are both given; expected one of them.")
     if rpc:
+        from ..tuning import rpc as fleet
+
         runner: Runner = fleet.FleetRunner(fleet.parse_address(rpc), found)
     else:
         runner = Estimator(found) if estimate else Runner()
+    # Only now, as it takes seconds.
+    from ..tuning import tune as tuner
+
     if not records:
         lookup.set_aside_if_damaged()
     total = None if budget else len(specs) * ((trials or tuner.DEFAULT_TRIALS) - 1)

@@ -6,11 +6,15 @@ import safetensors.torch
 import torch
 from support import CLI, ROOT, cli, python, run
 
+import convsmith
 from convsmith.bench import goals, workloads
+from convsmith.cli import main
+from convsmith.commands import tables
 from convsmith.core.backends import CPU
 from convsmith.core.presets import PRESETS, find_model
 from convsmith.core.selection import Selection
 from convsmith.core.spec import Spec
+from convsmith.verify.compare import read_inputs
 
 ONE = ["--op", "forward", "--layout", "channel-last"]
 CONFIG = {
@@ -26,6 +30,38 @@ def test_help_imports_nothing_heavy():
     program = "import sys, convsmith.cli; print(sorted({'numpy', 'rich', 'torch', 'tvm', 'tvm_ffi'} & set(sys.modules)))"
     assert python(program) == "[]\n"
     assert "Usage" in run(CLI[0], ROOT / "cli.py", "--help").stdout
+
+
+SELECTION = "--model --op --dtype --width --layout --spec"
+# The command line of 0.1.0. Only add here.
+RELEASED = {
+    "build": f"{SELECTION} --target --tune --records --out --json",
+    "tune": f"{SELECTION} --target --budget --trials --records --rpc --plot --json",
+    "compare": f"folder {SELECTION} --target --input --emulate --scalar --plot --json",
+    "bench": f"folder {SELECTION} --target --threads --suite=quick --suite=goals --suite=full "
+    "--plot --json",
+    "inspect": f"folder {SELECTION} --show=tir --show=schedule --show=source --show=asm --json",
+    "snapshot": f"folder {SELECTION} --target --show=tir --show=source --show=asm --update --json",
+    "cache list": "--json",
+    "cache clear": "--json",
+    "kit export": f"{SELECTION} --target --out --candidates --trials --json",
+    "kit measure": "folder --out --budget --full --json",
+    "kit import": "source --records --json",
+    "worker": "--rpc --host --target",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_flags_remain(name):
+    command, offered, released = main, set(), set(RELEASED[name].split())
+    for word in name.split():
+        command = command.commands[word]
+    for parameter in command.params:
+        choices = [f"={choice}" for choice in getattr(parameter.type, "choices", ())] or [""]
+        forms = {flag + choice for flag in parameter.opts for choice in choices}
+        assert forms & released or not parameter.required
+        offered |= forms
+    assert released <= offered
 
 
 def test_build_and_inspect_describe_the_same_kernels(tmp_path):
@@ -89,7 +125,24 @@ def test_compare_on_the_users_own_tensors(artifact, tmp_path):
     assert "cannot be read" in cli("compare", "--input", path, status=2)
 
 
-def test_bench_reports_each_contender(tmp_path):
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.5, 0.97])
+def test_a_damaged_compressed_input_is_refused(share, tmp_path):
+    path = tmp_path / "own.npz"
+    np.savez_compressed(path, x=np.arange(900.0).reshape(1, 9, 100), weight=np.ones((9, 4)))
+    data = bytearray(path.read_bytes())
+    at = int(share * len(data))
+    data[at : at + 40] = b"\xff" * 40
+    path.write_bytes(data)
+    with pytest.raises(convsmith.Error, match=r"own\.npz"):
+        read_inputs(path)
+
+
+def test_a_model_too_large_to_check_is_refused(artifact, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba", "hidden_size": 100000000000}')
+    assert "expected" in cli("compare", artifact, "--model", tmp_path, status=2)
+
+
+def test_bench_reports_each_contender(tmp_path, capsys):
     report = cli(
         "bench",
         *ONE,
@@ -111,6 +164,15 @@ def test_bench_reports_each_contender(tmp_path):
         assert {"convsmith", "kernel", "copy"} <= case["us"].keys()
         assert "torch" in case["us"] or case["variant"] == "ragged"
     assert (tmp_path / "speed.png").stat().st_size > 5000
+    for suite in ("quick", "goals"):
+        tables.bench(report | {"suite": suite, "path": "built"})
+        printed = capsys.readouterr().out
+        assert max(map(len, printed.splitlines())) <= 100
+        assert ("within" in printed) == (suite == "goals")
+        # No contender of this run fills that column.
+        assert "TVM" not in printed
+        assert "times as fast as the best peer" in printed
+        assert printed.endswith("convsmith.load('built')\n")
 
 
 def test_bench_does_not_time_a_wrong_contender():
@@ -184,6 +246,17 @@ def test_snapshot_shows_a_change(tmp_path):
         (["compare", "absent"], "holds no manifest.json"),
         (["compare", *ONE, "--emulate"], "--emulate is for GPU kernels"),
         (["bench", "--plot", "speed.txt"], "not a .png"),
+        (["build", "--model", ""], "'--model': it is empty"),
+        (["build", "--out", ""], "'--out': it is empty"),
+        (["build", "--out", "x" * 300], "name too long"),
+        (["tune", "--trials", 10**12], "1<=x<=10000"),
+        (["kit", "export", "--out", "kit", "--candidates", 10**9], "1<=x<=10000"),
+        (["tune", "--estimate", "--records", "r.json"], "--estimate is for a GPU"),
+        (
+            ["tune", "--target", "h100", "--estimate", "--rpc", "127.0.0.1:1"],
+            "expected one of them",
+        ),
+        (["inspect", "absent", "--length", 7], "--length is 7 with no --show cost"),
         (["kit", "measure", "absent"], "cannot be read"),
     ],
 )

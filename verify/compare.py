@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -23,6 +25,13 @@ from .check import Subject
 from .inputs import make_arguments
 
 _CASE_SECONDS = 300
+# Of a model. Far more than any has, and few enough for the reference to fit in memory.
+_MAX_CHANNELS = 1 << 18
+# What reading a damaged file raises. A header can claim any size, and any kind of compression.
+_DAMAGE = (
+    *(OSError, ValueError, KeyError, EOFError, MemoryError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ def read_inputs(path: Path) -> dict[str, Array]:
                 for name, item in deserialize(path.read_bytes())
                 if name in ("x", "weight", "bias")
             }
-    except (OSError, ValueError, KeyError, SafetensorError, zipfile.BadZipFile) as error:
+    except (*_DAMAGE, SafetensorError) as error:
         raise FileError(
             f"The input {path} cannot be read; expected .safetensors or .npz of floats ({error})."
         ) from None
@@ -125,6 +134,10 @@ def compare(
     target, results = artifact.target, []
     if emulate and target.backend != CUDA:
         raise InvalidValueError(f"--emulate is for GPU kernels; these are for {target.name}.")
+    if channels and channels > _MAX_CHANNELS:
+        raise InvalidValueError(
+            f"The model has {channels} channels; expected at most {_MAX_CHANNELS}."
+        )
     (targets.require_cpu if emulate else targets.require_runnable)(target)
     with nullcontext(checker) if checker else LightChild() as child:
 
