@@ -319,10 +319,18 @@ def test_candidates_are_measured_through_the_driver():
 def test_every_target_compiles():
     from convsmith.codegen.toolchain import compile_cuda
 
+    # A source differs only between the GPUs before sm_80 and the rest.
+    spec = Spec.of("update", "bfloat16", 2)
+    sources = [
+        builder.listing(spec, targets.resolve(name), [Schedule(0, {})], "source")
+        for name in ("t4", "a100")
+    ]
     for sm in targets.SMS:
-        assert (
-            f".target sm_{sm}".encode() in compile_cuda('extern "C" __global__ void k() {}', sm).ptx
+        code = compile_cuda(sources[sm >= 80], sm)
+        assert all(
+            text in code.ptx for text in (b".target sm_%d" % sm, b"fma.rn.f32", b"st.global")
         )
+        assert b"Used " in code.log
     assert {targets.resolve(name).sm for name in targets.GPUS} <= set(targets.SMS)
     with pytest.raises(convsmith.Error, match="float64 runs on a CPU only"):
         builder.kernel(Spec.of("forward", "float64"), targets.resolve("h100"))

@@ -29,12 +29,40 @@ def test_tune_then_build_uses_the_winner(tmp_path):
     assert cli("build", *UPDATE)["kernels"][0]["tuned"] is False
     (kernel,) = cli("tune", *UPDATE, "--trials", 4, "--records", records, "--plot", plot)["kernels"]
     assert (kernel["op"], kernel["trials"], kernel["rejected"]) == ("update", 4, 0)
-    assert 0 < kernel["best_us"] <= kernel["default_us"]
+    kept = read_records(records)
+    (record,), tried = kept.records, [trial.knobs for trial in kept.trials]
+    assert (len({str(knobs) for knobs in tried}), record.knobs in tried) == (4, True)
+    assert kernel["best_us"] == pytest.approx(record.best_us)
     assert plot.read_bytes().startswith(b"\x89PNG")
     (built,) = cli("build", *UPDATE, "--records", records)["kernels"]
     assert built["tuned"]
     assert built["schedules"][0]["knobs"] == kernel["schedules"][0]["knobs"]
     assert built["schedules"][0]["measured_on"]["device"] == cpu_name()
+
+
+class Scripted(Runner):
+    """A candidate's time is its knob `us`, until the finalists are timed again."""
+
+    def __init__(self, margin):
+        self.margin = margin
+
+    def run(self, jobs):
+        return [[[c.knobs["us" if job.check else "again"]] for c in job.candidates] for job in jobs]
+
+
+@pytest.mark.parametrize(
+    ("again", "margin", "winner"),
+    [((6, 7), 1, 0), ((9, 7), 1, 1), ((11, 10), 1, None), ((9.9, 11), 1.03, None)],
+)
+def test_the_winner_is_the_fastest_when_timed_again(again, margin, winner):
+    default = Candidate(None, {"us": 10, "again": 10})
+    rivals = [Candidate(None, {"us": us, "again": t}) for us, t in zip((5, 8), again, strict=True)]
+    machine = {"device": "scripted", "generator": ""}
+    contest = Contest(Spec.of("update"), targets.host_cpu(), Scripted(margin), default, machine)
+    contest.try_out(rivals)
+    (record,) = contest.records(lambda knobs: Candidate(None, knobs))
+    knobs = (default if winner is None else rivals[winner]).knobs
+    assert (record.knobs, record.best_us, record.default_us) == (knobs, knobs["again"], 10)
 
 
 def test_wrong_and_crashing_candidates_are_rejected(tmp_path):
