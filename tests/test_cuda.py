@@ -2,12 +2,13 @@
 
 import ctypes.util
 import json
+import platform
 import re
 import shutil
 
 import numpy as np
 import pytest
-from support import assert_correct, cli, python, qwen_step, sample_space
+from support import ROOT, assert_correct, cli, python, qwen_step, sample_space
 from test_cpu_kernels import KINDS
 
 import convsmith
@@ -237,6 +238,20 @@ def test_compare_says_that_it_emulated(gpu_artifact):
     assert all(
         any(word in case["name"] for case in report["cases"]) for word in ("x5376x", "graph")
     )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+def test_released_libraries_still_run_under_emulation(tmp_path):
+    """0.1.0 built these: a step, and two weight gradients that use wmma. Never build them again."""
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "v1" / "0.1.0-sm_80.tar.xz", tmp_path)
+    report = cli("compare", tmp_path / "artifact", "--emulate")
+    assert (report["ok"], len({case["kernel"] for case in report["cases"]})) == (True, 3)
+    kernels = cli("inspect", tmp_path / "artifact", "--show", "cost")["kernels"]
+    assert [bool(kernel["cost"]["instructions_per_hmma"]) for kernel in kernels] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def plant(artifact, folder, pattern, replacement):

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <mutex>
 #include <numeric>
 
 #include "parser.h"
@@ -56,6 +57,8 @@ struct Launch {
   std::vector<u64> parameters;
 
   int run() {
+    static std::mutex one_at_a_time;
+    std::lock_guard lock(one_at_a_time);
     const Kernel &kernel = *(running_kernel = &function->kernel);
     Block block{&kernel, kernel.variables, parameters};
     block.variables[DYNAMIC_SHARED] = {SHARED, kernel.shared_bytes, dynamic_bytes};
@@ -95,7 +98,7 @@ using Graph = std::vector<Launch>;
 
 void *capturing;
 Graph *recorded;
-std::vector<intptr_t> contexts;
+thread_local std::vector<intptr_t> contexts;
 std::map<char *, std::pair<char *, size_t>> mappings;
 
 int outside_capture() { return recorded ? CAPTURE_UNSUPPORTED : OK; }
