@@ -57,7 +57,9 @@ def build_library(spec: Spec, target: Target, variants: Variants, folder: Path) 
 
 
 def listing(spec: Spec, target: Target, variants: Variants, form: str) -> str:
-    """A kernel as `tir`, as `source` (LLVM IR or CUDA) or as `asm` (assembly or PTX)."""
+    """A kernel's `definition`, `tir`, `source` (LLVM IR or CUDA) or `asm` (assembly or PTX)."""
+    if form == "definition":
+        return str(catalog.definition(spec).function().script())
     program, host = catalog.trace(spec, target, _distinct(_settled(spec, target, variants)))
     if form == "tir":
         functions = [host, *(worker.function for worker in program.workers.values())]

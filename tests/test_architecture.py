@@ -73,17 +73,3 @@ def test_tvm_still_aligns_its_stack_to_less_than_a_cache_line():
     assert any(
         "%bank" in line and "alloca" in line and "align 16" in line for line in source.splitlines()
     )
-
-
-def test_nvrtc_still_splits_a_plain_16_byte_store():
-    from convsmith.artifacts import builder
-    from convsmith.artifacts.manifest import Schedule
-    from convsmith.codegen.toolchain import compile_cuda
-    from convsmith.core import targets
-    from convsmith.core.spec import Spec
-
-    source = builder.listing(
-        Spec.of("forward"), targets.resolve("h100"), [Schedule(0, {})], "source"
-    )
-    plain = "#define PLAIN(at, ...) (*(at) = (__VA_ARGS__))\n" + source.replace("__stwb", "PLAIN")
-    assert b"st.global.v4" not in compile_cuda(plain, 90).ptx

@@ -10,7 +10,8 @@ import numpy as np
 from tvm import tirx
 
 from ..core.spec import Spec
-from .values import Operand, Trace, Value, apply, clamp, constant, select
+from .statements import Memory, extern, loop
+from .values import Operand, Trace, Value, apply, bundle, constant, select
 
 LOG2_E = math.log2(math.e)
 
@@ -44,9 +45,13 @@ def exp2_coefficients(grade: Grade, low: float) -> tuple[float, ...]:
     return tuple(fit.astype(np.float32).tolist())
 
 
+def itemsize(dtype: str) -> int:
+    return int(np.dtype(storage(dtype)).itemsize)
+
+
 def storage(dtype: str) -> str:
     """The TensorIR type that holds `dtype` in memory."""
-    return "uint16" if dtype.endswith("16") else dtype
+    return "uint16" if dtype.endswith("16") else "uint8" if dtype == "bool" else dtype
 
 
 def llvm(name: str, *operands: Operand) -> Value:
@@ -56,6 +61,9 @@ def llvm(name: str, *operands: Operand) -> Value:
 
 class Arithmetic:
     """Conversions, fused multiply-add and the exponential. Back ends override what they can."""
+
+    # Whether a lower grade is any cheaper.
+    graded = True
 
     def __init__(self, spec: Spec) -> None:
         self.dtype = spec.compute_dtype
@@ -75,11 +83,14 @@ class Arithmetic:
         return total
 
     def exp_negative(self, z: Value, grade: Grade) -> Value:
-        """exp(-z). It may be anything for a NaN, which callers pass on through `z` itself."""
+        """exp(-z)."""
         if z.dtype == "float64":
             return llvm("llvm.exp", z * -1.0)
         # The ends give exponent fields 255 and 0, so the result saturates to inf and 0.
-        z = clamp(z, -128 / LOG2_E, 127 / LOG2_E)
+        low, high = -128 / LOG2_E, 127 / LOG2_E
+        # In this form a NaN passes.
+        z = select(z > high, high, z)
+        z = select(z < low, low, z)
         # Adding 1.5 * 2**23 rounds to an integer and leaves it, biased, in the low bits.
         magic = 1.5 * 2**23 + 127
         shifted = self.fma(z, -LOG2_E, magic)
@@ -89,6 +100,36 @@ class Arithmetic:
 
     def divide(self, a: Operand, b: Value, grade: Grade) -> Value:
         return constant(a, b.dtype) / b
+
+    def exp(self, v: Value, grade: Grade) -> Value:
+        return self.exp_negative(v * -1.0, grade)
+
+    def sigmoid(self, v: Value, grade: Grade, times: Operand = 1.0) -> Value:
+        return self.divide(times, 1.0 + self.exp_negative(v, grade), grade)
+
+    def tanh(self, v: Value, grade: Grade) -> Value:
+        if v.dtype == "float64":
+            return _from_library("tanh", v)
+        # Near 0 the subtraction would lose the leading bits, and the series is exact enough.
+        series = v * self.polynomial((1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), square := v * v)
+        return select(square < 1 / 16, series, self.sigmoid(v + v, grade, times=2.0) - 1.0)
+
+    def erf(self, v: Value, grade: Grade) -> Value:
+        if v.dtype == "float64":
+            return _from_library("erf", v)
+        # Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+        t = self.divide(1.0, self.fma(select(v < 0.0, v * -1.0, v), 0.3275911, 1.0), grade)
+        series = (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+        tail = self.polynomial(series, t) * self.exp_negative(v * v, grade)
+        return select(v < 0.0, tail - 1.0, 1.0 - tail)
+
+    def log1p(self, v: Value, grade: Grade) -> Value:
+        """For v from 0 to 1, as 2 atanh(v / (2 + v))."""
+        ratio, terms = self.divide(v, v + 2.0, grade), 17 if v.dtype == "float64" else 7
+        return ratio * self.polynomial(tuple(2 / (2 * i + 1) for i in range(terms)), ratio * ratio)
+
+    def rounded(self, value: Value, dtype: str) -> Value:
+        return self.widen(self.narrow(value, dtype), dtype)
 
     def widen(self, stored: Value, dtype: str) -> Value:
         """From the storage of `dtype` to the compute type, exactly."""
@@ -122,6 +163,18 @@ class Arithmetic:
 
     def to_float16(self, value: Value) -> Value:
         return value.cast("float16").bits_as("uint16")
+
+
+def _from_library(name: str, value: Value) -> Value:
+    """A float64 function of the C library, one lane at a time."""
+    results = []
+    for item in value:
+        lanes = Memory.allocate("float64", value.lanes)
+        lanes.store(0, item)
+        for i in loop(value.lanes):
+            lanes.store(i, extern("float64", name, lanes.load(i)))
+        results.append(lanes.load(0, value.lanes))
+    return bundle(results)
 
 
 def _round_to_odd(value: Value) -> Value:

@@ -11,12 +11,10 @@ from tvm import ir, tirx
 
 from ..core.errors import Error
 from ..core.signatures import Fields
-from ..core.spec import DTYPES, Spec
-from .arithmetic import Arithmetic
+from .arithmetic import Arithmetic, itemsize
+from .blocks import Blocks
 from .statements import Memory, extern, pointer_type, sequence, when
 from .values import Condition, Int, Trace, Value, constant, emit
-
-_ITEMSIZES = {"int64": 8, "uint16": 2} | {name: kind.itemsize for name, kind in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,11 @@ class Worker:
 class Program:
     """Traces a library. Functions share no values: each reads what it needs from the fields."""
 
-    def __init__(self, spec: Spec, arithmetic: Arithmetic) -> None:
-        self.spec = spec
-        self.fields = Fields(spec)
+    def __init__(self, definition: Blocks, arithmetic: Arithmetic, host_memory: bool) -> None:
+        self.definition, self.spec = definition, definition.spec
+        # Whether the host function can read the tensors.
+        self.host_memory = host_memory
+        self.fields = Fields(self.spec)
         self.arithmetic = arithmetic
         self.workers: dict[str, Worker] = {}
         # Tells apart the workers of several schedules in one library.
@@ -83,7 +83,7 @@ class Program:
 
     def scratch(self, name: str, dtype: str, count: Int) -> None:
         """On the host: reserve memory for this call, which anyone reads with `memory(name)`."""
-        address = self._service("int64", "cs_reserve", count * _ITEMSIZES[dtype])
+        address = self._service("int64", "cs_reserve", count * itemsize(dtype))
         with when(address.eq(0)):
             self.stop()
         self.share(name, address)
@@ -112,11 +112,17 @@ class Program:
         self._service("void", "cs_parallel", list(self.workers).index(name), parts)
 
     def launch(
-        self, name: str, blocks: Int, threads: int, body: Callable[[Value, Value], None]
+        self,
+        name: str,
+        blocks: Int,
+        threads: int,
+        body: Callable[[Value, Value], None],
+        resident: int = 1,
     ) -> None:
-        """On the host: queue `body(block, thread)` on the GPU."""
+        """On the host: queue `body(block, thread)` on the GPU, with few enough registers for
+        `resident` blocks to share a multiprocessor."""
         if name not in self.workers:
-            self._gpu_function(name, threads, body)
+            self._gpu_function(name, threads, body, resident)
         self._service("void", "cs_launch", list(self.workers).index(name), blocks)
 
     def trace_host(self, body: Callable[[], None]) -> Any:
@@ -140,7 +146,9 @@ class Program:
         function = tirx.PrimFunc([fields, *parameters], body, ir.PrimType("int32"))
         self.workers[name] = Worker(function.with_attr("global_symbol", f"cs_{name}"))
 
-    def _gpu_function(self, name: str, threads: int, body: Callable[[Value, Value], None]) -> None:
+    def _gpu_function(
+        self, name: str, threads: int, body: Callable[[Value, Value], None], resident: int
+    ) -> None:
         trace = Trace()
         extents = {"blockIdx.x": 2**31 - 1, "threadIdx.x": threads}
         indices = {tag: tirx.Var(tag.replace(".", "_"), "int32") for tag in extents}
@@ -157,8 +165,8 @@ class Program:
                 "global_symbol": f"cs_{name}",
                 "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH),
                 "tirx.is_global_func": True,
-                # Otherwise ptxas spills registers in order to fit more blocks on a multiprocessor.
-                "tirx.launch_bounds_min_blocks_per_sm": 1,
+                # Without a bound, ptxas spills registers to fit more blocks on a multiprocessor.
+                "tirx.launch_bounds_min_blocks_per_sm": resident,
                 "tirx.kernel_launch_params": list(extents),
             }
         )

@@ -8,7 +8,18 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from .values import Condition, Int, Operand, Trace, Value, constant, declare, emit, type_name
+from .values import (
+    Condition,
+    Int,
+    Operand,
+    Trace,
+    Value,
+    constant,
+    declare,
+    emit,
+    matched,
+    type_name,
+)
 
 # Arguments are flat views of the caller's memory; their real extents are run-time values.
 _UNBOUNDED = 1 << 60
@@ -146,11 +157,19 @@ def choose(
     other = no if callable(no) else lambda: no
     if isinstance(condition, bool):
         return constant(yes() if condition else other())
-    result = Variable()
-    with when(condition):
-        result.set(yes())
-    with otherwise():
-        result.set(other())
+    scopes, result = Trace.current().scopes, Variable()
+    branches: list[list[Any]] = [[], []]
+    values = []
+    for branch, side in zip(branches, (yes, other), strict=True):
+        scopes.append(branch)
+        values.append(side())
+        scopes.pop()
+    # Either side may be the wider one, so neither is stored until both are known.
+    for branch, value in zip(branches, matched(values), strict=True):
+        scopes.append(branch)
+        result.set(value)
+        scopes.pop()
+    emit(tirx.IfThenElse(condition.expr, *map(sequence, branches)))
     return result.get()
 
 

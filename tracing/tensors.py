@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
-from ..core.signatures import FLAGS
-from ..core.spec import DTYPES
-from .arithmetic import arithmetic, storage
+from ..core.signatures import FLAGS, INDEX
+from .arithmetic import arithmetic, itemsize, storage
 from .program import Program
-from .statements import Memory, choose, loop
+from .statements import Memory, choose, loop, otherwise, when
 from .values import Condition, Int, Value, constant
+
+# The indices before the channel's.
+Row: TypeAlias = "Int | tuple[Int, ...]"
+
+
+def _among(indices: Sequence[Any]) -> tuple[Channels, Row, Int] | None:
+    for axis, index in enumerate(indices):
+        if isinstance(index, Channels):
+            return index, tuple(indices[:axis]), (*indices, 0)[axis + 1]
+    return None
 
 
 class Tensor:
@@ -21,6 +31,7 @@ class Tensor:
         self.name = name
         self.axes = program.fields.arguments[name].axes
         self.dtype = program.fields.arguments[name].kind
+        self.optional = program.fields.arguments[name].optional
 
     @property
     def given(self) -> Value:
@@ -32,7 +43,7 @@ class Tensor:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return itemsize(self.dtype)
 
     @property
     def memory(self) -> Memory:
@@ -56,9 +67,34 @@ class Tensor:
     def channel_axis(self) -> int:
         return self.axes.index("D")
 
-    def locate(self, row: Int, channel: Int, column: Int) -> Value:
-        """The offset of an element of (rows, D, columns), (D, columns) or (D,)."""
-        return self.offset(*(row, channel, column)[1 - self.channel_axis :][: len(self.axes)])
+    def locate(self, row: Row, channel: Int, column: Int) -> Value:
+        """The offset of an element of (rows, D, columns), (D, columns), (D,) or (rows, columns)."""
+        rows = row if isinstance(row, tuple) else (row,)
+        if "D" not in self.axes:
+            return self.offset(*rows, column)
+        return self.offset(*(*rows[: self.channel_axis], channel, column)[: len(self.axes)])
+
+    def get(self, indices: Sequence[Int | Channels]) -> Value:
+        """One element, or several channels of it."""
+        if found := _among(indices):
+            return found[0].load(self, *found[1:])
+        at = cast("Sequence[Int]", indices)
+        if self.dtype in (INDEX, FLAGS):
+            return self.index(*at).ne(0) if self.dtype == FLAGS else self.index(*at)
+        return self.load(self.offset(*at))
+
+    def put(self, indices: Sequence[Int | Channels], value: Value) -> None:
+        if found := _among(indices):
+            found[0].store(self, *found[1:], value)
+            return
+        offset = self.offset(*cast("Sequence[Int]", indices)).let()
+        if self.dtype != INDEX:
+            self.store(offset, value)
+            return
+        with when(self.program.field(f"{self.name}_itemsize").eq(8)):
+            self.program.memory(self.name, "int64").store(offset, value)
+        with otherwise():
+            self.program.memory(self.name, "int32").store(offset, value.cast("int32"))
 
     def packed(self, columns: int) -> Value:
         """Whether `columns` columns of one channel are followed at once by the next channel's."""
@@ -96,11 +132,19 @@ class Channels:
     def zero(self) -> Value:
         return arithmetic().zero()
 
-    def load(self, tensor: Tensor, row: Int, column: Int) -> Value:
+    def load(self, tensor: Tensor, row: Row, column: Int) -> Value:
         return tensor.load(tensor.locate(row, self.first, column))
 
-    def store(self, tensor: Tensor, row: Int, column: Int, value: Value) -> None:
+    def store(self, tensor: Tensor, row: Row, column: Int, value: Value) -> None:
         tensor.store(tensor.locate(row, self.first, column), value)
+
+    def at(self, row: Int, column: Int) -> Callable[[Tensor], Value]:
+        """Loads any of a formula's operands at one token."""
+        return lambda tensor: (
+            self.load(tensor, row, column)
+            if "D" in tensor.axes
+            else tensor.load(tensor.locate(row, 0, column))
+        )
 
     def load_columns(
         self, tensor: Tensor, row: Int, count: int, take: Callable[[Int, Value], None]

@@ -204,7 +204,7 @@ def constant(number: Operand, dtype: str = "int64") -> Value:
     return number if isinstance(number, Value) else Value([tirx.const(number, dtype)], dtype)
 
 
-def _matched(operands: Sequence[Operand], lanes: int = 1, count: int = 1) -> list[Value]:
+def matched(operands: Sequence[Operand], lanes: int = 1, count: int = 1) -> list[Value]:
     dtype = next((o.dtype for o in operands if isinstance(o, Value)), "int64")
     values = [constant(operand, dtype) for operand in operands]
     lanes = max(lanes, *(value.lanes for value in values))
@@ -214,7 +214,7 @@ def _matched(operands: Sequence[Operand], lanes: int = 1, count: int = 1) -> lis
 
 def apply(node: Callable[..., Any], *operands: Operand, dtype: str | None = None) -> Value:
     """Build `node` item by item."""
-    values = _matched(operands)
+    values = matched(operands)
     items = [node(*row) for row in zip(*(value.items for value in values), strict=True)]
     return _settled(Value(items, dtype or values[0].dtype, values[0].lanes))
 
@@ -222,8 +222,8 @@ def apply(node: Callable[..., Any], *operands: Operand, dtype: str | None = None
 def select(condition: Condition, yes: Operand, no: Operand) -> Value:
     """Both sides are evaluated; the one not chosen has no effect on the result, even if NaN."""
     if isinstance(condition, bool):
-        return _matched([yes, no])[0 if condition else 1]
-    a, b = _matched([yes, no], condition.lanes, len(condition))
+        return matched([yes, no])[0 if condition else 1]
+    a, b = matched([yes, no], condition.lanes, len(condition))
     rows = zip(condition.like(a).items, a.items, b.items, strict=True)
     return _settled(Value([tirx.Select(*row) for row in rows], a.dtype, a.lanes))
 
@@ -248,6 +248,16 @@ def bundle(values: Iterable[Value]) -> Value:
     """The items of all `values`, as one value."""
     parts = list(values)
     return Value((item for part in parts for item in part.items), parts[0].dtype, parts[0].lanes)
+
+
+def unravel(number: Value, *extents: Int) -> list[Value]:
+    """Indices from the fastest to the slowest, which has no extent given."""
+    indices = []
+    for extent in extents:
+        quotient = (number // extent).let()
+        indices.append((number - quotient * extent).let())
+        number = quotient
+    return [*indices, number]
 
 
 def shuffle(sources: Value, picks: Iterable[int]) -> Value:

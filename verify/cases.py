@@ -47,6 +47,8 @@ _WHOLE = _sets(
     "silu bias seq_idx nan",
     "silu initial final in_place",
     "silu extremes",
+    "silu bias lengths initial final residual",
+    "silu cu_seqlens short final",
 )
 _OPTIONS = {
     "forward": _WHOLE,
@@ -74,6 +76,8 @@ _OPTIONS = {
         "integers right slots bias",
         "ragged slots drafts right keep",
         "silu drafts prefix",
+        "silu bias slots tree windows",
+        "slots drafts windows transposed",
         "",
     ),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,10 @@ class _Maker:
         rows, states, length = case.batch, case.batch, case.length
         if "cu_seqlens" in options:
             rows, states = 1, case.batch + 2
-            self.integers("cu_seqlens", self.offsets(states, length))
+            self.integers(
+                "cu_seqlens",
+                self.offsets(states, length * 2 // 3 if "short" in options else length),
+            )
         tokens, state = (rows, case.channels, length), (states, case.channels, self.spec.history)
         self.filter(*tokens)
         if "seq_idx" in options:
@@ -68,6 +72,12 @@ class _Maker:
             if "padding" in options:
                 ids = np.where(ids % 3 == case.seed % 3, -1, ids)
             self.integers("seq_idx", ids)
+        if "lengths" in options:
+            self.integers("lengths", self.random.integers(0, length + 1, rows))
+        # Padding may hold anything.
+        ends = self.arguments.get("lengths", self.arguments.get("cu_seqlens", [])[-1:])
+        for row, end in enumerate(ends):
+            self.arguments["x"][row, :, end:] = np.nan
         if "nan" in options and all(tokens):
             self.arguments["x"][0, 0, length // 2] = np.nan
             self.arguments["x"][-1, -1, -1] = np.inf
@@ -144,9 +154,24 @@ class _Maker:
                 table[1::8] = -1
             self.integers("cache_indices", table if "prefix" in options else table[:, 0])
         self.floats("conv_states", count * blocks + 1, case.channels, columns)
+        self.drafts(count, case.length)
         right, pangu = "right" in options, "pangu" in options
         self.arguments |= {"block_size": _BLOCK, "pad_slot_id": -1, "null_block_id": 0}
         self.arguments |= {"right_aligned": right, "zero_first": pangu}
+
+    def drafts(self, count: int, length: int) -> None:
+        if "tree" in self.options:
+            children, siblings = np.full((2, count, length), -1)
+            for row, t in itertools.product(range(count), range(length - 1, 0, -1)):
+                parent = self.random.integers(max(t - 3, 0), t)
+                siblings[row, t], children[row, parent] = children[row, parent], t
+            self.integers("retrieve_next_token", children)
+            self.integers("retrieve_next_sibling", siblings)
+            self.integers("retrieve_parent_token", np.full((count, length), -7))
+        if "windows" in self.options:
+            shape = count + 1, length + 1, self.case.channels, self.spec.history
+            self.floats("intermediate_conv_window", *shape)
+            self.integers("intermediate_state_indices", self.random.permutation(count + 1)[:count])
 
     def dense(self) -> None:
         geometry, case = self.spec.geometry, self.case

@@ -94,8 +94,3 @@ def call_values(
     values = [placed[name].tensor if name in placed else arguments.get(name) for name in names]
     later = any(value is not None for value in values[at:])
     return [*values[:at], None, *values[at:]] if later else values[:at]
-
-
-def with_workspace(spec: Spec, values: list[Any], workspace: Any) -> list[Any]:
-    at = workspace_position(spec)
-    return [*values[:at], workspace, *values[at + 1 :]]

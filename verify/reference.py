@@ -13,7 +13,7 @@ import numpy as np
 from ..core.spec import DENSE_OPS, Spec
 from .accuracy import Array, Expected
 from .reference_dense import dense
-from .reference_steps import serving_requests, update_requests
+from .reference_steps import DRAFT_OUTPUTS, draft_paths, serving_requests, update_requests
 
 Arguments = Mapping[str, Any]
 
@@ -47,12 +47,15 @@ class _Sequence:
             self.ids = np.concatenate([np.full(spec.history, ids[0]), ids])
         self.own = self.ids[spec.history :]
         self.live = self.own >= 0
+        # For drafts, the columns of u that each token convolves.
+        self.paths: Array | None = None
         self.in_final = (self.ids[self.length :] == self.ids[-1:]) & (self.ids[-1:] >= 0)
 
-    def taps(self) -> Iterator[tuple[Array, slice, Array]]:
+    def taps(self) -> Iterator[tuple[Array, Any, Array]]:
         """Each tap's weights, the columns of u that it reads, and where it counts."""
         for k in range(self.spec.width):
-            columns = slice(k * self.spec.dilation, k * self.spec.dilation + self.length)
+            columns: Any = slice(k * self.spec.dilation, k * self.spec.dilation + self.length)
+            columns = columns if self.paths is None else self.paths[:, k]
             yield self.a["weight"][:, k, None], columns, (self.ids[columns] == self.own) & self.live
 
     def preactivation(self) -> tuple[Array, Array]:
@@ -77,7 +80,8 @@ def _sequences(spec: Spec, a: Arguments) -> Iterator[tuple[int, Any, _Sequence]]
     """Each sequence's row of the states, and the index of its tokens in x."""
     x, offsets = a["x"], a.get("cu_seqlens")
     for n in range(len(x) if offsets is None else len(offsets) - 1):
-        where = np.s_[n, :, :] if offsets is None else np.s_[0, :, offsets[n] : offsets[n + 1]]
+        end = a["lengths"][n] if "lengths" in a else None
+        where = np.s_[n, :, :end] if offsets is None else np.s_[0, :, offsets[n] : offsets[n + 1]]
         past = (
             a["initial_states"][n]
             if "initial_states" in a
@@ -143,8 +147,12 @@ def _step(spec: Spec, a: Arguments) -> dict[str, Expected]:
     name = next(name for name in ("final_state_out", "conv_state", "conv_states") if name in a)
     pool = a[name].copy()
     requests = update_requests if spec.op == "update" else serving_requests
-    for where, past, muted in requests(spec, a, x, pool):
+    saved = {name: a[name].copy() for name in DRAFT_OUTPUTS if name in a}
+    for r, where, past, muted in requests(spec, a, x, pool):
         residual = tokens(a["residual"])[where] if "residual" in a else 0.0
-        out[where], scale[where] = _Sequence(spec, a, past, x[where], None).output(residual, muted)
+        sequence = _Sequence(spec, a, past, x[where], None)
+        if saved or "retrieve_next_token" in a:
+            sequence.paths = draft_paths(spec, a, r, sequence.u, saved)
+        out[where], scale[where] = sequence.output(residual, muted)
     result = Expected(out.reshape(shape), scale.reshape(shape), max(16, spec.width))
-    return {"out": result, name: Expected(pool)}
+    return {"out": result, name: Expected(pool)} | {n: Expected(v) for n, v in saved.items()}

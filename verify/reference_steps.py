@@ -1,5 +1,6 @@
 """The reference's state pools. Each function writes the new states into `pool`, and yields for
-each live request the index of its tokens, its history, and how many first outputs are zeroed."""
+each live request its number, the index of its tokens, its history, and how many first outputs are
+zeroed."""
 
 from __future__ import annotations
 
@@ -11,7 +12,8 @@ import numpy as np
 from ..core.spec import Spec
 from .accuracy import Array
 
-Requests = Iterator[tuple[Any, Array, int]]
+Requests = Iterator[tuple[int, Any, Array, int]]
+DRAFT_OUTPUTS = ("retrieve_parent_token", "intermediate_conv_window")
 
 
 def _tail(array: Array, count: int) -> Array:
@@ -27,7 +29,7 @@ def update_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) -> 
         past = np.roll(a["conv_state"][slot], -(seen or 0), axis=1)
         newest = _tail(np.concatenate([past, x[row]], axis=1), columns)
         pool[slot] = newest if seen is None else np.roll(newest, seen + x.shape[2], axis=1)
-        yield np.s_[row, :, :], _tail(past, spec.history), 0
+        yield row, np.s_[row, :, :], _tail(past, spec.history), 0
 
 
 def serving_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) -> Requests:
@@ -69,10 +71,35 @@ def serving_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) ->
                 start = columns - values.shape[1] if right else 0
                 pool[slot][:, start : start + values.shape[1]] = values
         yield (
+            r,
             where,
             _tail(past, history),
             max(history - (computed or 0), 0) if a.get("zero_first") else 0,
         )
+
+
+def draft_paths(
+    spec: Spec, a: Mapping[str, Any], r: int, u: Array, saved: Mapping[str, Array]
+) -> Array:
+    """The columns of u that each token of request r convolves. It also fills in `saved`."""
+    history, length = spec.history, u.shape[1] - spec.history
+    parents = [max(t - 1, 0) for t in range(length)]
+    if "retrieve_next_token" in a:
+        parents = [0] * length
+        for t in range(length):
+            if (sibling := a["retrieve_next_sibling"][r, t]) >= 0:
+                parents[sibling] = parents[t]
+            if (child := a["retrieve_next_token"][r, t]) >= 0:
+                parents[child] = t
+    paths: list[list[int]] = []
+    for t, parent in enumerate(parents):
+        paths.append([*(paths[parent][1:] if t else range(history)), history + t])
+        if "retrieve_parent_token" in saved:
+            saved["retrieve_parent_token"][r, t] = parent
+        if "intermediate_conv_window" in saved:
+            slot = a["intermediate_state_indices"][r] if "intermediate_state_indices" in a else r
+            saved["intermediate_conv_window"][slot, t] = u[:, paths[t][1:]]
+    return np.array(paths, np.int64).reshape(length, spec.width)
 
 
 _PER_REQUEST = (

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...definitions.forward import Forward
 from ...tracing.program import Program
 from ...tracing.statements import Variable, loop, otherwise, until, when
 from ...tracing.values import Value, maximum, minimum, select
+from .. import unscheduled
+from ..forward import Forward
 from ..space import Knobs, Space
 from .isa import cpu
 from .lines import Convolver, cell_vectors
@@ -25,7 +26,7 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
     walk = Walk.of_layout(program.spec, knobs, cell_vectors(program.spec))
-    runs = Runs(forward.batch)
+    runs = Runs(forward.batch, forward.filter)
     rows, count, length = forward.batch.tokens()
     with when(runs.scan()):
         program.parallel(
@@ -33,9 +34,10 @@ def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
             rows * count * length // knobs["grain"],
             lambda part, parts: _worker(forward, walk, runs, part, parts),
         )
+        run_stage(program, forward.final_states, cpu().lanes if walk.across_channels else 1)
     with otherwise():
-        run_stage(program, forward.outputs)
-    run_stage(program, forward.final_states, cpu().lanes if walk.across_channels else 1)
+        for stage in unscheduled.stages(program):
+            run_stage(program, stage)
 
 
 def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value) -> None:
@@ -49,8 +51,10 @@ def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value)
     )
     channels = share(count, select(by_token, 0, part), select(by_token, 1, parts), walk.quantum)
 
+    tensors = [*forward.filter.per_token, forward.out, forward.filter.residual]
+
     def step(block: Block) -> None:
-        block.store(forward.out, forward.filter.output(convolver.convolve(block), block.load))
+        block.store(forward.out, convolver.output(block))
 
     # Channel-first rows are finished one by one, unless they are interleaved by channel.
     by_row = False if walk.across_channels else x.stride(0) > x.stride(1)
@@ -67,7 +71,7 @@ def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value)
                 with when(begin < stop):
                     runs.seed(convolver.line, strip, run, begin)
                     span = Span(run.row, begin, stop, run.label >= 0)
-                    walk.march(strip, span, [x, forward.out, forward.filter.residual], step)
+                    walk.march(strip, span, tensors, step)
     walk.finish()
 
 

@@ -8,13 +8,12 @@ from tvm import tirx
 
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
-from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients
+from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients, itemsize
 from ...tracing.statements import Memory, extern
 from ...tracing.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
 
 CACHE_LINE = 64
 _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
-_BYTES = {"float32": 4, "float64": 8, "uint16": 2}
 
 
 def native_lanes(spec: Spec, target: Target) -> int:
@@ -117,14 +116,14 @@ class Cpu(Arithmetic):
         return shuffle(Value(shifted.items, "float32", 16), range(low.lanes))
 
     def register_lanes(self, dtype: str) -> int:
-        return self.lanes * _BYTES[self.dtype] // _BYTES[dtype]
+        return self.lanes * itemsize(self.dtype) // itemsize(dtype)
 
     def has_masks(self, dtype: str) -> bool:
-        return self.avx512 or (self.avx2 and _BYTES[dtype] >= 4)
+        return self.avx512 or (self.avx2 and itemsize(dtype) >= 4)
 
     def prefetch(self, memory: Memory, offset: Int, size: int, level: int = 1) -> None:
         """Start loading `size` elements into the cache of that level."""
-        for line in range(0, size, CACHE_LINE // _BYTES[memory.dtype]):
+        for line in range(0, size, CACHE_LINE // itemsize(memory.dtype)):
             flags = map(tirx.const, (0, 4 - level, 1))
             call = tirx.call_llvm_intrin(
                 "void", "llvm.prefetch", memory.pointer(offset + line), *flags
@@ -134,7 +133,7 @@ class Cpu(Arithmetic):
     def stream(self, memory: Memory, offset: Int, value: Value) -> None:
         """Store past the cache. The address must be a multiple of `stream_alignment`."""
         name, kind = f"cs_stream_{value.type}", f"<{value.lanes} x {_LLVM_TYPES[value.dtype]}>"
-        alignment = min(CACHE_LINE, value.lanes * _BYTES[value.dtype])
+        alignment = min(CACHE_LINE, value.lanes * itemsize(value.dtype))
         self.imports[name] = (
             f"define void @{name}(ptr %p, {kind} %v) alwaysinline {{\n"
             f"  store {kind} %v, ptr %p, align {alignment}, !nontemporal !{{i32 1}}\n  ret void\n}}"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ...core.spec import Spec
-from ...definitions.filter import Filter, Source, Tap, weighted_sum
 from ...tracing.arithmetic import arithmetic
+from ...tracing.reader import Load
 from ...tracing.statements import Memory, Variable, loop, when
-from ...tracing.values import Int, Value, bundle
+from ...tracing.tensors import Tensor
+from ...tracing.values import Condition, Int, Value, bundle
+from ..filter import Filter, Source, Tap
 from .isa import cpu
 from .vectors import Bank, aligned
 from .walk import Block, Strip, Walk
@@ -20,7 +22,7 @@ Put = Callable[[Int, Value], None]
 
 def cell_vectors(spec: Spec) -> int:
     """At most how many vectors of scratch the weights and one line take for a cell."""
-    return spec.width + 1 + spec.history + min(spec.history, 256)
+    return spec.width + 1 + len(spec.formula.operands) + spec.history + min(spec.history, 256)
 
 
 class Line(ABC):
@@ -142,9 +144,12 @@ def new_line(walk: Walk) -> Line:
 class Convolver:
     """A strip's weights, converted and laid out for its vectors, and its line of inputs."""
 
-    def __init__(self, walk: Walk, definition: Filter) -> None:
-        self.walk, self.filter, self.width = walk, definition, walk.spec.width
-        self.bank = Bank(arithmetic().dtype, walk.cells, self.width + 1, walk.channel_lanes)
+    def __init__(self, walk: Walk, filter_: Filter) -> None:
+        self.walk, self.filter, self.width = walk, filter_, walk.spec.width
+        # After the taps and the bias.
+        self.places = {t.name: self.width + 1 + i for i, t in enumerate(filter_.per_channel)}
+        count = self.width + 1 + len(self.places)
+        self.bank = Bank(arithmetic().dtype, walk.cells, count, walk.channel_lanes)
         self.line = new_line(walk)
 
     def load_weights(self, strip: Strip) -> None:
@@ -155,6 +160,8 @@ class Convolver:
             else:
                 channels.load_columns(self.filter.weight, 0, self.width, self._setter(cell))
             self.bank.set(cell, self.width, self.filter.bias_of(channels))
+            for tensor in self.filter.per_channel:
+                self.bank.set(cell, self.places[tensor.name], channels.load(tensor, 0, 0))
 
     def _setter(self, cell: Int) -> Put:
         return lambda k, value: self.bank.set(cell, k, value)
@@ -162,10 +169,23 @@ class Convolver:
     def weights(self, cell: Int) -> Source:
         return lambda tap: self.bank.get(cell, tap.index)
 
+    def loader(self, cell: Int, load: Load, early: Sequence[Tensor]) -> Load:
+        """Per-channel operands come from the bank. `early` tensors are loaded here, once."""
+        loaded = {tensor.name: load(tensor) for tensor in early}
+
+        def operand(tensor: Tensor) -> Value:
+            if tensor.name in self.places:
+                return self.bank.get(cell, self.places[tensor.name])
+            return loaded[tensor.name] if tensor.name in loaded else load(tensor)
+
+        return operand
+
     def preactivation(self, cell: Int, like: Value, sample: Source) -> Value:
         bias = self.bank.get(cell, self.width).like(like)
-        return weighted_sum(self.walk.taps, bias, self.weights(cell), sample)
+        return self.filter.preactivation(self.walk.taps, bias, self.weights(cell), sample)
 
-    def convolve(self, block: Block) -> Value:
-        x = block.load(self.filter.x)
-        return self.preactivation(block.cell, x, self.line.push(block.cell, x))
+    def output(self, block: Block, audible: Condition = True) -> Value:
+        load = self.loader(block.cell, block.load, self.filter.per_token)
+        u = self.filter.input(load)
+        z = self.preactivation(block.cell, u, self.line.push(block.cell, u))
+        return self.filter.output(z, load, audible)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...definitions.sequences import Batch, Sequence
 from ...tracing.statements import Variable, loop, otherwise, when
 from ...tracing.values import Int, Value, maximum, select
+from ..filter import Filter
+from ..sequences import Batch
 from .lines import Line
 from .walk import Strip
 
@@ -27,8 +28,8 @@ class Run:
 
 
 class Runs:
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self.program = batch, batch.program
+    def __init__(self, batch: Batch, filter_: Filter) -> None:
+        self.batch, self.filter, self.program = batch, filter_, batch.program
 
     @property
     def count(self) -> Value:
@@ -42,7 +43,8 @@ class Runs:
         """On the host: fill the table. The result is false if an id returns within reach of the
         filter after another id, as in 0 1 0. Runs cannot express that."""
         batch, program = self.batch, self.program
-        count, irregular = Variable(batch.states), Variable(0)
+        # Each sequence may have padding after it, and so may a row that has none.
+        count, irregular = Variable(2 * batch.count + 1), Variable(0)
 
         def survey(row: Value, start: Value, _: Value, label: Value) -> None:
             count.add(1)
@@ -53,7 +55,6 @@ class Runs:
         with when(batch.labelled):
             count.set(0)
             self._each_label(survey)
-        program.share("run_count", count.get())
         program.scratch("runs", "int64", count.get() * _FIELDS)
         table, number = program.memory("runs", "int64"), Variable(0)
 
@@ -69,9 +70,17 @@ class Runs:
         with when(batch.labelled):
             self._each_label(labelled)
         with otherwise():
-            for state in loop(batch.states):
-                owner = batch.owner(state, last=False)
-                append(owner.row, owner.start, owner.end, 0, state, state)
+            length, packed, covered = program.field("L"), batch.offsets.given, Variable(0)
+            for n in loop(batch.count):
+                reader = batch.reader()
+                row, start, end = (reader.read(name, n) for name in ("row", "start", "end"))
+                append(row, start, end, 0, n, n)
+                covered.set(end)
+                with when(~packed & (end < length)):
+                    append(row, end, length, -1, -1, -1)
+            with when(packed & (covered.get() < length)):
+                append(0, covered.get(), length, -1, -1, -1)
+        program.share("run_count", number.get())
         return irregular.get().eq(0)
 
     def _each_label(self, visit: Callable[[Value, Value, Value, Value], None]) -> None:
@@ -105,12 +114,14 @@ class Runs:
         with when(begin.eq(run.start)):
             from_start()
         with otherwise():
-            sequence = Sequence(batch, run.row, run.start, run.end, run.label, run.initial, False)
             for cell, channels in strip.cells():
                 with line.seeding(cell) as put:
                     for j in loop(history):
                         t = (begin - history + j).let()
                         value = Variable(channels.zero())
-                        with when(stateful | (t >= run.start)):
-                            value.set(sequence.sample(channels, t))
+                        with when(t >= run.start):
+                            value.set(self.filter.input(channels.at(run.row, t)))
+                        with otherwise(), when(stateful):
+                            column = t - run.start + history
+                            value.set(channels.load(batch.initial, run.initial, column))
                         put(j, value.get())

@@ -10,16 +10,16 @@ from dataclasses import replace
 
 from ...core.spec import Spec
 from ...core.targets import Target
-from ...definitions.requests import Request, Step
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Variable, loop, otherwise, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, bundle, select
+from ..requests import Request, Step, Write
 from ..space import Knobs, Space
 from .isa import cpu
 from .lines import Convolver, cell_vectors
-from .stages import share
+from .stages import run_stage, share
 from .vectors import load_registers, permute, registers, split_columns, store_registers
 from .walk import Block, Span, Strip, Walk, walk_space
 
@@ -62,17 +62,23 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
         walk.finish()
 
     work = program.field("B") * program.field("D") * program.field("L")
-    program.parallel(f"step{program.variant}", work // knobs["grain"], worker)
+    with when(step.drafts.wanted() if step.drafts else False):
+        if step.drafts:
+            run_stage(program, step.drafts, cpu().lanes)
+    with otherwise():
+        program.parallel(f"step{program.variant}", work // knobs["grain"], worker)
+
+
+def _tensors(step: Step) -> list[Tensor]:
+    return [*step.filter.per_token, step.out, step.filter.residual]
 
 
 def _serve(step: Step, convolver: Convolver, strip: Strip, request: Request) -> None:
     walk, history = convolver.walk, step.history
 
     def march(block: Block) -> None:
-        def mask(y: Value) -> Value:
-            return select(block.t >= request.start + request.muted, y, 0.0) if block.edge else y
-
-        block.store(step.out, step.filter.output(convolver.convolve(block), block.load, mask))
+        audible = block.t >= request.start + request.muted if block.edge else True
+        block.store(step.out, convolver.output(block, audible))
 
     with when(request.live):
         done = _one_token(step, convolver, strip, request) if walk.narrow and history else 0
@@ -84,7 +90,7 @@ def _serve(step: Step, convolver: Convolver, strip: Strip, request: Request) -> 
             step.write_states(request, lambda: (channels for _, channels in strip.cells(done)))
             span = Span(request.row, request.start, request.start + request.length)
             span = replace(span, guarded_until=request.start + request.muted)
-            walk.march(strip, span, [step.x, step.out, step.filter.residual], march, from_cell=done)
+            walk.march(strip, span, _tensors(step), march, from_cell=done)
     with otherwise():
         for t in loop(request.length):
             for _, channels in strip.cells():
@@ -93,10 +99,10 @@ def _serve(step: Step, convolver: Convolver, strip: Strip, request: Request) -> 
 
 def _one_token(step: Step, convolver: Convolver, strip: Strip, request: Request) -> Int:
     """The usual decode step, fused: the state moves by one column. Returns the cells it did."""
-    done, write = Variable(0), request.write(0)
+    done, write = Variable(0), Write(request, 0)
     usual = step.shifts_by_one(request, write)
-    for tensor in (step.x, step.out, step.filter.residual):
-        usual &= tensor.dense_along(1)
+    for tensor in _tensors(step):
+        usual &= tensor.dense_along(1) if "D" in tensor.axes else True
     with when(usual):
         for columns in (step.history, step.history + 1):
             for packed in (True, False)[columns == 1 :]:
@@ -105,7 +111,7 @@ def _one_token(step: Step, convolver: Convolver, strip: Strip, request: Request)
                     fits &= ~pool.given | (pool.packed(columns) if packed else pool.stride(1).eq(1))
                 with when(fits):
                     for cell in loop(strip.whole_cells):
-                        _shift(step, convolver, request, write.slot, strip, cell, columns, packed)
+                        _shift(step, convolver, request, write.target, strip, cell, columns, packed)
                     done.set(strip.whole_cells)
     return done.get()
 
@@ -124,7 +130,7 @@ def _shift(
     first = (strip.first + cell * lanes).let("d")
 
     def at_token(tensor: Tensor) -> Value:
-        return tensor.locate(request.row, 0, request.start) + first
+        return tensor.locate(request.row, 0, request.start) + (first if "D" in tensor.axes else 0)
 
     def at_state(tensor: Tensor, slot: Value) -> list[Value]:
         if packed:
@@ -135,9 +141,15 @@ def _shift(
     if ahead := convolver.walk.knobs["prefetch_state"]:
         for offset in sources:
             cpu().prefetch(pool.memory, offset + ahead * size, size)
-    stored = step.x.memory.load(at_token(step.x), lanes)
-    x = maths.widen(stored, step.x.dtype)
-    newest = stored if pool.dtype == step.x.dtype else maths.narrow(x, pool.dtype)
+    load = convolver.loader(
+        cell, lambda t: t.load(at_token(t), lanes if "D" in t.axes else 1), step.filter.per_token
+    )
+    x = step.filter.input(load)
+    # Where the input is x itself, its bits are the state's already.
+    unchanged = pool.dtype == step.x.dtype and step.spec.formula.before.op == "operand"
+    newest = (
+        step.x.memory.load(at_token(step.x), lanes) if unchanged else maths.narrow(x, pool.dtype)
+    )
     if packed:
         old = load_registers(pool.memory, sources[0], columns, lanes)
         past = split_columns(old, columns)
@@ -151,4 +163,4 @@ def _shift(
         for offset, value in zip(at_state(destination, target), new, strict=True):
             store_registers(destination.memory, offset, value)
     z = convolver.preactivation(cell, x, lambda tap: window[columns - tap.fixed_delay])
-    step.out.store(at_token(step.out), step.filter.output(z, lambda t: t.load(at_token(t), lanes)))
+    step.out.store(at_token(step.out), step.filter.output(z, load))

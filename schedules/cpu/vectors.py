@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, Variable, loop, otherwise, when
-from ...tracing.tensors import Channels, Tensor
+from ...tracing.tensors import Channels, Row, Tensor
 from ...tracing.values import Int, Value, bundle, constant, emit, lane_numbers, shuffle
 from .isa import CACHE_LINE, cpu
 
@@ -120,14 +120,14 @@ class ChannelVector(Channels):
     def zero(self) -> Value:
         return super().zero().spread(self.lanes)
 
-    def _place(self, tensor: Tensor, row: Int, column: Int) -> tuple[Tensor, Value, Value, Value]:
+    def _place(self, tensor: Tensor, row: Row, column: Int) -> tuple[Tensor, Value, Value, Value]:
         offset = tensor.locate(row, self.first, column)
         return tensor, offset, tensor.stride(tensor.channel_axis), self.count
 
-    def load(self, tensor: Tensor, row: Int, column: Int) -> Value:
+    def load(self, tensor: Tensor, row: Row, column: Int) -> Value:
         return load_some(*self._place(tensor, row, column), self.lanes)
 
-    def store(self, tensor: Tensor, row: Int, column: Int, value: Value) -> None:
+    def store(self, tensor: Tensor, row: Row, column: Int, value: Value) -> None:
         store_some(*self._place(tensor, row, column), value.spread(self.lanes))
 
     def load_columns(

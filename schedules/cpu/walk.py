@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.spec import DTYPES, LAST, Spec
 from ...core.targets import Target
-from ...definitions.filter import Taps
 from ...tracing.statements import Memory, Variable, choose, loop, otherwise, until, when
 from ...tracing.tensors import Channels, Tensor
 from ...tracing.values import (
@@ -27,6 +26,7 @@ from ...tracing.values import (
     minimum,
     select,
 )
+from ..filter import Taps
 from ..space import Knobs, Space, choices
 from .isa import CACHE_LINE, cpu, native_lanes
 from .vectors import ChannelVector, first_lanes, load_some, store_some
@@ -116,6 +116,13 @@ class Block(ABC):
         self.walk, self.span, self.cell, self.channels, self.t = walk, span, cell, channels, t
         self.lagged = t - walk.lag * walk.unit
 
+    def behind(self) -> Block:
+        """The block whose results this one stores."""
+        stop = select(self.lagged >= self.span.start, self.span.stop, self.lagged)
+        return type(self)(
+            self.walk, replace(self.span, stop=stop), self.cell, self.channels, self.lagged
+        )
+
     @abstractmethod
     def load(self, tensor: Tensor) -> Value: ...
 
@@ -146,7 +153,8 @@ class _Interior(Block):
         walk, row = self.walk, self.span.row
         step: Int
         if walk.across_channels:
-            first, step = tensor.locate(row, 0, t) + self.channels.first, tensor.stride(2)
+            first, step = tensor.locate(row, 0, t), tensor.stride(len(tensor.axes) - 1)
+            first += self.channels.first if "D" in tensor.axes else 0
         else:
             first, step = tensor.locate(row, self.channels.first, 0) + t, walk.lanes
         first = first.let()
@@ -164,6 +172,8 @@ class _Interior(Block):
 
     def load(self, tensor: Tensor) -> Value:
         offsets = self._offsets(tensor, self.t)
+        if "D" not in tensor.axes:
+            return bundle(tensor.load(offset, self.walk.unit) for offset in offsets)
         self._prefetch(tensor, offsets)
         return bundle(tensor.load(offset, self.walk.lanes) for offset in offsets)
 
@@ -196,7 +206,7 @@ class _Interior(Block):
 class _RowEdge(Block):
     def load(self, tensor: Tensor) -> Value:
         span = self.span
-        return choose(self.t < span.stop, lambda: self.channels.load(tensor, span.row, self.t), 0.0)
+        return choose(self.t < span.stop, lambda: self.channels.at(span.row, self.t)(tensor), 0.0)
 
     def store(self, tensor: Tensor, value: Value) -> None:
         with when(self.lagged >= self.span.start):
@@ -223,7 +233,8 @@ class _RowEdge(Block):
 class _TimeEdge(Block):
     def _place(self, tensor: Tensor, t: Value) -> tuple[Tensor, Value, Value, Value]:
         count = clamp(self.span.stop - t, 0, self.walk.lanes).let()
-        return tensor, tensor.locate(self.span.row, self.channels.first, t), tensor.stride(2), count
+        offset = tensor.locate(self.span.row, self.channels.first, t)
+        return tensor, offset, tensor.stride(len(tensor.axes) - 1), count
 
     def load(self, tensor: Tensor) -> Value:
         return load_some(*self._place(tensor, self.t), self.walk.lanes)
@@ -321,7 +332,8 @@ class Walk:
         """`step` on each block of each cell, in order of time. It accesses only `tensors`."""
         plain = span.live
         for tensor in tensors:
-            plain = tensor.dense_along(1 if self.across_channels else 2) & plain
+            if (axis := "D" if self.across_channels else "L") in tensor.axes:
+                plain = tensor.dense_along(tensor.axes.index(axis)) & plain
         size = self.rows * self.unit
         earliest = maximum(span.start + self.lag * self.unit, span.guarded_until).let()
         position = Variable(span.start)

@@ -1,92 +1,133 @@
-"""Wide loads and stores. A thread computes on scalars, and moves them 16 bytes at a time."""
+"""Wide loads and stores. A thread computes on scalars, and moves them 16 bytes at a time.
+
+A load gives a function that converts what it loaded, so that the wait for it can come later.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...tracing.arithmetic import arithmetic
-from ...tracing.statements import Memory, Variable, choose, extern, otherwise, when
-from ...tracing.tensors import Channels, Tensor
-from ...tracing.values import Condition, Int, Value, bundle, constant, shuffle, type_name
+from ...core.spec import DTYPES
+from ...tracing.statements import Variable, choose, otherwise, when
+from ...tracing.tensors import Channels, Row, Tensor
+from ...tracing.values import Condition, Int, Value, bundle, constant, select
+from .isa import gpu
+from .ptx import ptx, pure
 
 ACCESS_BYTES = 16
+Later = Callable[[], Value]
 
 
-def _words(tensor: Tensor, count: int) -> int:
-    """The 32-bit words in each access to `count` elements, or 0 where they fill no whole one."""
+def address_of(tensor: Tensor, offset: Int) -> Value:
+    return (tensor.address + offset * tensor.itemsize).let("at")
+
+
+def access_bytes(tensor: Tensor, count: int) -> int:
+    """The size of each access to `count` adjacent elements, which is also its alignment."""
     size = count * tensor.itemsize
-    return min(size & -size, ACCESS_BYTES) // 4
+    return min(size & -size, ACCESS_BYTES)
 
 
-def _view(tensor: Tensor, offset: Value, words: int) -> Memory:
-    return Memory.at(tensor.memory.pointer(offset), type_name("uint32", words), "wide")
+def _words(count: int, first: int) -> tuple[str, str]:
+    names = ", ".join(f"%{first + i}" for i in range(count))
+    return (f"v{count}.b32", f"{{{names}}}") if count > 1 else ("b32", names)
 
 
-def fetch(
-    tensor: Tensor, offset: Value, stride: Value | None, count: int, wanted: Condition = True
-) -> Callable[[], Value]:
-    """Start loading `count` elements; the result converts them, so the wait can come later.
-
-    No `stride` means that they are adjacent and aligned. Unless `wanted`, they are zeros.
-    """
-    words = 0 if stride is not None else _words(tensor, count)
-    if not words:
-        memory, step = tensor.memory, 1 if stride is None else stride
-        stored = choose(
-            wanted, lambda: bundle(memory.load(offset + step * i) for i in range(count)), 0
-        )
-        return lambda: arithmetic().widen(stored, tensor.dtype)
-
-    def load() -> Value:
-        view, found = _view(tensor, offset, words), []
-        for i in range(count * tensor.itemsize // (4 * words)):
-            vector = Value(view.load(i).items, "uint32", words)
-            found += [vector if words == 1 else shuffle(vector, [j]) for j in range(words)]
-        return bundle(found)
-
-    loaded = choose(wanted, load, 0)
-
-    def convert() -> Value:
-        if tensor.itemsize == 4:
-            return loaded.bits_as("float32")
-        halves = bundle(half for word in loaded for half in (word & 0xFFFF, word >> 16))
-        return arithmetic().widen(halves.cast("uint16"), tensor.dtype)
-
-    return convert
+def _if(wanted: Condition, text: str, results: Sequence[str], *operands: Value) -> list[Value]:
+    """One instruction under a predicate, with no branch. Its results are otherwise 0."""
+    if wanted is True:
+        return ptx(text, results, *operands)
+    test = f"%{len(results) + len(operands)}"
+    guarded = f"{{ .reg .pred p; setp.ne.u32 p, {test}, 0; @p {text}; }}"
+    flag = constant(wanted, "bool").cast("uint32")
+    return ptx(guarded, [constant(0, dtype) for dtype in results], *operands, flag)
 
 
-def write(tensor: Tensor, offset: Value, stride: Value | None, value: Value) -> None:
-    words = 0 if stride is not None else _words(tensor, len(value))
-    stored = list(arithmetic().narrow(value, tensor.dtype))
-    if not words:
-        for i, item in enumerate(stored):
-            tensor.memory.store(offset + (1 if stride is None else stride) * i, item)
-        return
+def _load(tensor: Tensor) -> str:
+    """A step's output may be its input, which the read-only cache would not see."""
+    return "ld.global" if tensor.program.spec.op in ("update", "serving") else "ld.global.nc"
+
+
+def load_words(tensor: Tensor, address: Value, size: int, wanted: Condition) -> list[Value]:
+    kind, registers = _words(count := size // 4, 0)
+    return _if(
+        wanted, f"{_load(tensor)}.{kind} {registers}, [%{count}]", ["uint32"] * count, address
+    )
+
+
+def unpack(words: Sequence[Value], tensor: Tensor) -> list[Value]:
+    return [element for word in words for element in gpu().unpack(word, tensor.dtype)]
+
+
+def realign(words: Sequence[Value], skipped: Value, tensor: Tensor, size: int) -> list[Value]:
+    """`words` without their first `skipped` bytes, which are fewer than `size`."""
+    words, zero = list(words), constant(0, "uint32")
+    for step in (2, 1):
+        if 4 * step < size:
+            taken, later = (skipped & 4 * step).ne(0).let(), [*words[step:], *[zero] * step]
+            words = [select(taken, b, a).let() for a, b in zip(words, later, strict=True)]
     if tensor.itemsize == 4:
-        packed = [item.let().bits_as("uint32") for item in stored]
-    else:
-        pairs = zip(stored[::2], stored[1::2], strict=True)
-        packed = [low.cast("uint32") | (high.cast("uint32") << 16) for low, high in pairs]
-    view = _view(tensor, offset, words)
-    for i in range(len(packed) // words):
-        group = bundle(packed[i * words : (i + 1) * words])
-        # As a plain assignment, NVRTC splits a 16-byte store into four.
-        extern(
-            "void", "__stwb", view.pointer(i), group if words == 1 else shuffle(group, range(words))
-        )
+        return words
+    bits = (skipped * 8).cast("uint32").let()
+    pairs = zip(words, [*words[1:], zero], strict=True)
+    return [pure("shf.r.wrap.b32 %0, %1, %2, %3", "uint32", a, b, bits) for a, b in pairs]
 
 
-def aligned_along(tensors: Sequence[Tensor], axis: int, count: int) -> Value:
+def fetch(tensor: Tensor, address: Value, count: int, wanted: Condition = True) -> Later:
+    """Start loading `count` adjacent elements. Unless `wanted`, they are zeros."""
+    size, total = access_bytes(tensor, count), count * tensor.itemsize
+    if tensor.dtype not in DTYPES or tensor.itemsize > 4:
+        offset = (address - tensor.address) >> (tensor.itemsize.bit_length() - 1)
+        found = choose(wanted, lambda: bundle(tensor.load(offset + i) for i in range(count)), 0.0)
+        return lambda: found
+    if size < 4:
+        text = f"{_load(tensor)}.b16 %0, [%1]"
+        halves = [_if(wanted, text, ["uint16"], address + i)[0] for i in range(0, total, 2)]
+        return lambda: gpu().widen(bundle(halves), tensor.dtype)
+    words = [
+        w for i in range(0, total, size) for w in load_words(tensor, address + i, size, wanted)
+    ]
+    return lambda: bundle(unpack(words, tensor))
+
+
+def write(tensor: Tensor, address: Value, value: Value, wanted: Condition = True) -> None:
+    size = access_bytes(tensor, len(value))
+    if size < 4:
+        for i, half in enumerate(gpu().narrow(value, tensor.dtype)):
+            _if(wanted, "st.global.b16 [%0], %1", (), address + 2 * i, half)
+        return
+    words, count = gpu().pack(value, tensor.dtype), size // 4
+    kind, registers = _words(count, 1)
+    for i in range(0, len(words), count):
+        text = f"st.global.{kind} [%0], {registers}"
+        _if(wanted, text, (), address + 4 * i, *words[i : i + count])
+
+
+def prefetch(address: Value, wanted: Condition = True) -> None:
+    _if(wanted, "prefetch.global.L2 [%0]", (), address)
+
+
+def aligned(tensor: Tensor, axis: int, count: int) -> Value:
     """On the host: whether every `count` elements along `axis` can be accessed together."""
-    fits = constant(True, "bool")
-    for tensor in tensors:
-        size = min(count * tensor.itemsize, ACCESS_BYTES)
-        bits = tensor.address
-        for other in range(3):
-            if other != axis:
-                bits |= tensor.stride(other) * tensor.itemsize
-        fits &= tensor.dense_along(axis) & (bits & (size - 1)).eq(0)
-    return fits
+    bits = tensor.address
+    for other in range(len(tensor.axes)):
+        if other != axis:
+            bits |= tensor.stride(other) * tensor.itemsize
+    return tensor.dense_along(axis) & (bits & (access_bytes(tensor, count) - 1)).eq(0)
+
+
+def packed(tensor: Tensor, columns: int, count: int) -> Value:
+    """Whether the `columns` of every `count` channels can be accessed together."""
+    bits = tensor.address | (tensor.stride(0) * tensor.itemsize if tensor.channel_axis else 0)
+    return tensor.packed(columns) & (bits & (access_bytes(tensor, columns * count) - 1)).eq(0)
+
+
+def split_columns(block: Value, columns: int) -> list[Value]:
+    return [bundle(list(block)[j::columns]) for j in range(columns)]
+
+
+def join_columns(columns: Sequence[Value]) -> Value:
+    return bundle(item for items in zip(*columns, strict=True) for item in items)
 
 
 class ChannelPack(Channels):
@@ -99,54 +140,41 @@ class ChannelPack(Channels):
     def zero(self) -> Value:
         return super().zero().spread(1, self.count)
 
-    def _wide(self, tensor: Tensor, offset: Value, count: int, dense: Value) -> Condition:
-        if count == 1 or not (words := _words(tensor, count)):
-            return False
-        return dense & ((tensor.address + offset * tensor.itemsize) & (4 * words - 1)).eq(0)
+    def _place(self, tensor: Tensor, row: Row, column: Int) -> tuple[Value, list[Value], Condition]:
+        """The first channel's address, each channel's, and whether one access takes them all."""
+        first = address_of(tensor, tensor.locate(row, self.first, column))
+        stride = tensor.stride(tensor.channel_axis)
+        each = [first + stride * (i * tensor.itemsize) for i in range(self.count)]
+        wide = stride.eq(1) & (first & (access_bytes(tensor, self.count) - 1)).eq(0)
+        return first, each, wide if self.count > 1 else False
 
-    def load(self, tensor: Tensor, row: Int, column: Int) -> Value:
-        offset, stride = (
-            tensor.locate(row, self.first, column).let(),
-            tensor.stride(tensor.channel_axis),
-        )
+    def load(self, tensor: Tensor, row: Row, column: Int) -> Value:
+        first, each, wide = self._place(tensor, row, column)
         return choose(
-            self._wide(tensor, offset, self.count, stride.eq(1)),
-            lambda: fetch(tensor, offset, None, self.count)(),
-            lambda: fetch(tensor, offset, stride, self.count)(),
+            wide,
+            lambda: fetch(tensor, first, self.count)(),
+            lambda: bundle(later() for later in [fetch(tensor, at, 1) for at in each]),
         )
 
-    def store(self, tensor: Tensor, row: Int, column: Int, value: Value) -> None:
-        offset, stride = (
-            tensor.locate(row, self.first, column).let(),
-            tensor.stride(tensor.channel_axis),
-        )
+    def store(self, tensor: Tensor, row: Row, column: Int, value: Value) -> None:
+        first, each, wide = self._place(tensor, row, column)
         value = value.spread(1, self.count)
-        with when(self._wide(tensor, offset, self.count, stride.eq(1))):
-            write(tensor, offset, None, value)
+        with when(wide):
+            write(tensor, first, value)
         with otherwise():
-            write(tensor, offset, stride, value)
+            for at, item in zip(each, value, strict=True):
+                write(tensor, at, item)
 
-    def columns(self, tensor: Tensor, row: Int, count: int) -> list[Value]:
-        offset, size = tensor.locate(row, self.first, 0).let(), count * self.count
+    def columns(self, tensor: Tensor, count: int) -> list[Value]:
+        """Of a tensor of (D, count)."""
         found = [Variable(self.zero()) for _ in range(count)]
-        with when(self._wide(tensor, offset, size, tensor.packed(count))):
-            items = list(fetch(tensor, offset, None, size)())
-            for j, column in enumerate(found):
-                column.set(bundle(items[j::count]))
+        with when(packed(tensor, count, self.count)):
+            at = address_of(tensor, self.first * count)
+            block = fetch(tensor, at, count * self.count)()
+            for column, value in zip(found, split_columns(block, count), strict=True):
+                column.set(value)
         with otherwise():
             for j, column in enumerate(found):
-                column.set(self.load(tensor, row, j))
+                places = (tensor.offset(self.first + i, j) for i in range(self.count))
+                column.set(bundle(map(tensor.load, places)))
         return [column.get() for column in found]
-
-    def put_columns(self, tensor: Tensor, row: Int, columns: Sequence[Value]) -> None:
-        offset, count = tensor.locate(row, self.first, 0).let(), len(columns)
-        with when(self._wide(tensor, offset, count * self.count, tensor.packed(count))):
-            write(
-                tensor,
-                offset,
-                None,
-                bundle(i for items in zip(*columns, strict=True) for i in items),
-            )
-        with otherwise():
-            for j, column in enumerate(columns):
-                self.store(tensor, row, j, column)

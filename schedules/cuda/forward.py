@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ...core.spec import Spec
 from ...core.targets import Target
-from ...definitions.forward import Forward
 from ...tracing.program import Program
+from ..forward import Forward
 from ..space import Knobs, Space
-from .stages import run_stage
-from .tiles import Grid, Place, Window, in_registers, tile_space
+from .grid import Grid, Place, in_registers, tile_space
+from .stages import run_stage, run_unscheduled
+from .tiles import Thread
+from .windows import Windows
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -16,21 +18,20 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
-    definition = forward.filter
+    if not in_registers(program.spec):
+        run_unscheduled(program)
+        return
+    filter_, rows = forward.filter, range(knobs["rows"])
+    inputs = [*filter_.per_token, filter_.residual]
 
     def kernel(place: Place) -> None:
-        rows = place.grid.rows
-        for tile in place.tiles(forward.batch, definition):
-            u = Window(tile, definition.x, range(-tile.history, rows), lead=rows)
-            u.recall_state()
-            for span in tile.spans(0, rows):
-                u.reach(span[-1])
-                z = tile.weights.apply(tile.weights.bias, lambda tap: u.at(span, -tap.fixed_delay))
-                tile.store(forward.out, span, definition.output(z, lambda t: tile.read(t, span)))
+        for tile in Thread(place, forward.batch, filter_).tiles(inputs, [forward.out]):
+            offsets = range(-tile.history, rows.stop)
+            windows = Windows(tile, offsets, dict.fromkeys(filter_.per_token, rows))
+            for span in tile.spans(0, rows.stop):
+                tile.store(forward.out, span, filter_.output(windows.z(span), windows.loader(span)))
 
-    if in_registers(program.spec):
-        for grid in Grid.both(program, knobs, [definition.x, forward.out, definition.residual]):
-            grid.launch("forward", kernel)
-    else:
-        run_stage(program, forward.outputs)
+    for grid in Grid.each(program, knobs, inputs, [forward.out]):
+        grid.plan()
+        grid.launch("forward", kernel)
     run_stage(program, forward.final_states)

@@ -21,6 +21,10 @@ _KINDS = {
 }
 
 
+def _closed(text: str) -> str:
+    return text if text.startswith("{") else f"{text};"
+
+
 def _call(text: str, returns: str, parameters: list[str], body: str, *arguments: object) -> object:
     signature = f"({', '.join(parameters)}) {{ {body} }}\n"
     words = "".join(c if c.isalnum() else "_" for c in text.split()[0])
@@ -41,7 +45,7 @@ def _inputs(operands: Sequence[Value]) -> tuple[list[str], str]:
 def pure(text: str, dtype: str, *operands: Value) -> Value:
     """An instruction with no effect but its result, item by item. That is %0; operands follow."""
     (name, letter), (parameters, inputs) = _KINDS[dtype], _inputs(operands)
-    body = f'{name} r; asm("{text};" : "={letter}"(r) : {inputs}); return r;'
+    body = f'{name} r; asm("{_closed(text)}" : "={letter}"(r) : {inputs}); return r;'
     return apply(lambda *a: _call(text, dtype, parameters, body, *a), *operands, dtype=dtype).let()
 
 
@@ -60,7 +64,7 @@ def ptx(text: str, results: Sequence[str | Value] = (), *operands: Value) -> lis
         places.append(f"{name} *r{i}")
         outputs.append(f'"{"=" if fresh else "+"}{letter}"(*r{i})')
     parameters, inputs = _inputs(operands)
-    body = f'asm volatile("{text};" : {", ".join(outputs)} : {inputs} : "memory");'
+    body = f'asm volatile("{_closed(text)}" : {", ".join(outputs)} : {inputs} : "memory");'
     arguments = [cell.pointer() for cell in cells] + [operand.expr for operand in operands]
     emit(tirx.Evaluate(_call(text, "void", places + parameters, body, *arguments)))
     return [cell.load(0) for cell in cells]

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 from ...core.spec import LAST
 from ...tracing.program import Program
 from ...tracing.statements import when
 from ...tracing.tensors import Channels, Stage
-from ...tracing.values import Int, Value, ceil_div, constant
+from ...tracing.values import Value, ceil_div, constant, unravel
+from .. import unscheduled
+
+__all__ = ["run_stage", "run_unscheduled", "unravel"]
 
 _THREADS = 128
 
 
-def unravel(number: Value, *extents: Int) -> list[Value]:
-    """Indices from the fastest to the slowest, which has no extent given."""
-    indices = []
-    for extent in extents:
-        quotient = (number // extent).let()
-        indices.append((number - quotient * extent).let())
-        number = quotient
-    return [*indices, number]
-
-
-def run_stage(program: Program, stage: Stage) -> None:
+def run_stage(program: Program, stage: Stage, across_channels: bool = False) -> None:
     def points() -> Value:
         rows, channels, columns = stage.extents()
         return constant(rows) * channels * columns
@@ -29,7 +24,7 @@ def run_stage(program: Program, stage: Stage) -> None:
     def kernel(block: Value, thread: Value) -> None:
         number, (_, channels, columns) = (block * _THREADS + thread).let(), stage.extents()
         with when(number < points()):
-            if program.spec.layout == LAST:
+            if across_channels or program.spec.layout == LAST:
                 channel, column, row = unravel(number, channels, columns)
             else:
                 column, channel, row = unravel(number, columns, channels)
@@ -37,3 +32,10 @@ def run_stage(program: Program, stage: Stage) -> None:
 
     with when(stage.wanted()):
         program.launch(stage.name, ceil_div(points(), _THREADS), _THREADS, kernel)
+
+
+def run_unscheduled(
+    program: Program, instead: Mapping[str, Callable[..., Value]] | None = None
+) -> None:
+    for stage in unscheduled.stages(program, instead):
+        run_stage(program, stage)

@@ -1,286 +1,206 @@
-"""How forward and backward divide tokens among threads, and what a thread keeps in registers.
-
-A block is `lanes` channel packs by a `team` of threads along time. Each thread takes `repeat` tiles
-of `rows` tokens. Neighbouring threads are neighbours in memory. The grid has one axis, whose limit
-is 2**31 - 1 blocks.
-"""
+"""A thread's tiles: which of their tokens belong together, and where results go."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from ...core.spec import DTYPES, LAST, Spec
-from ...definitions.filter import Filter, Source, Taps, weighted_sum
-from ...definitions.sequences import Batch
-from ...definitions.sequences import Sequence as Tokens
-from ...tracing.program import Program
-from ...tracing.statements import Variable, choose, loop, otherwise, until, when
+from ...core.formula import TOKENS
+from ...tracing.statements import Variable, loop, otherwise, until, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, select
-from ..space import Knobs, Space
-from .access import ACCESS_BYTES, ChannelPack, aligned_along, fetch, write
-from .stages import unravel
+from ...tracing.values import Condition, Int, Value, clamp, constant, minimum, select
+from ..filter import Filter, Source, Tap, Taps
+from ..sequences import Batch
+from .access import ACCESS_BYTES, ChannelPack, address_of, prefetch, write
+from .grid import Form, Place
 
-# Longer windows do not fit in registers, and run as the definition's stages.
-_MAX_HISTORY = 7
-
-
-def in_registers(spec: Spec) -> bool:
-    return spec.history <= _MAX_HISTORY
-
-
-def pack_sizes(spec: Spec, copies: int) -> tuple[int, ...]:
-    """Channels per thread, widest first, when each needs `copies` of its weights and window."""
-    sizes = [size // DTYPES[spec.dtype].itemsize for size in (ACCESS_BYTES, 8, 4)]
-    fitting = [n for n in sizes if n * copies * (spec.width + spec.history + 2) <= 144]
-    return tuple(fitting[:2])
-
-
-def tile_space(spec: Spec, copies: int) -> Space:
-    if not in_registers(spec):
-        return {}
-    if spec.layout == LAST:
-        return {
-            "lanes": pack_sizes(spec, copies),
-            "rows": (8, 4, 16) if copies == 1 else (8, 4, 12),
-            "threads": (128, 64, 256),
-            "team": (4, 1, 2, 8),
-            "repeat": (1, 2, 4),
-        }
-    unit = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
-    return {
-        "rows": (2 * unit, unit) if copies == 1 or unit == 4 else (unit, 2 * unit),
-        "threads": (128, 64, 256),
-        "team": (32, 8, 16, 64),
-        "repeat": (2, 1, 4, 8),
-    }
-
-
-@dataclass(frozen=True)
-class Grid:
-    """`pack` channels go to a thread. `wide` means that the token tensors are aligned."""
-
-    program: Program
-    wide: bool
-    pack: int
-    rows: int
-    threads: int
-    team: int
-    repeat: int
-
-    @classmethod
-    def both(
-        cls, program: Program, knobs: Knobs, tensors: Sequence[Tensor], chunk: int = 1
-    ) -> Iterator[Grid]:
-        """On the host: a branch for aligned tensors, then one for any others. A block takes at
-        least `chunk` tokens."""
-        rows, team, pack = knobs["rows"], knobs["team"], knobs.get("lanes", 1)
-        shape = rows, knobs["threads"], team, knobs["repeat"] * -(-chunk // (rows * team))
-        if program.spec.layout == LAST:
-            aligned = aligned_along(tensors, 1, pack) & (program.field("D") % pack).eq(0)
-        else:
-            aligned = aligned_along(tensors, 2, rows)
-        with when(aligned):
-            yield cls(program, True, pack, *shape)
-        with otherwise():
-            yield cls(program, False, 1, *shape)
-
-    @property
-    def across_channels(self) -> bool:
-        return self.program.spec.layout == LAST
-
-    @property
-    def lanes(self) -> int:
-        return self.threads // self.team
-
-    @property
-    def groups(self) -> Value:
-        return ceil_div(self.program.field("D"), self.lanes * self.pack)
-
-    @property
-    def chunks_per_row(self) -> Value:
-        return ceil_div(self.program.field("L"), self.team * self.repeat * self.rows)
-
-    def launch(self, name: str, body: Callable[[Place], None]) -> None:
-        def kernel(block: Value, thread: Value) -> None:
-            if self.across_channels:
-                lane, member = unravel(thread, self.lanes)
-                group, chunk, row = unravel(block, self.groups, self.chunks_per_row)
-            else:
-                member, lane = unravel(thread, self.team)
-                chunk, group, row = unravel(block, self.chunks_per_row, self.groups)
-            body(Place(self, row, chunk, group, lane, member, thread))
-
-        name += ("_wide" if self.wide else "_any") + self.program.variant
-        blocks = self.program.field("B") * self.groups * self.chunks_per_row
-        self.program.launch(name, blocks, self.threads, kernel)
-
-
-@dataclass(frozen=True)
-class Place:
-    """One thread's position in the grid."""
-
-    grid: Grid
-    row: Value
-    chunk: Value
-    group: Value
-    lane: Value
-    member: Value
-    thread: Value
-
-    def tiles(self, batch: Batch, definition: Filter, ahead: int = 0) -> Iterator[Tile]:
-        """A tile with several sequences in it is visited once for each."""
-        grid, length = self.grid, batch.program.field("L")
-        first = ((self.group * grid.lanes + self.lane) * grid.pack).let("d")
-        with when(first < batch.program.field("D")):
-            weights = Weights(definition, ChannelPack(first, grid.pack))
-            for i in loop(grid.repeat):
-                start = (
-                    ((self.chunk * grid.repeat + i) * grid.team + self.member) * grid.rows
-                ).let()
-                position, end = Variable(start), minimum(start + grid.rows, length).let()
-                with until(position, end) as t:
-                    tile = Tile(grid, weights, batch.at(self.row, t), t, end, t.eq(start), ahead)
-                    yield tile
-                    position.set(tile.stop)
+# Bits that are used of each word of a tile's mask.
+_BITS = 30
 
 
 class Weights:
-    def __init__(self, definition: Filter, channels: ChannelPack) -> None:
-        self.channels, self.taps = channels, Taps.unrolled(definition.spec)
-        self.columns = channels.columns(definition.weight, 0, definition.spec.width)
-        self.bias = definition.bias_of(channels)
+    """The filter of a thread's channels, and their other operands, in registers."""
 
-    def apply(self, start: Value, sample: Source) -> Value:
-        like = sample(next(iter(self.taps)))
-        return weighted_sum(
-            self.taps, start.like(like), lambda tap: self.columns[tap.offset], sample
-        )
+    def __init__(self, filter_: Filter, channels: ChannelPack) -> None:
+        self.filter, self.channels, self.taps = filter_, channels, Taps.unrolled(filter_.spec)
+        self.columns = channels.columns(filter_.weight, filter_.spec.width)
+        self.bias = filter_.bias_of(channels)
+        self.operands = {tensor.name: channels.load(tensor, 0, 0) for tensor in filter_.per_channel}
+
+    def of(self, tap: Tap) -> Value:
+        return self.columns[tap.offset]
+
+    def preactivation(self, sample: Source) -> Value:
+        return self.filter.preactivation(self.taps, self.bias, self.of, sample)
+
+
+class Thread:
+    """A thread's channels, on its way through a chunk of one row."""
+
+    def __init__(self, place: Place, batch: Batch, filter_: Filter) -> None:
+        self.place, self.grid, self.batch, self.filter = place, place.grid, batch, filter_
+        first = (place.group * place.grid.lanes + place.lane) * place.grid.pack
+        self.channels = ChannelPack(first.let("d"), place.grid.pack)
+
+    def address(self, tensor: Tensor, t: Int) -> Value:
+        row, first = self.place.row, self.channels.first
+        if self.grid.form is Form.ANY or tensor.axes != TOKENS:
+            return address_of(tensor, tensor.locate(row, first, t))
+        if self.grid.across_channels:
+            return address_of(tensor, tensor.locate(row, 0, t) + first)
+        return address_of(tensor, tensor.locate(row, first, 0) + t)
+
+    def pitch(self, tensor: Tensor) -> Int:
+        """The bytes from one token to the next."""
+        adjacent = self.grid.chunked and tensor.axes == TOKENS
+        return tensor.itemsize * (1 if adjacent else tensor.stride(len(tensor.axes) - 1))
+
+    def tiles(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ahead: int = 0
+    ) -> Iterator[Tile]:
+        """A tile with several sequences in it is visited once for each. Padding gets zeros."""
+        grid, place, field = self.grid, self.place, self.batch.program.field
+        step, distance = grid.team * grid.rows, grid.knobs["prefetch"]
+        with when(self.channels.first < field("D")):
+            first = place.chunk * field("repeat") * step + place.member * grid.rows
+            if grid.chunked:
+                skipped = self.address(grid.output, 0) & (ACCESS_BYTES - 1)
+                first -= skipped >> (grid.output.itemsize // 2)
+            last = minimum(first + field("repeat") * step, field("L")).let("last")
+            # The first tiles are on their way while the weights are loaded.
+            for i in loop(distance):
+                self._prefetch(inputs, first + i * step, last)
+            self.weights, position = Weights(self.filter, self.channels), Variable(first)
+            with until(position, last) as t:
+                if distance:
+                    self._prefetch(inputs, t + distance * step, last)
+                yield from self._visits(t, outputs, ahead)
+                position.set(t + step)
+
+    def _prefetch(self, tensors: Sequence[Tensor], t: Value, last: Value) -> None:
+        """Into the L2 cache, which takes no registers."""
+        grid = self.grid
+        with when(t < last if grid.form is not Form.ANY else False):
+            for tensor in (tensor for tensor in tensors if tensor.axes == TOKENS):
+                with when(tensor.given if tensor.optional else True):
+                    at, step = self.address(tensor, t), ACCESS_BYTES // tensor.itemsize
+                    for i in range(0, grid.rows, 1 if grid.across_channels else step):
+                        prefetch(at + self.pitch(tensor) * i)
+
+    def _visits(self, t: Value, outputs: Sequence[Tensor], ahead: int) -> Iterator[Tile]:
+        grid, length = self.grid, self.batch.program.field("L")
+        end = minimum(length - t, grid.rows).cast("int32").let("end")
+        begin = Variable(clamp(0 - t, 0, grid.rows).cast("int32") if grid.chunked else end * 0)
+        with until(begin, end) as offset:
+            # Only a chunked tile has to stay where it is.
+            moved = constant(0, "int32") if grid.chunked else offset
+            tile = Tile(self, t + moved.cast("int64"), offset - moved, end - moved, ahead)
+            with when(tile.live):
+                yield tile
+            with otherwise():
+                for i in loop(tile.stop.cast("int64"), constant(tile.begin).cast("int64")):
+                    for tensor in outputs:
+                        self.channels.store(
+                            tensor, self.place.row, tile.t + i, self.channels.zero()
+                        )
+            begin.set(tile.stop + moved)
 
 
 class Tile:
-    """Tokens [t, stop) of one sequence. Offsets count from t, and reach `ahead` past the tile."""
+    """Offsets count from token `t`. Those from `begin` to `stop` are one sequence's, and this
+    visit's to write. The sequence lies within `low` and `high`, which reach into the halo."""
 
-    def __init__(
-        self,
-        grid: Grid,
-        weights: Weights,
-        sequence: Tokens,
-        t: Value,
-        end: Value,
-        first: Value,
-        ahead: int,
-    ) -> None:
-        self.grid, self.weights, self.sequence, self.t = grid, weights, sequence, t
-        self.channels, self.history = weights.channels, sequence.batch.history
-        size = self.history + grid.rows + ahead
+    def __init__(self, thread: Thread, t: Value, begin: Value, end: Value, ahead: int) -> None:
+        self.thread, self.grid, self.batch, self.t = thread, thread.grid, thread.batch, t.let("t")
+        self.begin: Int = begin.let() if self.grid.chunked else 0
+        self.history, self.reach = self.batch.history, self.grid.rows + ahead
+        self.first = (self.t + constant(self.begin).cast("int64")).let()
+        batch, length = self.batch, self.batch.program.field("L")
+        low, high = Variable(self._offset(constant(0))), Variable(self._offset(length))
+        stop, live = Variable(end), Variable(constant(True, "bool"))
+        words = range(-(-(self.history + self.reach) // _BITS))
+        foreign = [Variable(constant(0, "int32")) for _ in words]
+        with when(batch.seq_idx.given | batch.offsets.given | batch.lengths.given):
+            reader = batch.reader()
+            n, label = (
+                reader.read(name, thread.place.row, self.first) for name in ("sequence", "label")
+            )
+            live.set(label >= 0)
+            with when(label >= 0):
+                low.set(self._offset(reader.read("start", n)))
+                high.set(self._offset(reader.read("end", n)))
+                stop.set(minimum(end, high.get()))
+            with when(batch.seq_idx.given):
+                self._find_others(label, low.get(), high.get(), foreign, stop)
+        self.low, self.high, self.stop, self.live = low.get(), high.get(), stop.get(), live.get()
 
-        def below(position: Value) -> Value:
-            return (constant(1) << clamp(position - t + self.history, 0, size)) - 1
+        def below(offset: Value, word: int) -> Value:
+            return (
+                constant(1, "int32") << clamp(offset + self.history - word * _BITS, 0, _BITS)
+            ) - 1
 
         # Bit `history + offset` is set where the token is there and is this sequence's.
-        members = Variable(select(sequence.live, below(sequence.end) - below(sequence.start), 0))
-        stop = Variable(minimum(end, sequence.end))
-        with when(sequence.labelled):
-            for position in loop(
-                minimum(t + grid.rows + ahead, sequence.end), clamp(t - self.history, 0, t)
-            ):
-                with when(sequence.batch.seq_idx.index(sequence.row, position).ne(sequence.label)):
-                    bit = constant(1) << (position - t + self.history)
-                    members.set(members.get() - (members.get() & bit))
-                    stop.set(select(position > t, minimum(stop.get(), position), stop.get()))
-        self.members, self.stop = members.get(), stop.get()
-        self.whole = (first & self.stop.eq(t + grid.rows) & sequence.live).let()
+        self._members = [
+            ((below(self.high, w) - below(self.low, w)) & (-1 - foreign[w].get())).let()
+            for w in words
+        ]
+        self.complete = (self.low.eq(-self.history) & self.high.eq(self.reach)).let()
+        for word in foreign:
+            self.complete &= word.get().eq(0)
+        self.whole = (
+            self.stop.eq(self.grid.rows) & (begin.eq(0) if self.grid.chunked else True)
+        ).let()
+
+    def _offset(self, position: Value) -> Value:
+        return clamp(position - self.t, -self.history, self.reach).cast("int32")
+
+    def _find_others(
+        self, label: Value, low: Value, high: Value, foreign: list[Variable], stop: Variable
+    ) -> None:
+        """Mark the tokens that have another label, and stop at the first."""
+        seq_idx, row = self.batch.seq_idx, self.thread.place.row
+        for i in loop(high.cast("int64"), low.cast("int64")):
+            other, offset = seq_idx.index(row, self.t + i).ne(label).let(), i.cast("int32")
+            for number, word in enumerate(foreign):
+                bit = offset + (self.history - number * _BITS)
+                here = other & (bit >= 0) & (bit < _BITS)
+                word.set(word.get() | select(here, constant(1, "int32") << (bit & 31), 0))
+            stop.set(select(other & (offset > self.begin), minimum(stop.get(), offset), stop.get()))
 
     def has(self, offset: int) -> Value:
-        return (self.members & (1 << (offset + self.history))).ne(0)
+        word, bit = divmod(offset + self.history, _BITS)
+        return (self._members[word] & (1 << bit)).ne(0)
 
-    def owns(self, offset: int) -> Value:
-        return self.t + offset < self.stop
+    def owns(self, offset: int) -> Condition:
+        if self.grid.chunked:
+            return (self.stop > offset) & (constant(self.begin) <= offset)
+        return True if offset == 0 else self.stop > offset
+
+    def state(
+        self, tensor: Tensor, offsets: Sequence[int], final: bool
+    ) -> Iterator[tuple[int, Value]]:
+        """Each of `offsets` that has a column in this initial or final state, and that column."""
+        reader, row = self.batch.reader(), self.thread.place.row
+        n, label = (reader.read(name, row, self.first) for name in ("sequence", "label"))
+        edge = reader.read("end" if final else "start", n)
+        with when(reader.read("last_label" if final else "first_label", n).eq(label)):
+            for offset in offsets:
+                column = (self.t - edge + (self.history + offset)).let()
+                with when((column >= 0) & (column < self.history)):
+                    yield offset, self.thread.channels.load(tensor, n, column)
 
     def spans(self, begin: int, end: int) -> list[range]:
-        """Offsets that are computed together: one row of a pack, or all of a single channel."""
-        if self.grid.across_channels:
-            return [range(i, i + 1) for i in range(begin, end)]
-        return [range(begin, end)]
-
-    def _place(self, tensor: Tensor, offset: int) -> tuple[Tensor, Value, Value | None]:
-        grid, row, first = self.grid, self.sequence.row, self.channels.first
-        if not grid.wide:
-            return tensor, tensor.locate(row, first, self.t + offset), None
-        if grid.across_channels:
-            return tensor, tensor.locate(row, 0, self.t + offset) + first, None
-        return tensor, tensor.locate(row, first, 0) + self.t + offset, None
-
-    def fetch(self, tensor: Tensor, offset: int) -> Callable[[], Value]:
-        return fetch(*self._place(tensor, offset), self.grid.pack, self.has(offset))
-
-    def fetch_tile(self, tensor: Tensor) -> list[Value]:
-        """One channel's tokens in the tile."""
-        rows = self.grid.rows
-        return list(
-            choose(
-                self.whole if self.grid.wide else False,
-                lambda: fetch(*self._place(tensor, 0), rows)(),
-                lambda: bundle(later() for later in [self.fetch(tensor, i) for i in range(rows)]),
-            )
-        )
-
-    def read(self, tensor: Tensor, span: range) -> Value:
-        return self.fetch(tensor, span[0])() if len(span) == 1 else bundle(self.fetch_tile(tensor))
+        """Offsets that are computed together: one row of a pack, or many of a single channel."""
+        size = 1 if self.grid.across_channels else self.grid.rows
+        return [range(i, min(i + size, end)) for i in range(begin, end, size)]
 
     def store(self, tensor: Tensor, span: range, value: Value) -> None:
+        at, pitch = self.thread.address(tensor, self.t), self.thread.pitch(tensor)
         if self.grid.across_channels:
-            with when(self.owns(span[0])):
-                write(*self._place(tensor, span[0]), select(self.sequence.live, value, 0.0))
+            write(tensor, at + pitch * span[0], value, self.owns(span[0]))
             return
-        with when(self.whole if self.grid.wide else False):
-            write(*self._place(tensor, 0), value)
+        with when(self.whole if self.grid.chunked else False):
+            if self.grid.chunked:
+                write(tensor, at, value)
         with otherwise():
-            for offset, item in zip(span, select(self.sequence.live, value, 0.0), strict=True):
-                with when(self.owns(offset)):
-                    write(*self._place(tensor, offset), item)
-
-
-class Window:
-    """A tensor's tokens around a tile, zero where they are not the sequence's.
-
-    Loads start `lead` rows before their use, and each row is converted once.
-    """
-
-    def __init__(self, tile: Tile, tensor: Tensor, offsets: range, lead: int) -> None:
-        self.tile, self.tensor, self.offsets, self.lead = tile, tensor, offsets, lead
-        self.started: dict[int, Callable[[], Value]] = {}
-        self.ready: dict[int, Value] = {}
-        if not tile.grid.across_channels:
-            inner = range(tile.grid.rows)
-            self.started = {i: tile.fetch(tensor, i) for i in offsets if i not in inner}
-            self.ready = dict(zip(inner, tile.fetch_tile(tensor), strict=True))
-        self._start(lead)
-
-    def _start(self, last: int) -> None:
-        for i in self.offsets:
-            if i <= last and i not in self.started and i not in self.ready:
-                self.started[i] = self.tile.fetch(self.tensor, i)
-
-    def reach(self, last: int) -> None:
-        """Make every offset up to `last` readable."""
-        self._start(last + self.lead)
-        for i in self.offsets:
-            if i <= last and i not in self.ready:
-                self.ready[i] = self.started[i]()
-
-    def recall_state(self) -> None:
-        """Put the initial state in the place of the tokens before the sequence."""
-        tile, sequence = self.tile, self.tile.sequence
-        self.reach(-1)
-        before = {i: Variable(self.ready[i]) for i in self.offsets if i < 0}
-        with when(sequence.batch.initial.given & (tile.t - tile.history < sequence.start)):
-            for i, value in before.items():
-                with when(tile.t + i < sequence.start):
-                    value.set(sequence.remembered(tile.channels, tile.t + i))
-        self.ready |= {i: value.get() for i, value in before.items()}
-
-    def at(self, span: range, shift: int = 0) -> Value:
-        return bundle(self.ready[i + shift] for i in span)
+            for offset, item in zip(span, value, strict=True):
+                write(tensor, at + pitch * offset, item, self.owns(offset))

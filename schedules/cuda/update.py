@@ -1,130 +1,195 @@
-"""`update` and `serving` on a GPU, in one launch.
+"""`update` and `serving` on a GPU.
 
 A request's head thread owns its states: it reads the history, writes every new state, and computes
-the outputs that depend on the history. Later tokens need only x, and go to other threads, `span`
-tokens each. In place, those would read what others overwrite, so the head does everything.
+the first `span` outputs. Later tokens need only x, and go to other threads, `span` tokens each.
+
+In place, those would read what others overwrite. Short requests then go whole to their heads. Long
+ones take two launches: the first writes the states and saves each thread's window, and the second
+computes the outputs. Any other call is one launch.
 """
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Callable, Iterator
+
+from ...core.formula import TOKENS
 from ...core.spec import Spec
 from ...core.targets import Target
-from ...definitions.requests import Request, Step
 from ...tracing.program import Program
-from ...tracing.statements import Variable, choose, loop, otherwise, until, when
-from ...tracing.values import Value, ceil_div, maximum, minimum, select
-from ..space import Knobs, Space
-from .access import ChannelPack, aligned_along, fetch
-from .stages import run_stage, unravel
-from .tiles import Weights, in_registers, pack_sizes
+from ...tracing.statements import Variable, choose, loop, otherwise, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Value, bundle, ceil_div, maximum, minimum, select, unravel
+from ..requests import Request, Step
+from ..space import Knobs, Space, choices
+from .access import ChannelPack, address_of, aligned, fetch, prefetch
+from .decode import Decode
+from .grid import in_registers, pack_sizes
+from .stages import run_stage, run_unscheduled
+from .tiles import Weights
+
+
+class _Phase(enum.IntEnum):
+    BOTH, STATES, OUTPUTS = 0, 1, 2
 
 
 def space(spec: Spec, target: Target) -> Space:
     if not in_registers(spec):
         return {}
-    found = {"lanes": pack_sizes(spec, copies=2), "threads": (128, 32, 64, 256), "rows": (2,)}
+    lanes = pack_sizes(spec, copies=1)
+    found = {"lanes": lanes[::-1] if spec.op == "update" else lanes, "threads": (128, 32, 64, 256)}
     if spec.op == "serving":
-        found |= {"rows": (4, 2), "span": (32, 16, 64)}
-    return found
+        # A head's span must reach past the tokens that see the state.
+        return found | {
+            "rows": (4, 8, 2),
+            "span": choices(*(n for n in (32, 16, 64) if n > spec.history)),
+        }
+    return found | {"rows": (2,)}
 
 
 def schedule(program: Program, step: Step, knobs: Knobs) -> None:
     if not in_registers(program.spec):
-        run_stage(program, *step.stages())
+        run_unscheduled(program, step.instead)
         return
-    pack = knobs["lanes"]
-    with when(aligned_along([step.x], 1, pack) & (program.field("D") % pack).eq(0)):
-        _Kernel(step, knobs, pack).launch("step_wide")
-    with otherwise():
-        _Kernel(step, knobs, 1).launch("step_any")
+    pack, options = knobs["lanes"], list[tuple[Value, Callable[[], None]]]()
+    if drafts := step.drafts:
+        options.append((drafts.wanted(), lambda: run_stage(program, drafts, across_channels=True)))
+    options += [(k.fits, k.launch) for k in Decode.each(step, pack, knobs["threads"])]
+    wide = (program.field("D") % pack).eq(0)
+    for tensor in step.filter.inputs:
+        wide &= aligned(tensor, 1, pack) if tensor.axes == TOKENS else True
+    options.append((wide, _Kernel(step, knobs, pack).launch))
+
+    def choose_from(number: int) -> None:
+        if number == len(options):
+            _Kernel(step, knobs, 1).launch()
+            return
+        with when(options[number][0]):
+            options[number][1]()
+        with otherwise():
+            choose_from(number + 1)
+
+    choose_from(0)
 
 
 class _Kernel:
     def __init__(self, step: Step, knobs: Knobs, pack: int) -> None:
-        self.step, self.program, self.pack = step, step.program, pack
-        self.rows, self.threads, self.span = knobs["rows"], knobs["threads"], knobs.get("span", 16)
-
-    @property
-    def in_place(self) -> Value:
-        return self.step.out.address.eq(self.step.x.address)
-
-    @property
-    def spans_per_row(self) -> Value:
-        length = self.program.field("L")
-        return select(self.in_place | (length <= self.span), 0, ceil_div(length, self.span))
+        self.step, self.program, self.pack, self.history = step, step.program, pack, step.history
+        self.rows, self.threads, self.span = knobs["rows"], knobs["threads"], knobs.get("span", 32)
 
     @property
     def tasks(self) -> Value:
-        items = self.step.count + self.program.field("B") * self.spans_per_row
-        return items * (self.program.field("D") // self.pack)
+        field = self.program.field
+        return (self.step.count + field("B") * field("spans")) * (field("D") // self.pack)
 
-    def launch(self, name: str) -> None:
-        blocks = ceil_div(self.tasks, self.threads)
-        self.program.launch(name + self.program.variant, blocks, self.threads, self._thread)
+    def launch(self) -> None:
+        program, step, length = self.program, self.step, self.program.field("L")
+        in_place = step.out.address.eq(step.x.address)
+        long = program.field("B") * length > step.count * self.span
+        split = ((length > self.span) & (~in_place | long)).let()
+        program.share("spans", select(split, ceil_div(length, self.span), 0))
+        twice = (split & in_place & (self.history > 0)).let()
+        with when(twice):
+            program.scratch("windows", "float32", self.tasks * (self.pack * self.history))
+        for i in loop(select(twice, 2, 1)):
+            program.share("phase", select(twice, i + int(_Phase.STATES), int(_Phase.BOTH)))
+            name = f"step_{'wide' if self.pack > 1 else 'any'}{program.variant}"
+            program.launch(name, ceil_div(self.tasks, self.threads), self.threads, self._thread)
 
     def _thread(self, block: Value, thread: Value) -> None:
-        step, task = self.step, (block * self.threads + thread).let()
+        step, field = self.step, self.program.field
+        task = (block * self.threads + thread).let()
         with when(task < self.tasks):
-            group, item = unravel(task, self.program.field("D") // self.pack)
-            weights = Weights(step.filter, ChannelPack((group * self.pack).let("d"), self.pack))
-            head = (item < step.count).let("head")
-            span, row = unravel(maximum(item - step.count, 0), maximum(self.spans_per_row, 1))
-            position = Variable(span * self.span)
-            end = select(head, 1, minimum((span + 1) * self.span, self.program.field("L"))).let()
-            with until(position, end) as t:
-                request = step.request(choose(head, lambda: item, lambda: step.number_at(row, t)))
-                own = select(self.in_place, request.length, minimum(request.length, self.span))
-                begin = select(head, 0, maximum(t - request.start, own)).let("begin")
-                stop = select(head, own, minimum(end - request.start, request.length)).let("stop")
-                with when(request.live):
-                    self._serve(request, weights, head, begin, stop)
-                with otherwise():
-                    for i in loop(stop, begin):
-                        step.skip(request, weights.channels, i)
-                position.set(maximum(t + 1, request.start + request.length))
+            group, item = unravel(task, field("D") // self.pack)
+            channels, head = ChannelPack((group * self.pack).let("d"), self.pack), item < step.count
+            span, row = unravel(maximum(item - step.count, 0), maximum(field("spans"), 1))
+            first = (span * self.span).let("first")
+            # A request that starts later in the span has that part of it for its head.
+            number = choose(head, lambda: item, lambda: step.reader().read("request", row, first))
+            request = step.request(number)
+            own = select(field("spans") > 0, minimum(request.length, self.span), request.length)
+            begin = select(head, 0, maximum(first - request.start, own)).let("begin")
+            end = minimum(first + self.span - request.start, request.length)
+            stop = select(head, own, end).let("stop")
+            with when(request.live & (head | (begin < stop))):
+                self._serve(request, channels, task, head, begin, stop)
+            with when(~request.live & field("phase").ne(int(_Phase.STATES))):
+                for t in loop(stop, begin):
+                    step.skip(request, channels, t)
 
     def _serve(
-        self, request: Request, weights: Weights, head: Value, begin: Value, stop: Value
+        self,
+        request: Request,
+        channels: ChannelPack,
+        task: Value,
+        head: Value,
+        begin: Value,
+        stop: Value,
     ) -> None:
-        step, channels, history = self.step, weights.channels, self.step.history
-        window = [Variable(channels.zero()) for _ in range(history)]
-        write, done = request.write(0), Variable(0)
-        # The usual decode step: the state is read once and written once, in wide accesses.
-        for columns in (history, history + 1) if history else ():
-            with when(head & step.shifts_by_one(request, write) & request.past.eq(columns)):
-                x = channels.load(step.x, request.row, request.start)
-                samples = [*channels.columns(step.pool, request.source, columns), x]
-                for destination in step.destinations():
-                    channels.put_columns(destination, write.slot, samples[1:])
-                z = weights.apply(weights.bias, lambda tap: samples[columns - tap.fixed_delay])
-                step.output(request, channels, begin, z)
-                done.set(1)
-        with when(done.get().eq(0) & (head | (begin < stop))):
-            for j in loop(history):
-                sample = step.sample(request, channels, (begin - history + j).let())
-                for older, newer in zip(
-                    window, [*(w.get() for w in window[1:]), sample], strict=True
-                ):
-                    older.set(newer)
+        step, phase = self.step, self.program.field("phase")
+        window = [Variable(channels.zero()) for _ in range(self.history)]
+
+        def saved(j: int) -> Iterator[Value]:
+            return ((j * self.pack + i) * self.tasks + task for i in range(self.pack))
+
+        self._prefetch(request, channels, begin, stop)
+        with when(phase.ne(int(_Phase.OUTPUTS))):
+            self._recall(request, channels, window, begin)
             with when(head):
                 step.write_states(request, lambda: [channels])
+        with otherwise():
+            for j, column in enumerate(window):
+                column.set(bundle(map(self.program.memory("windows", "float32").load, saved(j))))
+        with when(phase.eq(int(_Phase.STATES))):
+            for j, column in enumerate(window):
+                for offset, item in zip(saved(j), column.get(), strict=True):
+                    self.program.memory("windows", "float32").store(offset, item)
+        with otherwise():
+            weights = Weights(step.filter, channels)
             for block in loop(ceil_div(stop - begin, self.rows)):
-                self._block(request, weights, window, (begin + block * self.rows).let(), stop)
+                t = (begin + block * self.rows).let()
+                self._prefetch(request, channels, t + self.rows, stop)
+                self._block(request, weights, window, t, stop)
+
+    def _recall(
+        self, request: Request, channels: ChannelPack, window: list[Variable], begin: Value
+    ) -> None:
+        """Fill the window with the samples before `begin`."""
+        for j in loop(self.history):
+            sample = self.step.sample(request, channels, (begin - self.history + j).let())
+            for older, newer in zip(window, [*(w.get() for w in window[1:]), sample], strict=True):
+                older.set(newer)
+
+    def _address(self, tensor: Tensor, request: Request, channels: ChannelPack, t: Value) -> Value:
+        return address_of(tensor, tensor.locate(request.row, channels.first, request.start + t))
+
+    def _prefetch(self, request: Request, channels: ChannelPack, t: Value, stop: Value) -> None:
+        for tensor in self.step.filter.inputs if self.pack > 1 else ():
+            for i in range(self.rows):
+                prefetch(self._address(tensor, request, channels, t + i), t + i < stop)
 
     def _block(
         self, request: Request, weights: Weights, window: list[Variable], t: Value, stop: Value
     ) -> None:
         step, channels = self.step, weights.channels
-        places = (
-            step.x.locate(request.row, channels.first, request.start + t + i)
+        loads = [
+            {
+                tensor.name: fetch(
+                    tensor,
+                    self._address(tensor, request, channels, t + i),
+                    self.pack if tensor.axes == TOKENS else 1,
+                    t + i < stop,
+                )
+                for tensor in step.filter.inputs
+            }
             for i in range(self.rows)
-        )
-        loads = [fetch(step.x, at, None, self.pack, t + i < stop) for i, at in enumerate(places)]
+        ]
         samples = [column.get() for column in window]
-        for i, load in enumerate(loads):
-            samples.append(load())
+        for i, row in enumerate(loads):
+            ready = weights.operands | {name: load() for name, load in row.items()}
+            samples.append(step.filter.input(lambda tensor: ready[tensor.name]))
             with when(t + i < stop):
-                z = weights.apply(weights.bias, lambda tap: samples[-1 - tap.fixed_delay])
-                step.output(request, channels, t + i, z)
+                z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay])
+                step.output(request, channels, t + i, z, ready)
         for column, sample in zip(window, samples[self.rows :], strict=True):
             column.set(sample)

@@ -1,0 +1,141 @@
+"""The convolution's blocks, as every causal schedule reads them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.formula import CHANNELS
+from ..core.spec import Spec
+from ..definitions.convolution import delay
+from ..tracing.arithmetic import Grade, arithmetic
+from ..tracing.program import Program
+from ..tracing.reader import Load, Reader
+from ..tracing.statements import Variable, choose, loop
+from ..tracing.tensors import Channels, Tensor
+from ..tracing.values import Condition, Int, Value
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Tap number `base + offset`, where only `base` can be a run-time value."""
+
+    spec: Spec
+    base: Int
+    offset: int
+
+    @property
+    def index(self) -> Int:
+        return self.base + self.offset
+
+    @property
+    def delay(self) -> Int:
+        found: Int = delay(self.spec, self.index)
+        return found
+
+    @property
+    def fixed_delay(self) -> int:
+        """The delay of an unrolled tap."""
+        assert isinstance(self.delay, int)
+        return self.delay
+
+
+@dataclass(frozen=True)
+class Taps:
+    """An order for the taps: loops whose bodies hold `unroll` taps, `spacing` apart."""
+
+    spec: Spec
+    unroll: int = 1
+    spacing: int = 1
+
+    @classmethod
+    def unrolled(cls, spec: Spec) -> Taps:
+        return cls(spec, spec.width)
+
+    def __iter__(self) -> Iterator[Tap]:
+        width, span = self.spec.width, self.unroll * self.spacing
+        if self.unroll == width:
+            yield from (Tap(self.spec, 0, k) for k in range(width))
+            return
+        for outer in loop(width // span):
+            for inner in loop(self.spacing):
+                base = (outer * span + inner).let("k")
+                yield from (Tap(self.spec, base, j * self.spacing) for j in range(self.unroll))
+        for k in loop(width, start=width - width % span):
+            yield Tap(self.spec, k, 0)
+
+
+Source = Callable[[Tap], Value]
+
+
+def grade_of(spec: Spec) -> Grade:
+    """The cheapest exponential that keeps the accuracy rule, whatever is added afterwards."""
+    if spec.fuse:
+        return Grade.SINGLE
+    if spec.op in ("update", "serving") and spec.dtype == "float16":
+        return Grade.EXACT
+    return Grade.GRADIENT if spec.op == "backward" else Grade.SINGLE
+
+
+class Filter:
+    """`load` gives an operand, or the residual, at the tokens that are being computed."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.spec, self.grade = program, program.spec, grade_of(program.spec)
+        self.x, self.weight, self.bias = (Tensor(program, n) for n in ("x", "weight", "bias"))
+        operands = [Tensor(program, operand.name) for operand in self.spec.formula.operands]
+        self.per_channel = [tensor for tensor in operands if tensor.axes == CHANNELS]
+        self.per_token = [self.x, *(tensor for tensor in operands if tensor.axes != CHANNELS)]
+        # Those that make up the convolution's input.
+        needed = program.definition.needed(["u"])
+        self.inputs = [tensor for tensor in self.per_token if tensor.name in needed]
+
+    @property
+    def residual(self) -> Tensor:
+        return Tensor(self.program, "residual")
+
+    def reader(self, load: Load | None = None, **known: Any) -> Reader:
+        return Reader(self.program, known, load, self.grade)
+
+    def input(self, load: Load) -> Value:
+        return self.reader(load).read("u")
+
+    def bias_of(self, channels: Channels) -> Value:
+        return self.reader(channels.at(0, 0)).start("z").like(channels.zero())
+
+    def weights_of(self, channels: Channels) -> Source:
+        return lambda tap: channels.load(self.weight, 0, tap.index)
+
+    def over_taps(self, block: str, taps: Taps, start: Value, **terms: Source) -> Value:
+        """The sum `block`, with each buffer that it reads given tap by tap. `start` has the shape
+        of the result."""
+
+        def add(total: Value, tap: Tap) -> Value:
+            return self.reader(**{n: term(tap) for n, term in terms.items()}).add(block, total)
+
+        if taps.unroll == self.spec.width:
+            return functools.reduce(add, taps, start)
+        total = Variable(start)
+        for tap in taps:
+            total.set(add(total.get(), tap))
+        return total.get()
+
+    def preactivation(self, taps: Taps, bias: Value, weight: Source, sample: Source) -> Value:
+        return self.over_taps("z", taps, bias, weight=weight, window=sample)
+
+    def output(self, z: Value, load: Load, audible: Condition = True) -> Value:
+        def read(grade: Grade, **known: Any) -> Value:
+            given = known | {"z": z, "audible": audible}
+            return Reader(self.program, given, load, grade).read("result").like(z)
+
+        rough = arithmetic().graded and self.spec.dtype.endswith("16") and not self.spec.fuse
+        if not rough or self.grade is Grade.EXACT:
+            return read(self.grade)
+        # A residual can cancel the leading bits, which would expose the cheap exponential.
+        return choose(
+            self.residual.given,
+            lambda: read(self.grade, has_residual=True),
+            lambda: read(Grade.HALF, has_residual=False),
+        )

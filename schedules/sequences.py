@@ -1,0 +1,77 @@
+"""A call's sequences, as schedules and the host's checks read them from the definition."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from ..core.errors import InvalidValueError, OutOfRangeError
+from ..tracing.program import Program
+from ..tracing.reader import Reader
+from ..tracing.statements import Variable, choose, loop, otherwise, until, when
+from ..tracing.tensors import Tensor
+from ..tracing.values import Value, select
+from .checks import check_offset_values, check_offsets, check_rows, check_unfused_options
+from .filter import grade_of
+
+
+def offsets_passed(offsets: Tensor, position: Value) -> Value:
+    """The definition's block `passed`, by bisection."""
+    low, high = Variable(0), Variable(offsets.size(0))
+    with until(finished := Variable(select(offsets.given, 0, 1)), 1):
+        middle = ((low.get() + high.get()) >> 1).let()
+        with when(offsets.index(middle) <= position):
+            low.set(middle + 1)
+        with otherwise():
+            high.set(middle)
+        finished.set(select(low.get() < high.get(), 0, 1))
+    return low.get()
+
+
+class Batch:
+    """One sequence per row, or as seq_idx or cu_seqlens divide the rows."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.history = program, program.spec.history
+        self.initial, self.seq_idx, self.offsets, self.lengths = (
+            Tensor(program, name) for name in ("initial_states", "seq_idx", "cu_seqlens", "lengths")
+        )
+
+    def reader(self, **known: Any) -> Reader:
+        """For any block at any index, with nothing kept beforehand."""
+        stored = {"passed": lambda t: offsets_passed(self.offsets, t)}
+        return Reader(self.program, known, None, grade_of(self.program.spec), stored)
+
+    @property
+    def count(self) -> Value:
+        """How many rows the initial and final states have."""
+        return self.reader().extents("start")[0]
+
+    @property
+    def labelled(self) -> Value:
+        return self.seq_idx.given & (self.program.field("L") > 0)
+
+    def tokens(self) -> tuple[Value, Value, Value]:
+        return self.program.field("B"), self.program.field("D"), self.program.field("L")
+
+    def check(self) -> None:
+        program, offsets, lengths = self.program, self.offsets, self.lengths
+        check_unfused_options(program)
+        for a, b in itertools.combinations((self.seq_idx, offsets, lengths), 2):
+            message = f"{a.name} and {b.name} are both given; expected at most one of them."
+            program.require(~(a.given & b.given), InvalidValueError, message)
+        check_offsets(program, offsets)
+        check_rows(program, self.count, "sequence")
+        if not program.host_memory:
+            return
+        check_offset_values(program, offsets)
+        first = choose(offsets.given, lambda: offsets.index(0), 0)
+        program.require(first.eq(0), InvalidValueError, "cu_seqlens[0] is {}; expected 0.", first)
+        for row in loop(select(lengths.given, program.field("B"), 0)):
+            length = lengths.index(row)
+            program.require(
+                (length >= 0) & (length <= program.field("L")),
+                OutOfRangeError,
+                "lengths[{}] is {}; expected 0 to {}, the length of x.",
+                *(row, length, program.field("L")),
+            )

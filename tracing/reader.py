@@ -1,0 +1,251 @@
+"""Reading a definition's blocks into traced code.
+
+A schedule names a block, and says what it holds already. The rest comes from the definition.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tvm import ir, tirx
+
+from ..core.signatures import FLAGS, INDEX
+from .arithmetic import Grade, arithmetic
+from .program import Program
+from .statements import Variable, choose, loop, when
+from .tensors import Channels, Tensor
+from .values import Trace, Value, constant, maximum, minimum, select
+
+Load = Callable[[Tensor], Value]
+# A block's index. Where it is the channel, several may be read together.
+Index = Value | int | Channels
+# The most terms that are summed in float32. A longer sum would break the accuracy rule.
+_SHORT_SUM = 128
+
+
+def _floor_divide(a: Value, b: Any) -> Value:
+    return select(a % b < 0, a // b - 1, a // b)
+
+
+# What each node does to plain numbers, and to traced values where that differs.
+_BINARY: dict[type, tuple[Callable[..., Any], ...]] = {
+    tirx.Add: (operator.add,),
+    tirx.Sub: (operator.sub,),
+    tirx.Mul: (operator.mul,),
+    tirx.Div: (operator.truediv,),
+    tirx.FloorDiv: (operator.floordiv, _floor_divide),
+    tirx.FloorMod: (operator.mod, lambda a, b: select(a % b < 0, a % b + b, a % b)),
+    tirx.Min: (min, minimum),
+    tirx.Max: (max, maximum),
+    tirx.LT: (operator.lt,),
+    tirx.LE: (operator.le,),
+    tirx.GT: (operator.gt,),
+    tirx.GE: (operator.ge,),
+    tirx.EQ: (operator.eq, Value.eq),
+    tirx.NE: (operator.ne, Value.ne),
+}
+
+
+def _is_call(expr: Any, name: str) -> bool:
+    return isinstance(expr, ir.Call) and expr.op.name.endswith(f".{name}")
+
+
+def _is_real(expr: Any) -> bool:
+    return "float" in str(expr.ty.dtype)
+
+
+def _scalar(index: Any) -> Any:
+    return index.first if isinstance(index, Channels) else index
+
+
+class Reader:
+    """`known` has blocks, tensors and scalars by name: a value, or a function that traces one.
+
+    `stored` has functions of the indices instead. `load` stands in for reading any other
+    floating-point argument. A block whose indices are never needed can be read without them.
+    What a reader has traced once it uses again, so memory that it reads must not change meanwhile.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        known: Mapping[str, Any] | None = None,
+        load: Load | None = None,
+        grade: Grade = Grade.SINGLE,
+        stored: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        self.program, self.blocks = program, program.definition.blocks
+        self.known, self.load, self.grade, self.stored = known or {}, load, grade, stored or {}
+        self._traced: dict[object, tuple[object, list[Any], Any]] = {}
+
+    def read(self, name: str, *indices: Index) -> Value:
+        found = self._element(name, lambda: indices)
+        return constant(found, "bool" if isinstance(found, bool) else "int64")
+
+    def start(self, name: str) -> Value:
+        """What a sum starts from."""
+        return constant(self._trace(self.blocks[name].init.value, {}))
+
+    def add(self, name: str, total: Value) -> Value:
+        """A sum's next value: `total` and one more term."""
+        return constant(self._trace(self.blocks[name].body.value, {name: total}))
+
+    def extents(self, name: str) -> list[Value]:
+        """The sizes of a block's spatial axes."""
+        return [constant(self._trace(axis.dom.extent, {})) for axis in self._axes(name)[0]]
+
+    def write(self, name: str, *indices: Index) -> None:
+        """Run the block that writes the argument `name`, at one point."""
+        statement, scope = self.blocks[name].body, self._bind(name, indices)
+        guarded = isinstance(statement, tirx.IfThenElse)
+        with when(self._trace(statement.condition, scope) if guarded else True):
+            store = statement.then_case if guarded else statement
+            # Storing rounds, so the cast is left to it.
+            cast = isinstance(store.value, tirx.Cast)
+            value = constant(self._trace(store.value.value if cast else store.value, scope))
+            Tensor(self.program, name).put([self._trace(i, scope) for i in store.indices], value)
+
+    def _axes(self, name: str) -> tuple[list[Any], list[Any]]:
+        axes = list(self.blocks[name].iter_vars)
+        spatial = sum(axis.iter_type == tirx.IterVar.DataPar for axis in axes)
+        return axes[:spatial], axes[spatial:]
+
+    def _bind(self, name: str, indices: Sequence[Index]) -> dict[Any, Any]:
+        pairs = zip(self.blocks[name].iter_vars, indices, strict=False)
+        return {axis.var.__chandle__(): index for axis, index in pairs}
+
+    def _once(self, key: object, anchor: object, trace: Callable[[], Any]) -> Any:
+        """`anchor` keeps alive whatever `key` has the identity of."""
+        scopes = Trace.current().scopes
+        if key not in self._traced or not any(s is self._traced[key][1] for s in scopes):
+            self._traced[key] = anchor, scopes[-1], trace()
+        return self._traced[key][2]
+
+    def _element(self, name: str, indices: Callable[[], Sequence[Any]]) -> Any:
+        if name in self.known:
+            found = self.known[name]
+            return self._once(name, None, found) if callable(found) else found
+        argument = self.program.fields.arguments.get(name)
+        if argument and self.load and argument.kind not in (INDEX, FLAGS):
+            load = self.load
+            return self._once(name, None, lambda: load(Tensor(self.program, name)))
+        at = indices()
+
+        def trace() -> Any:
+            if name in self.stored:
+                return self.stored[name](*at)
+            return Tensor(self.program, name).get(at) if argument else self._evaluate(name, at)
+
+        return self._once((name, *(i if isinstance(i, int) else (id(i),) for i in at)), at, trace)
+
+    def _evaluate(self, name: str, indices: Sequence[Index]) -> Any:
+        block, (_, inner) = self.blocks[name], self._axes(name)
+        scope = self._bind(name, indices)
+        if not inner:
+            found = self._trace(block.body.value, scope)
+            named = not isinstance(found, Value) or "float" in found.dtype
+            return found if named else found.let(name)
+        counts = [self._trace(axis.dom.extent, scope) for axis in inner]
+        start = constant(self._trace(block.init.value, scope) if block.init else 0)
+        for index in indices:
+            if isinstance(index, Channels) and _is_real(block.body.value):
+                start = start.like(index.zero())
+        short = len(counts) == 1 and isinstance(counts[0], int) and counts[0] <= _SHORT_SUM
+        precise = "float" in start.dtype and not short
+        total = Variable(start.cast("float64") if precise else start)
+        for turns in _nest(counts):
+            scope = self._bind(name, [*indices, *turns])
+            if precise:
+                total.add(self._trace(block.body.value.b, scope).cast("float64"))
+            else:
+                total.set(self._trace(block.body.value, scope | {name: total.get()}))
+        return total.get().cast(start.dtype)
+
+    def _trace(self, expr: Any, scope: dict[Any, Any]) -> Any:
+        """A Value, a Channels, or a plain number where that is known already."""
+        key = expr.__chandle__(), id(scope)
+        return self._once(key, (expr, scope), lambda: self._translate(expr, scope))
+
+    def _translate(self, expr: Any, scope: dict[Any, Any]) -> Any:
+        def traced(inner: Any) -> Any:
+            return _scalar(self._trace(inner, scope))
+
+        maths = arithmetic()
+        if isinstance(expr, tirx.IntImm):
+            return bool(expr.value) if str(expr.ty.dtype) == "bool" else int(expr.value)
+        if isinstance(expr, tirx.FloatImm):
+            return constant(float(expr.value), maths.dtype)
+        if isinstance(expr, ir.Var):
+            found = scope.get(expr.__chandle__())
+            return self._parameter(expr.name) if found is None else found
+        if isinstance(expr, ir.TensorLoad):
+            if (name := expr.source.name) in scope:
+                return scope[name]
+            # Reading without indices passes that on.
+            indexed = any(not isinstance(key, str) for key in scope)
+            return self._element(
+                name, lambda: [self._trace(i, scope) for i in expr.indices if indexed]
+            )
+        if isinstance(expr, tirx.Cast):
+            value, dtype = traced(expr.value), str(expr.ty.dtype)
+            if not _is_real(expr):
+                return value.cast(dtype) if isinstance(value, Value) else int(value)
+            rounds = _is_real(expr.value) and dtype != maths.dtype
+            return maths.rounded(value, dtype) if rounds else value.cast(maths.dtype)
+        if isinstance(expr, (tirx.And, tirx.Or)):
+            deciding, a = isinstance(expr, tirx.Or), traced(expr.a)
+            if a is deciding or (b := traced(expr.b)) is deciding:
+                return deciding
+            return a | b if deciding else a & b
+        if isinstance(expr, tirx.Not):
+            return not a if isinstance(a := traced(expr.a), bool) else ~a
+        if isinstance(expr, tirx.Select) or _is_call(expr, "if_then_else"):
+            return self._conditional(expr, traced)
+        if isinstance(expr, ir.Call):
+            function = getattr(maths, expr.op.name.rpartition(".")[2])
+            return function(traced(expr.args[0]), self.grade)
+        if _is_real(expr) and (fused := self._fused(expr, traced)) is not None:
+            return fused
+        a, b, ways = traced(expr.a), traced(expr.b), _BINARY[type(expr)]
+        if not isinstance(a, Value) and not isinstance(b, Value):
+            return ways[0](a, b)
+        return ways[-1](constant(a), b)
+
+    def _parameter(self, name: str) -> Any:
+        if name in self.known:
+            return self.known[name]
+        if name not in self.program.fields.names:
+            return Tensor(self.program, name.removeprefix("has_")).given
+        return self.program.field(name)
+
+    def _conditional(self, expr: Any, traced: Callable[[Any], Any]) -> Any:
+        eager = isinstance(expr, tirx.Select)
+        test, yes, no = (expr.condition, expr.true_value, expr.false_value) if eager else expr.args
+        if isinstance(condition := traced(test), bool):
+            return traced(yes if condition else no)
+
+        def side(inner: Any) -> Value:
+            return constant(traced(inner), str(expr.ty.dtype))
+
+        if eager:
+            return select(condition, side(yes), side(no))
+        return choose(condition, lambda: side(yes), lambda: side(no))
+
+    def _fused(self, expr: Any, traced: Callable[[Any], Any]) -> Value | None:
+        """Two operations that the hardware does as one."""
+        maths, a, b = arithmetic(), expr.a, expr.b
+        if isinstance(expr, tirx.Add) and tirx.Mul in (type(a), type(b)):
+            product, rest = (b, a) if isinstance(b, tirx.Mul) else (a, b)
+            return maths.fma(traced(product.a), traced(product.b), traced(rest))
+        if isinstance(expr, tirx.Sub) and isinstance(b, tirx.Mul):
+            return maths.fma(traced(b.a) * -1.0, traced(b.b), traced(a))
+        if isinstance(expr, tirx.Mul) and _is_call(b, "sigmoid") and b.args[0].same_as(a):
+            return maths.sigmoid(traced(a), self.grade, times=traced(a))
+        return None
+
+
+def _nest(counts: Sequence[Any]) -> Iterator[list[Value]]:
+    for i in loop(counts[0]):
+        yield from ([i, *rest] for rest in (_nest(counts[1:]) if counts[1:] else [[]]))
