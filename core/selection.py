@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import InvalidValueError
+from .formula import parse
 from .presets import Model, find_model
 from .spec import (
     CAUSAL_OPS,
@@ -32,6 +33,8 @@ class Selection:
     layouts: tuple[str, ...] = ()
     model: Model | None = None
     exact: tuple[Spec, ...] = ()
+    # Each as its canonical text.
+    formulas: tuple[str, ...] = ()
 
     @classmethod
     def parse(
@@ -42,6 +45,7 @@ class Selection:
         layout: Sequence[str],
         model: str | None,
         spec: Sequence[str],
+        fuse: Sequence[str] = (),
     ) -> Selection:
         found = find_model(model) if model else None
         widths = tuple(whole("width", w, 1, MAX_WIDTH) for w in width)
@@ -56,17 +60,18 @@ class Selection:
             tuple(canonical("layout", name, LAYOUTS) for name in layout),
             found,
             tuple(Spec.from_json(_json(text)) for text in spec),
+            tuple(parse(text).text for text in fuse),
         )
 
     @property
     def flagged(self) -> bool:
-        return bool(self.ops or self.dtypes or self.widths or self.layouts)
+        return bool(self.ops or self.dtypes or self.widths or self.layouts or self.formulas)
 
     def admits(self, spec: Spec) -> bool:
         if spec in self.exact or (self.exact and not self.flagged):
             return spec in self.exact
-        given = (self.ops, self.dtypes, self.widths, self.layouts)
-        found = (spec.op, spec.dtype, spec.width, spec.layout)
+        given = (self.ops, self.dtypes, self.widths, self.layouts, self.formulas)
+        found = (spec.op, spec.dtype, spec.width, spec.layout, spec.fuse)
         return all(
             not wanted or value in wanted for wanted, value in zip(given, found, strict=True)
         )
@@ -79,9 +84,9 @@ class Selection:
         specs = list(self.exact)
         if self.flagged or not self.exact:
             axes = self.ops or CAUSAL_OPS, dtypes, self.widths or (4,), self.layouts or LAYOUTS
-            for op, dtype, width, layout in itertools.product(*axes):
+            for op, dtype, width, layout, fuse in itertools.product(*axes, self.formulas or [None]):
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
-                specs.append(Spec.of(op, dtype, width, layout, geometry=geometry))
+                specs.append(Spec.of(op, dtype, width, layout, geometry=geometry, fuse=fuse))
         return list(dict.fromkeys(specs))
 
 
