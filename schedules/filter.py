@@ -96,7 +96,7 @@ class Filter:
     def residual(self) -> Tensor:
         return Tensor(self.program, "residual")
 
-    def reader(self, load: Load | None = None, **known: Any) -> Reader:
+    def reader(self, load: Load | None = None, /, **known: Any) -> Reader:
         return Reader(self.program, known, load, self.grade)
 
     def input(self, load: Load) -> Value:

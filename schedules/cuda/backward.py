@@ -145,9 +145,9 @@ def _reduce(place: Place, sums: list[Variable]) -> None:
     width = grid.lanes * grid.pack
     size = len(sums) * width
     shared = Memory.allocate("float32", grid.team * (size | 1), "sums", "shared")
-    for term, total in enumerate(sums):
+    for k, total in enumerate(sums):
         for j, item in enumerate(total.get()):
-            at = place.member * (size | 1) + place.lane * grid.pack + (term * width + j)
+            at = place.member * (size | 1) + place.lane * grid.pack + (k * width + j)
             shared.store(at, item)
     barrier()
     for i in loop(-(-size // grid.threads)):

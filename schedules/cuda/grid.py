@@ -83,7 +83,8 @@ def _offset_bits(tensor: Tensor, other: Tensor | None = None) -> Value:
         [t.address, t.stride(0) * t.itemsize, t.stride(1) * t.itemsize] if t else [constant(0)] * 3
         for t in (tensor, other)
     ]
-    return functools.reduce(operator.or_, map(operator.sub, *parts)) & (ACCESS_BYTES - 1)
+    bits: Value = functools.reduce(operator.or_, map(operator.sub, *parts))
+    return bits & (ACCESS_BYTES - 1)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ...core.targets import Target
 from ...tracing.program import Program
 from ...tracing.statements import Variable, choose, loop, otherwise, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, bundle, ceil_div, maximum, minimum, select, unravel
+from ...tracing.values import Condition, Value, bundle, ceil_div, maximum, minimum, select, unravel
 from ..requests import Request, Step
 from ..space import Knobs, Space, choices
 from .access import ChannelPack, address_of, aligned, fetch, prefetch
@@ -51,7 +51,7 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
     if not in_registers(program.spec):
         run_unscheduled(program, step.instead)
         return
-    pack, options = knobs["lanes"], list[tuple[Value, Callable[[], None]]]()
+    pack, options = knobs["lanes"], list[tuple[Condition, Callable[[], None]]]()
     if drafts := step.drafts:
         options.append((drafts.wanted(), lambda: run_stage(program, drafts, across_channels=True)))
     options += [(k.fits, k.launch) for k in Decode.each(step, pack, knobs["threads"])]
