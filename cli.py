@@ -89,12 +89,12 @@ def _selects(command: Command) -> Command:
     @click.option("--dtype", multiple=True, help="float32, float16, bfloat16 or float64.")
     @click.option("--width", multiple=True, type=int, help="Filter width, 1 to 128.")
     @click.option("--layout", multiple=True, help="channel-first or channel-last.")
+    @click.option("--fuse", multiple=True, metavar="FORMULA", help="Such as 'c * conv(b * x)'.")
     @click.option("--spec", multiple=True, metavar="JSON", help="One kernel, exactly.")
     @functools.wraps(command)
     def selecting(**options: Any) -> Any:
-        flags = {
-            name: options.pop(name) for name in ("model", "op", "dtype", "width", "layout", "spec")
-        }
+        names = "model", "op", "dtype", "width", "layout", "fuse", "spec"
+        flags = {name: options.pop(name) for name in names}
         return command(selection=_module("core.selection").Selection.parse(**flags), **options)
 
     return selecting

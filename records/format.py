@@ -1,6 +1,7 @@
 """A record file: the best schedules found, and the trials from which a search resumes.
 
-Estimates have lists of their own in the file, so a reader that knows of none passes them by.
+Estimates and fused kernels have lists of their own in the file, which a reader that knows of
+neither passes by.
 """
 
 from __future__ import annotations
@@ -105,12 +106,13 @@ def _trial(data: dict[str, Any]) -> Trial:
 
 def read_records(path: Path) -> Records:
     with document(path, _KIND, FORMAT_VERSION) as data:
-        records = [_record(item, "measured_on") for item in data["records"]]
+        measured = (*data["records"], *data.get("fused_records", []))
+        records = [_record(item, "measured_on") for item in measured]
         estimates = [_record(item, "estimated_by") for item in data.get("estimates", [])]
         if not all(record.estimated for record in estimates):
             raise ValueError(f"the device of an estimate does not begin with {ESTIMATE!r}")
-        trials = [_trial(item) for item in (*data["trials"], *data.get("estimated_trials", []))]
-        return Records(records + estimates, trials)
+        trials = (*data["trials"], *data.get("fused_trials", []), *data.get("estimated_trials", []))
+        return Records(records + estimates, [_trial(item) for item in trials])
 
 
 def _to_json(item: Record | Trial) -> dict[str, Any]:
@@ -120,17 +122,21 @@ def _to_json(item: Record | Trial) -> dict[str, Any]:
     return data
 
 
+def _list_of(item: Record | Trial) -> str:
+    if item.estimated:
+        return "estimates" if isinstance(item, Record) else "estimated_trials"
+    name = "records" if isinstance(item, Record) else "trials"
+    return f"fused_{name}" if item.spec.fuse else name
+
+
 def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:
     """Merge into the file. A newer result replaces the same one from the same device."""
     with writing(path), filelock.FileLock(path.with_name(f".{path.name}.lock")):
         old = read_records(path) if path.exists() else Records()
+        items: list[Record | Trial] = [*old.records, *records, *old.trials, *trials]
         content: dict[str, list[Any]] = {"records": [], "trials": []}
-        for record in {r.key: r for r in (*old.records, *records)}.values():
-            name = "estimates" if record.estimated else "records"
-            content.setdefault(name, []).append(_to_json(record))
-        for trial in {t.key: t for t in (*old.trials, *trials)}.values():
-            name = "estimated_trials" if trial.estimated else "trials"
-            content.setdefault(name, []).append(_to_json(trial))
+        for item in {item.key: item for item in items}.values():
+            content.setdefault(_list_of(item), []).append(_to_json(item))
         write_document(path, _KIND, FORMAT_VERSION, content)
 
 

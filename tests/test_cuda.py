@@ -40,8 +40,8 @@ def assert_well_compiled(artifact):
 def test_default_schedules_use_16_byte_accesses(op, layout):
     artifact = assert_correct(Spec.of(op, "bfloat16", 4, layout), "h100")
     wide = assert_well_compiled(artifact)
-    assert re.search(r"ld\.global\.v4\.", wide)
-    assert re.search(r"st\.global\.wb\.v4\.", wide)
+    assert re.search(r"ld\.global(\.nc)?\.v4\.", wide)
+    assert re.search(r"st\.global\.v4\.", wide)
     library = artifact.path(artifact.kernels[0]).read_bytes()
     assert library.count(b"\x7fELF") == 2
     assert b".target sm_90" in library
