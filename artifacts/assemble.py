@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..core import c_interface
 from ..core.documents import write_whole
 from ..core.errors import FileError, NewerFormatError
 from .manifest import MANIFEST, Artifact, digest, read_manifest
@@ -16,6 +17,13 @@ def previous_files(folder: Path) -> dict[str, str]:
     """What an earlier build wrote into `folder`. Refuses a folder that is not safe to build in."""
     if folder.exists() and not folder.is_dir():
         raise FileError(f"The output {folder} is a file; expected a folder.")
+    header = folder / c_interface.HEADER
+    with contextlib.suppress(OSError):
+        if not header.read_bytes().startswith(c_interface.BANNER.encode()):
+            raise FileError(
+                f"{header} is not convsmith's. It was left alone: remove it, or choose another "
+                "folder."
+            )
     if not (folder / MANIFEST).exists():
         return {}
     try:
@@ -46,6 +54,10 @@ def assemble(parts: Sequence[Artifact], folder: Path) -> Artifact:
     kernels = tuple(entry for part in parts for entry in part.kernels)
     artifact = replace(parts[0], folder=folder.absolute(), kernels=kernels, sha256=sha256)
     artifact.write_manifest()
+    # Its name is fixed, so sealing it in the manifest would leave a moment when the two disagree.
+    libraries = {entry.spec: entry.files["library"] for entry in kernels}
+    header = c_interface.header(libraries, artifact.target.backend)
+    write_whole(folder / c_interface.HEADER, header.encode())
     for name in previous.keys() - sha256.keys():
         with contextlib.suppress(OSError):
             if digest((folder / name).read_bytes()) == previous[name]:

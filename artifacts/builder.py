@@ -32,7 +32,7 @@ from .manifest import Artifact, Entry, Schedule, digest, stem
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
     *("core/backends.py", "core/formula.py", "core/signatures.py", "core/spec.py"),
-    *("core/nvrtc.py", "core/targets.py"),
+    *("core/c_interface.py", "core/nvrtc.py", "core/targets.py"),
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",
 )
@@ -227,7 +227,10 @@ def build(
         check_supported(spec, target)
     sources, parts = lookup.sources(records), []
     for spec in specs:
-        parts.append(kernel(spec, target, lookup.schedules_for(spec, target, sources)))
+        # A step's two layouts are one kernel, and share a library.
+        shared = spec.tuned_as if spec.tuned_as in specs else spec
+        part = kernel(shared, target, lookup.schedules_for(shared, target, sources))
+        parts.append(replace(part, kernels=(replace(part.kernels[0], spec=spec),)))
         built(spec)
     name = digest(" ".join(part.folder.name for part in parts).encode())[:16]
     return assemble(parts, out or parts[0].folder.parents[1] / "selections" / name)

@@ -63,7 +63,7 @@ def entries() -> list[Artifact]:
 def clear() -> int:
     """Remove the built kernels, and say how many there were. Tuning records stay."""
     count = len(entries())
-    for folder in ("kernels", "selections"):
+    for folder in ("kernels", "selections", "emulator"):
         with writing(root() / folder), contextlib.suppress(FileNotFoundError):
             shutil.rmtree(root() / folder)
     return count

@@ -6,6 +6,7 @@ import string
 
 import tvm_ffi
 
+from ..core.c_interface import CONTEXT, symbol
 from ..core.signatures import FLAGS, INDEX, NUMBER, Argument, Fields, workspace_position
 from ..core.targets import Target
 from ..tracing.program import Program
@@ -51,6 +52,8 @@ def header(program: Program, target: Target, declarations: list[str]) -> str:
         f"  FIRST_SIZE = {fields[fields.sizes[0]]}, SIZE_COUNT = {len(fields.sizes)} }};",
         f"static const Argument ARGUMENTS[] = {{\n{arguments}}};",
         f'#define BACK_END "{target.backend.name}.h"',
+        f"#define C_ENTRY {symbol(program.spec, target.backend)}",
+        CONTEXT,
         *declarations,
     ]
     return "\n".join(lines) + "\n"

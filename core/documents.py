@@ -29,7 +29,10 @@ def read_json(path: Path, what: str) -> Any:
 
 @contextmanager
 def document(path: Path, kind: str, version: int) -> Iterator[dict[str, Any]]:
-    """The content of a file. Whatever the body finds missing or malformed counts as damage."""
+    """The content of a file of any version up to `version`.
+
+    Whatever the body finds missing or malformed counts as damage.
+    """
     data = read_json(path, kind)
     if not isinstance(data, dict) or data.get("kind") != f"convsmith {kind}":
         raise FileError(f"{path} is damaged or another program's; expected a convsmith {kind}.")
@@ -41,7 +44,7 @@ def document(path: Path, kind: str, version: int) -> Iterator[dict[str, Any]]:
             f"by convsmith {data.get('written_by')}."
         )
     try:
-        if found != version:
+        if type(found) is not int or found < 1:
             raise ValueError(f"format_version is {found!r}")
         yield data
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:

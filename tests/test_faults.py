@@ -180,6 +180,7 @@ def test_build_deletes_only_what_it_wrote(own_artifact, tmp_path):
     (kernel,) = cli("build", *UPDATE, "--out", own_artifact)["kernels"]
     assert {path.name for path in own_artifact.iterdir()} == {
         "manifest.json",
+        "convsmith.h",
         kernel["files"]["library"],
         edited.name,
         mine.name,

@@ -28,7 +28,8 @@ from . import wheels
 from .candidates import Compilers
 from .measure import Candidate
 
-FORMAT_VERSION = 1
+# Version 2 is written only for fused kernels, which readers of version 1 do not know.
+FORMAT_VERSION = 2
 INDEX, RESULTS, REPORT, ARTIFACT = "kit.json", "results.json", "report.json", "artifact"
 MAX_BYTES = 50_000_000
 # One more candidate, and the index, fit in this.
@@ -98,7 +99,8 @@ def export(
         builder.build(specs, target, folder / ARTIFACT)
         _copy_package(folder)
         kernels = _pack(specs, target, folder, count, done)
-        write_document(folder / INDEX, "kit", FORMAT_VERSION, {"kernels": kernels})
+        version = 2 if any(spec.fuse for spec in specs) else 1
+        write_document(folder / INDEX, "kit", version, {"kernels": kernels})
     except BaseException:
         # Half a kit would only stand in the way of the next export.
         for part in (wheels.FOLDER, ARTIFACT, "convsmith", "candidates"):

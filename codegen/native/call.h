@@ -19,9 +19,13 @@ typedef struct {
 /* Defines ARGUMENTS, the counts and positions that the launcher uses, and the workers. */
 #include "generated.h"
 
+enum { MESSAGE_SIZE = sizeof(((ConvsmithContext *)0)->error) };
+
 typedef struct {
   int64_t fields[FIELD_COUNT]; /* First, so that generated code can hand the call back. */
-  bool failed;
+  const char *failed;          /* The name of the error's class. */
+  char *message;
+  void *const *stream; /* A C caller's, or null for tvm-ffi's current one. */
   int device;
   /* CPU: blocks to free afterwards. GPU: the caller's workspace, and how much of it is asked for. */
   void *blocks[16];

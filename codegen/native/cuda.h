@@ -5,7 +5,7 @@
 
 #define DEVICE_TYPE kDLCUDA
 
-void *TVMFFIEnvGetStream(int32_t device_type, int32_t device_id);
+__attribute__((weak)) void *TVMFFIEnvGetStream(int32_t device_type, int32_t device_id);
 extern const char cs_cubin[], cs_ptx[];
 
 enum { MAX_DEVICES = 64, ALIGNMENT = 256 };
@@ -93,8 +93,9 @@ void cs_launch(Call *call, int64_t number, int64_t blocks) {
   void *parameters[2 * FIELD_COUNT], *popped;
   for (int i = 0; i < KERNELS[number].count; i++)
     parameters[i] = call->fields + KERNELS[number].fields[i];
+  void *stream = call->stream ? *call->stream : TVMFFIEnvGetStream(kDLCUDA, call->device);
   int status = cu.LaunchKernel(device->kernels[number], blocks, 1, 1, KERNELS[number].threads, 1, 1,
-                               0, TVMFFIEnvGetStream(kDLCUDA, call->device), parameters, NULL);
+                               0, stream, parameters, NULL);
   cu.CtxPopCurrent_v2(&popped);
   succeeded(call, status, "Launching a kernel");
 }

@@ -1,4 +1,5 @@
-/* A library's one entry point: check the DLPack arguments against the signature, then run. */
+/* A library's two entry points, for tvm-ffi and for plain C. Both check the DLPack arguments
+   against the signature, then run. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,15 +9,15 @@
 #include "call.h"
 #include "overlap.h"
 
+/* Only the tvm-ffi entry point uses it, so a C program need not link with libtvm_ffi. */
+#pragma weak TVMFFIErrorSetRaisedFromCStr
+
 static bool fail(Call *call, const char *error, const char *format, ...) {
-  char kind[64], message[512];
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(message, sizeof message, format, arguments);
+  vsnprintf(call->message, MESSAGE_SIZE, format, arguments);
   va_end(arguments);
-  snprintf(kind, sizeof kind, "convsmith.%s", error);
-  TVMFFIErrorSetRaisedFromCStr(kind, message);
-  call->failed = true;
+  call->failed = error;
   return false;
 }
 
@@ -185,13 +186,44 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
   return check_overlaps(call, regions);
 }
 
-/* Returns 0 through `result` when done, or the bytes of workspace that it must be called with. */
+/* Returns 0, or the bytes of workspace that it must be called with. */
+static int64_t run(Call *call, const TVMFFIAny *values, int32_t count) {
+  if (bind(call, values, count)) cs_host(call->fields);
+  for (int i = 0; i < call->block_count; i++) free(call->blocks[i]);
+  return !call->failed && call->reserved > call->workspace_size ? call->reserved : 0;
+}
+
 int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
-  Call call = {0};
-  if (bind(&call, values, count)) cs_host(call.fields);
-  for (int i = 0; i < call.block_count; i++) free(call.blocks[i]);
-  if (call.failed) return -1;
+  char kind[64], message[MESSAGE_SIZE];
+  Call call = {.message = message};
+  int64_t needed = run(&call, values, count);
+  if (call.failed) {
+    snprintf(kind, sizeof kind, "convsmith.%s", call.failed);
+    TVMFFIErrorSetRaisedFromCStr(kind, message);
+    return -1;
+  }
   *result = (TVMFFIAny){.type_index = kTVMFFIInt};
-  result->v_int64 = call.reserved > call.workspace_size ? call.reserved : 0;
+  result->v_int64 = needed;
   return 0;
+}
+
+/* The header's struct of arguments has one 8-byte member for each, in the signature's order. */
+ConvsmithStatus C_ENTRY(const void *arguments, ConvsmithContext *context) {
+  if (!context) return CONVSMITH_INVALID_ARGUMENT;
+  TVMFFIAny values[ARGUMENT_COUNT + 1] = {0};
+  for (int i = 0; arguments && i < ARGUMENT_COUNT; i++) {
+    TVMFFIAny *value = values + i + (i >= WORKSPACE_AT);
+    memcpy(&value->v_int64, (const int64_t *)arguments + i, sizeof(int64_t));
+    if (ARGUMENTS[i].kind == NUMBER) value->type_index = kTVMFFIInt;
+    else if (value->v_ptr) value->type_index = kTVMFFIDLTensorPtr;
+  }
+  Call call = {.message = context->error, .stream = &context->stream};
+  if (context->workspace && context->workspace_bytes > 0) {
+    call.workspace = context->workspace;
+    call.workspace_size = context->workspace_bytes;
+  }
+  context->error[0] = 0;
+  context->workspace_needed = run(&call, values, ARGUMENT_COUNT + 1);
+  if (!call.failed) return context->workspace_needed ? CONVSMITH_NEEDS_WORKSPACE : CONVSMITH_OK;
+  return strcmp(call.failed, "MachineError") ? CONVSMITH_INVALID_ARGUMENT : CONVSMITH_MACHINE_ERROR;
 }
