@@ -1,249 +1,132 @@
-"""Dense convolution and its gradients. On each spatial axis, output p and tap k meet input
+"""Dense convolution and its gradients. On each spatial axis, output p and tap k meet the input
 
-    i = p * stride + k * dilation - padding before
+    i = p · stride + k · dilation - padding before
 
-and the input is zero outside its bounds. One spatial axis is treated as two, the first of size 1.
+which is zero outside its bounds. One spatial axis is treated as two, the first of size 1.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ..core.errors import InvalidValueError
-from ..tracing.arithmetic import arithmetic
-from ..tracing.program import Program
-from ..tracing.statements import Variable, choose, loop, when
-from ..tracing.tensors import Channels, Stage, Tensor
-from ..tracing.values import Condition, Int, Value, constant
+from tvm import tirx
+
+from ..tracing.blocks import Blocks, Expr, where
+
+AXES = "row", "column"
 
 
-@dataclass(frozen=True)
-class Axis:
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-    flip: bool = False
-
-    @property
-    def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    def source(self, p: Int, k: Int) -> Int:
-        return p * self.stride + k * self.dilation - self.before
-
-    def stored(self, k: Int) -> Int:
-        """Where the weight keeps tap k."""
-        return self.kernel - 1 - k if self.flip else k
-
-
-class Image(Tensor):
-    """A tensor of (batch or output channel, channel, [rows,] columns)."""
-
-    def extent(self, axis: int) -> Value:
-        return self.size(axis - 2) if axis or len(self.axes) == 4 else constant(1)
-
-    def pitch(self, axis: int) -> Value:
-        return (
-            self.stride(len(self.axes) - 2 + axis) if axis or len(self.axes) == 4 else constant(0)
-        )
-
-    def at(self, first: Int, channel: Int, row: Int, column: Int) -> Value:
-        return self.offset(first, channel) + self.pitch(0) * row + self.pitch(1) * column
-
-    def size(self, axis: int) -> Value:
-        return super().size(axis % len(self.axes))
-
-    def has(self, axis: int, index: Int) -> Value:
-        return (constant(index) >= 0) & (self.extent(axis) > index)
-
-    def padded(self, first: Int, channel: Int, row: Int, column: Int) -> Value:
-        inside = self.has(0, row) & self.has(1, column)
-        return choose(inside, lambda: self.load(self.at(first, channel, row, column)), 0.0)
-
-
-class Dense:
+class _Layer:
     """`source` is x or dx, and `result` is out or dout."""
 
-    names: tuple[str, str, str]
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        assert program.spec.geometry
-        self.geometry = g = program.spec.geometry
-        self.source, self.weight, self.result = (Image(program, name) for name in self.names)
-        axes = [
-            Axis(k, s, d, *p, g.flip)
-            for k, s, d, p in zip(g.kernel, g.stride, g.dilation, g.padding, strict=True)
-        ]
-        self.axes = [Axis(), *axes][-2:]
+    def __init__(self, f: Blocks, source: str, result: str) -> None:
+        assert f.spec.geometry
+        self.f, self.geometry = f, f.spec.geometry
+        g = self.geometry
         self.inputs, self.outputs = g.in_channels // g.groups, g.out_channels // g.groups
-
-    def check(self, on_cpu: bool) -> None:
-        for number, axis in enumerate(self.axes):
-            size, found = self.source.extent(number), self.result.extent(number)
-            padded = size + (axis.before + axis.after)
-            self.program.require(
-                padded >= axis.reach,
-                InvalidValueError,
-                f"{self.source.name} has a spatial size of {{}}, which is {{}} when padded; "
-                f"expected at least {axis.reach}, the span of the kernel.",
-                *(size, padded),
+        self.kernel, self.stride = (1, *g.kernel)[-2:], (1, *g.stride)[-2:]
+        dilation, padding = (1, *g.dilation)[-2:], ((0, 0), *g.padding)[-2:]
+        self.source, self.result = self.shape(source), self.shape(result)
+        self.input = [
+            f.compute(
+                f"input_{name}",
+                [self.result[2 + a], self.kernel[a]],
+                lambda p, k: p * self.stride[a] + k * dilation[a] - padding[a][0],
             )
-            expected = (padded - axis.reach) // axis.stride + 1
-            self.program.require(
-                found.eq(expected),
-                InvalidValueError,
-                f"{self.result.name} has spatial size {{}}; expected {{}} for an input of {{}}.",
-                *(found, expected, size),
-            )
-
-    def weight_at(self, output: Int, channel: Int, ky: Int, kx: Int) -> Value:
-        """`output` counts over all groups, and `channel` within its group."""
-        return self.weight.at(output, channel, self.axes[0].stored(ky), self.axes[1].stored(kx))
-
-    def taps(self) -> Iterator[tuple[Value, Value]]:
-        for ky in loop(self.axes[0].kernel):
-            for kx in loop(self.axes[1].kernel):
-                yield ky, kx
-
-    def over(self, image: Image) -> tuple[Int, Int, Int]:
-        return image.size(0), image.size(1), image.extent(0) * image.extent(1)
-
-
-class Sum:
-    """A sum in float64, which no length of reduction can push past the accuracy rule."""
-
-    def __init__(self, start: Value) -> None:
-        self.total = Variable(start.cast("float64"))
-
-    def add(self, term: Value) -> None:
-        self.total.add(term.cast("float64"))
-
-    def get(self) -> Value:
-        return self.total.get().cast(arithmetic().dtype)
-
-
-class Gather(Dense, ABC):
-    """Each element of `produced` is a weighted sum over `gathered`, so nothing is scattered."""
-
-    gathered: Image
-    produced: Image
-    # Channels in one group.
-    gathered_channels: int
-    produced_channels: int
-
-    @abstractmethod
-    def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
-        """Whether tap k links `position` to a gathered position, and to which."""
-
-    @abstractmethod
-    def factor(self, group: Int, produced: Int, gathered: Int, ky: Int, kx: Int) -> Value:
-        """The weight that links two channels of a group."""
-
-    def start(self, channel: Int) -> Value:
-        return arithmetic().zero()
-
-    def links(self, row: Value, column: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Each tap that reaches a produced position, and the gathered position that it reads."""
-        for ky, kx in self.taps():
-            down, i = self.meet(self.axes[0], row, ky)
-            across, j = self.meet(self.axes[1], column, kx)
-            with when(down & across):
-                yield ky, kx, i.let(), j.let()
-
-    def stages(self) -> list[Stage]:
-        cost = self.gathered_channels * self.geometry.taps
-        return [Stage("gather", lambda: self.over(self.produced), self._element, cost=cost)]
-
-    def _element(self, n: Value, channels: Channels, position: Value) -> None:
-        channel, columns = channels.first, self.produced.extent(1)
-        row, column = (position // columns).let(), (position % columns).let()
-        group, own = channel // self.produced_channels, channel % self.produced_channels
-        total = Sum(self.start(channel))
-        for ky, kx, i, j in self.links(row, column):
-            for c in loop(self.gathered_channels):
-                sample = self.gathered.padded(n, group * self.gathered_channels + c, i, j)
-                total.add(sample * self.factor(group, own, c, ky, kx))
-        self.produced.store(self.produced.at(n, channel, row, column), total.get())
-
-
-class Conv(Gather):
-    names = ("x", "weight", "out")
-
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self.gathered, self.gathered_channels = self.source, self.inputs
-        self.produced, self.produced_channels = self.result, self.outputs
-
-    def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
-        return True, constant(axis.source(position, k))
-
-    def factor(self, group: Int, produced: Int, gathered: Int, ky: Int, kx: Int) -> Value:
-        return self.weight.load(self.weight_at(group * self.outputs + produced, gathered, ky, kx))
-
-    def start(self, channel: Int) -> Value:
-        bias = Tensor(self.program, "bias")
-        return choose(bias.given, lambda: bias.load(bias.offset(channel)), 0.0)
-
-
-class ConvBackwardData(Gather):
-    names = ("dx", "weight", "dout")
-
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self.gathered, self.gathered_channels = self.result, self.outputs
-        self.produced, self.produced_channels = self.source, self.inputs
-
-    def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
-        scaled = (position - axis.source(0, k)).let()
-        return (scaled % axis.stride).eq(0), scaled // axis.stride
-
-    def factor(self, group: Int, produced: Int, gathered: Int, ky: Int, kx: Int) -> Value:
-        return self.weight.load(self.weight_at(group * self.outputs + gathered, produced, ky, kx))
-
-
-class ConvBackwardWeight(Dense):
-    names = ("x", "dweight", "dout")
-
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self.dbias = Tensor(program, "dbias")
-        self.terms = self.inputs * self.geometry.taps
-
-    def stages(self) -> list[Stage]:
-        outputs = self.geometry.out_channels
-        return [
-            Stage("dweight", lambda: (1, outputs, self.terms), self._weight, cost=1 << 12),
-            Stage("dbias", lambda: (1, outputs, 1), self._bias, lambda: self.dbias.given, 1 << 12),
+            for a, name in enumerate(AXES)
         ]
 
-    def term(self, number: Value) -> tuple[Value, Value, Value]:
-        """The channel and the two taps of one of an output's weights."""
-        columns, taps = self.axes[1].kernel, self.geometry.taps
-        return number // taps, number % taps // columns, number % columns
+    def shape(self, name: str) -> list[Expr]:
+        first, second, *rest = self.f.shape(name)
+        return [first, second, *[1, *rest][-2:]]
 
-    def _positions(self) -> Iterator[tuple[Value, Value, Value]]:
-        for n in loop(self.result.size(0)):
-            for p in loop(self.result.extent(0)):
-                for q in loop(self.result.extent(1)):
-                    yield n, p, q
+    def index(self, first: Expr, second: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        return first, second, *(row, column)[-len(self.geometry.kernel) :]
 
-    def _weight(self, _: Value, channels: Channels, number: Value) -> None:
-        output, (c, ky, kx) = channels.first, self.term(number)
-        total, channel = Sum(arithmetic().zero()), output // self.outputs * self.inputs + c
-        for n, p, q in self._positions():
-            x = self.source.padded(
-                n, channel, self.axes[0].source(p, ky), self.axes[1].source(q, kx)
-            )
-            total.add(x * self.result.load(self.result.at(n, output, p, q)))
-        self.weight.store(self.weight_at(output, c, ky, kx), total.get())
+    def tap(self, o: Expr, c: Expr, ky: Expr, kx: Expr) -> tuple[Expr, ...]:
+        """Where the weight keeps a tap. `c` counts within the group of the output `o`."""
+        if self.geometry.flip:
+            ky, kx = self.kernel[0] - 1 - ky, self.kernel[1] - 1 - kx
+        return self.index(o, c, ky, kx)
 
-    def _bias(self, _: Value, channels: Channels, __: Value) -> None:
-        total = Sum(arithmetic().zero())
-        for n, p, q in self._positions():
-            total.add(self.result.load(self.result.at(n, channels.first, p, q)))
-        self.dbias.store(self.dbias.offset(channels.first), total.get())
+    def window(
+        self, image: str, positions: Sequence[Expr], met: Sequence[Any], meets: Sequence[Any] = ()
+    ) -> Any:
+        """What each tap of a position sees of `image`. On each axis that is at `met[p, k]`, unless
+        `meets[p, k]` is false."""
+        batch, channels, rows, columns = self.shape(image)
+
+        def seen(n: Expr, c: Expr, p: Expr, q: Expr, ky: Expr, kx: Expr) -> Expr:
+            i, j = met[0][p, ky], met[1][q, kx]
+            linked = [meets[0][p, ky], meets[1][q, kx]] if meets else []
+            inside = tirx.all(*linked, i >= 0, i < rows, j >= 0, j < columns)
+            return where(inside, self.f.load(image, *self.index(n, c, i, j)), 0)
+
+        return self.f.compute("window", [batch, channels, *positions, *self.kernel], seen)
+
+    def gather(self, produced: str, window: Any, factor: Any, finish: Callable[..., Expr]) -> None:
+        """Each element of `produced` is a weighted sum over its group, so nothing is scattered."""
+        shape, (_, own, gathered, *_) = self.shape(produced), factor.shape
+
+        def term(n: Expr, m: Expr, p: Expr, q: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
+            group = m // own
+            return factor[group, m % own, c, ky, kx] * window[n, group * gathered + c, p, q, ky, kx]
+
+        total = self.f.sum("total", shape, [*self.kernel, gathered], term)
+        result = self.f.compute("result", shape, lambda n, m, p, q: finish(total[n, m, p, q], m))
+        self.f.scatter(
+            produced, shape, lambda n, m, p, q: (True, self.index(n, m, p, q), result[n, m, p, q])
+        )
+
+
+def conv(f: Blocks) -> None:
+    layer = _Layer(f, "x", "out")
+    factor = f.compute(
+        "factor",
+        [layer.geometry.groups, layer.outputs, layer.inputs, *layer.kernel],
+        lambda g, o, c, ky, kx: f.load("weight", *layer.tap(g * layer.outputs + o, c, ky, kx)),
+    )
+    window = layer.window("x", layer.result[2:], layer.input)
+    layer.gather(
+        "out", window, factor, lambda z, o: z + where(f.given("bias"), f.load("bias", o), 0)
+    )
+
+
+def conv_backward_data(f: Blocks) -> None:
+    """Tap k brings input i the gradient of the output p that they meet, if there is one."""
+    layer, output, meets = _Layer(f, "dx", "dout"), [], []
+    for a, name in enumerate(AXES):
+        shape, first, stride = (
+            [layer.source[2 + a], layer.kernel[a]],
+            layer.input[a],
+            layer.stride[a],
+        )
+        output.append(f.compute(f"output_{name}", shape, lambda i, k: (i - first[0, k]) // stride))
+        meets.append(
+            f.compute(f"meets_{name}", shape, lambda i, k: (i - first[0, k]) % stride == 0)
+        )
+    factor = f.compute(
+        "factor",
+        [layer.geometry.groups, layer.inputs, layer.outputs, *layer.kernel],
+        lambda g, c, o, ky, kx: f.load("weight", *layer.tap(g * layer.outputs + o, c, ky, kx)),
+    )
+    window = layer.window("dout", layer.source[2:], output, meets)
+    layer.gather("dx", window, factor, lambda total, c: total)
+
+
+def conv_backward_weight(f: Blocks) -> None:
+    layer = _Layer(f, "x", "dout")
+    shape, (batch, outputs, *positions) = layer.shape("dweight"), layer.result
+    window = layer.window("x", positions, layer.input)
+    g = f.compute("g", layer.result, lambda n, o, p, q: f.load("dout", *layer.index(n, o, p, q)))
+
+    def term(o: Expr, c: Expr, ky: Expr, kx: Expr, n: Expr, p: Expr, q: Expr) -> Expr:
+        return window[n, o // layer.outputs * layer.inputs + c, p, q, ky, kx] * g[n, o, p, q]
+
+    total = f.sum("total", shape, [batch, *positions], term)
+    f.scatter(
+        "dweight", shape, lambda o, c, ky, kx: (True, layer.tap(o, c, ky, kx), total[o, c, ky, kx])
+    )
+    added = f.sum("bias_total", [outputs], [batch, *positions], lambda o, n, p, q: g[n, o, p, q])
+    f.compute("dbias", [outputs], lambda o: added[o])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..definitions.backward import backward
-from ..definitions.dense import Conv, ConvBackwardData, ConvBackwardWeight
+from ..definitions.dense import conv, conv_backward_data, conv_backward_weight
 from ..definitions.forward import forward
 from ..definitions.serving import serving
 from ..definitions.update import update
@@ -19,6 +19,7 @@ from ..tracing.program import Program
 from ..tracing.statements import otherwise, when
 from ..tracing.tensors import Tensor
 from . import unscheduled
+from .dense import Gather, WeightGradient
 from .forward import Forward
 from .gradients import Backward
 from .serving import Serving
@@ -39,9 +40,9 @@ _OPERATIONS = {
     "backward": _Operation(backward, Backward, "backward"),
     "update": _Operation(update, Update, "update"),
     "serving": _Operation(serving, Serving, "update"),
-    "conv": _Operation(lambda f: None, Conv, "dense_gather"),
-    "conv-backward-data": _Operation(lambda f: None, ConvBackwardData, "dense_gather"),
-    "conv-backward-weight": _Operation(lambda f: None, ConvBackwardWeight, "dense_weight"),
+    "conv": _Operation(conv, Gather, "dense_gather"),
+    "conv-backward-data": _Operation(conv_backward_data, Gather, "dense_gather"),
+    "conv-backward-weight": _Operation(conv_backward_weight, WeightGradient, "dense_weight"),
 }
 
 
@@ -86,15 +87,11 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
             dispatch(number - 1)
 
     def host() -> None:
-        view.check(True) if spec.geometry else view.check()
+        view.check()
         if variants:
             dispatch(len(variants) - 1)
         else:
-            for stage in (
-                view.stages()
-                if spec.geometry
-                else unscheduled.stages(program, getattr(view, "instead", None))
-            ):
+            for stage in unscheduled.stages(program, getattr(view, "instead", None)):
                 _module(target, "stages").run_stage(program, stage)
 
     return program, program.trace_host(host)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
-from ...definitions.dense import Conv, Gather
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Memory, Variable, choose, loop, when
 from ...tracing.values import Int, Value, bundle, ceil_div, clamp, constant, minimum
+from ..dense import Gather
 from ..space import Knobs, Space
 from .isa import cpu
 from .panels import Line, Reach, Tile, Tiling
@@ -53,7 +53,7 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
 class _Plan:
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
         self.gather, self.program, self.knobs = gather, gather.program, knobs
-        forward = isinstance(gather, Conv)
+        forward = gather.forward
         reach, rank = Reach.of_input if forward else Reach.of_output, len(gather.geometry.kernel)
         self.reaches = [reach(axis, rank) for axis in gather.axes]
         self.steps = [1 if forward else axis.stride for axis in gather.axes]
@@ -152,7 +152,7 @@ class _Plan:
                         samples = bundle(panel.load(at + offset, lanes) for offset in offsets)
                         for m, total in enumerate(totals):
                             factor = factors.load((row + term) * self.channels + m)
-                            total.set(maths.fma(factor, samples, total.get()))
+                            total.set(self.gather.add(total.get(), factor, samples))
                     for m, total in enumerate(totals):
                         at = ((number * self.channels + m) * tiling.flat + position).let()
                         value = total.get()
@@ -173,7 +173,7 @@ class _Plan:
 
             def sample(channel: Int, j: Value) -> Value:
                 total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
-                return total + gather.start(first + channel)
+                return gather.finish(total, first + channel)
 
             with when(gather.produced.has(0, row)):
                 channels = constant(gather.produced_channels)

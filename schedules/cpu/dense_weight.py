@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from ...core.spec import Spec
 from ...core.targets import Target
-from ...definitions.dense import ConvBackwardWeight, Sum
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Memory, Variable, loop, when
-from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, select, shuffle
+from ...tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle, unravel
+from ..dense import Sum, WeightGradient
 from ..space import Knobs, Space
 from .dense_gather import GRAIN, registers
 from .isa import cpu
@@ -33,7 +33,7 @@ def space(spec: Spec, target: Target) -> Space:
     }
 
 
-def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> None:
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
     plan = _Plan(backward, knobs)
     tiling, dout = plan.tiling(), backward.result
     work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
@@ -42,8 +42,9 @@ def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> No
     program.scratch("totals", "float64", plan.units * plan.unit_size)
     program.scratch("panels", program.spec.compute_dtype, parts * plan.room(tiling))
     for term in loop(plan.columns * plan.width):
-        c, *taps = backward.term(minimum(term, backward.terms - 1).let())
-        places = [constant(axis.source(0, k)) for axis, k in zip(backward.axes, taps, strict=True)]
+        last = minimum(term, backward.terms - 1).let()
+        c, *taps = unravel(last, *(axis.kernel for axis in backward.axes[::-1]))[::-1]
+        places = [axis.source(0, k) for axis, k in zip(backward.axes, taps, strict=True)]
         program.memory("terms", "int64").store(term, tiling.offset(c, taps, places))
     program.parallel(f"dweight{program.variant}", parts, plan.worker)
 
@@ -62,7 +63,7 @@ def _add_each(vectors: list[Value]) -> Value:
 class _Plan:
     """A unit is `height` output channels of one group; its terms are cut into `columns`."""
 
-    def __init__(self, backward: ConvBackwardWeight, knobs: Knobs) -> None:
+    def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program, self.knobs = backward, backward.program, knobs
         self.per_group = -(-backward.outputs // knobs["channels"])
         self.height = -(-backward.outputs // self.per_group)
@@ -168,7 +169,7 @@ class _Plan:
                     real = mask.load(v * lanes, lanes) > 0.0
                     for offset, total in zip(offsets, sums, strict=True):
                         sample = select(real, x.load(offset + v * lanes, lanes), 0.0)
-                        total.set(maths.fma(sample, gradients, total.get()))
+                        total.set(self.backward.add(total.get(), sample, gradients))
                 each = [vector for total in sums for vector in total.get()]
                 each += [zero] * (self.cell - len(each))
                 for i in range(0, self.cell, lanes):
@@ -200,8 +201,8 @@ class _Plan:
                         term.get() // self.width * self.cell + term.get() % self.width * self.height
                     )
                     total = totals.load(base + at).cast(dtype)
-                    backward.weight.store(backward.weight_at(first + m, c, ky, kx), total)
+                    backward.write_weight(total, first + m, c, ky, kx)
                     term.add(1)
             with when(backward.dbias.given):
                 total = totals.load(base + self.columns * self.cell).cast(dtype)
-                backward.dbias.store(backward.dbias.offset(first + m), total)
+                backward.write_bias(total, first + m)

@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...definitions.dense import Axis, Image
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, choose, loop, when
 from ...tracing.values import (
@@ -26,6 +25,7 @@ from ...tracing.values import (
     select,
     shuffle,
 )
+from ..dense import Axis, Image
 from .isa import cpu
 from .vectors import first_lanes, load_some, store_some
 

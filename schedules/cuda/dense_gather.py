@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from ...core.spec import Spec
 from ...core.targets import Target
-from ...definitions.dense import Gather
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Variable, loop, when
-from ...tracing.values import Value, bundle, ceil_div, minimum, select
+from ...tracing.values import Value, bundle, ceil_div, minimum, select, unravel
+from ..dense import Gather
 from ..space import Knobs, Space
 from . import dense_gather_mma, dense_product
 from .dense_instructions import sm
-from .stages import unravel
 
 # Terms in one inner sum. Summing in two levels bounds the rounding error.
 _DEPTH = 64
@@ -53,8 +52,7 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
                 minimum(tile * count + m, gather.produced_channels - 1).let() for m in range(count)
             ]
             first = (group * gather.produced_channels).let()
-            total = Variable(bundle(gather.start(first + channel) for channel in own))
-            lost = Variable(maths.zero().spread(1, count))
+            total, lost = (Variable(maths.zero().spread(1, count)) for _ in range(2))
             for ky, kx, i, j in gather.links(row, column):
                 for chunk in loop(-(-gather.gathered_channels // _DEPTH)):
                     inner = Variable(lost.get())
@@ -67,11 +65,12 @@ def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
                         factors = bundle(
                             gather.factor(group, channel, c, ky, kx) for channel in own
                         )
-                        inner.set(maths.fma(factors, sample, inner.get()))
+                        inner.set(gather.add(inner.get(), factors, sample))
                     _add_compensated(total, lost, inner.get())
             for m, value in enumerate(total.get()):
                 with when(tile * count + m < gather.produced_channels):
-                    produced.store(produced.at(n, first + own[m], row, column), value)
+                    result = gather.finish(value, first + own[m])
+                    produced.store(produced.at(n, first + own[m], row, column), result)
 
     program.launch(f"gather{program.variant}", ceil_div(tasks(), threads), threads, kernel)
 

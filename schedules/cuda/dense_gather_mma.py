@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 
 from ...core.spec import LAST, Spec
-from ...definitions.dense import Axis, Conv, Gather
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import choose, otherwise, when
-from ...tracing.values import Condition, Value, ceil_div, constant, minimum, select
+from ...tracing.values import Condition, Value, bundle, ceil_div, constant, minimum, select, unravel
+from ..dense import Axis, Gather
 from ..space import Knobs
 from . import dense_instructions as instructions
 from . import dense_product
@@ -29,7 +29,6 @@ from .dense_images import (
 )
 from .dense_instructions import CHUNK, CHUNK_BYTES
 from .dense_product import MAX_RUNS, RUN, Operand, Place, Product
-from .stages import unravel
 
 _THREADS = 128
 
@@ -47,6 +46,7 @@ def suits(spec: Spec, sm: int) -> bool:
 
 
 def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
+    assert gather.is_product
     plan = _Plan(gather, knobs)
     require_small(gather.gathered, gather.produced)
     plan.image.reserve()
@@ -62,7 +62,7 @@ class _Taps:
 
     def __init__(self, gather: Gather, axis: Axis) -> None:
         self.gather, self.axis = gather, axis
-        self.phases = 1 if isinstance(gather, Conv) else axis.stride
+        self.phases = 1 if gather.forward else axis.stride
         self.period = self.phases // math.gcd(self.phases, axis.dilation)
         self.count = -(-axis.kernel // self.period)
 
@@ -173,11 +173,11 @@ class _Plan:
         owned_rows, owned_columns = product.owned(thread)
         own = (tile * product.columns + self._channel(owned_columns[0])).let()
         first, produced = (group * self.channels).let(), self.gather.produced
-        starts = [
-            self.gather.start(first + minimum(own + j, self.channels - 1))
-            for j in range(len(owned_columns))
+        by_channel = [
+            self.gather.finish(bundle(column), first + minimum(own + j, self.channels - 1))
+            for j, column in enumerate(zip(*sums, strict=True))
         ]
-        results = [[*map(Value.__add__, row, starts)] for row in sums]
+        results = list(zip(*by_channel, strict=True))
 
         def target(row: Value) -> tuple[Value, Value]:
             number = self._position(row, wide).let()
@@ -192,9 +192,9 @@ class _Plan:
                     self._store_wide(offset, values, exists & (own < self.channels))
             else:
                 offset, exists = target(owned_rows[0])
-                for j, column in enumerate(zip(*results, strict=True)):
+                for j, column in enumerate(by_channel):
                     at = offset + produced.stride(1) * j
-                    self._store_wide(at, column, exists & (own + j < self.channels))
+                    self._store_wide(at, list(column), exists & (own + j < self.channels))
         with otherwise():
             for row, values in zip(owned_rows, results, strict=True):
                 offset, exists = target(row)

@@ -12,15 +12,24 @@ from dataclasses import dataclass
 
 from ...core.errors import InvalidValueError
 from ...core.spec import FIRST
-from ...definitions.dense import Image
 from ...tracing.statements import choose, otherwise, when
-from ...tracing.values import Condition, Int, Value, bundle, ceil_div, constant, minimum, select
+from ...tracing.values import (
+    Condition,
+    Int,
+    Value,
+    bundle,
+    ceil_div,
+    constant,
+    minimum,
+    select,
+    unravel,
+)
+from ..dense import Image
 from . import dense_instructions as instructions
 from .dense_instructions import CHUNK, CHUNK_BYTES
 from .dense_product import MAX_COORDINATE, Place
 from .isa import WARP
 from .ptx import pure
-from .stages import unravel
 
 _THREADS = 128
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from ...definitions.dense import ConvBackwardWeight, Sum
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, loop, when
-from ...tracing.values import Int, Value, ceil_div, minimum
+from ...tracing.values import Int, Value, ceil_div, minimum, unravel
+from ..dense import Sum, WeightGradient
 from .isa import WARP, barrier
-from .stages import unravel
 
 # Each warp of a block adds up every so many slices of the same elements.
 _WARPS = 8
@@ -20,7 +19,7 @@ class Slices:
     product with a row of ones.
     """
 
-    def __init__(self, backward: ConvBackwardWeight, pitch: int) -> None:
+    def __init__(self, backward: WeightGradient, pitch: int) -> None:
         self.backward, self.program, self.pitch = backward, backward.program, pitch
         self.bias_term = pitch * backward.geometry.taps
         # Rows begin on a sector.
@@ -62,6 +61,6 @@ class Slices:
             for other in range(_WARPS):
                 total.add(everyone.load(other * WARP + lane))
             with when(is_weight):
-                backward.weight.store(backward.weight_at(output, c, ky, kx), total.get())
+                backward.write_weight(total.get(), output, c, ky, kx)
             with when(is_bias):
-                backward.dbias.store(backward.dbias.offset(output), total.get())
+                backward.write_bias(total.get(), output)

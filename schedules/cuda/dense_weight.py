@@ -11,18 +11,17 @@ from collections.abc import Callable
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...definitions.dense import ConvBackwardWeight, Image, Sum
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Memory, Variable, choose, loop, when
-from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum
+from ...tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, unravel
+from ..dense import Image, Sum, WeightGradient
 from ..space import Knobs, Space
 from . import dense_product, dense_weight_mma
 from .dense_images import Grid
 from .dense_instructions import sm
 from .dense_slices import Slices
 from .isa import barrier
-from .stages import unravel
 
 _TILE, _THREADS = 32, 128
 # Each thread multiplies one row of dout by this many rows of x.
@@ -37,7 +36,7 @@ def space(spec: Spec, target: Target) -> Space:
     return {"depth": (32, 16, 64), "slices": (32, 8, 128)}
 
 
-def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> None:
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
     if dense_product.suits(program.spec, sm()):
         dense_weight_mma.schedule(program, backward, knobs)
         return
@@ -50,7 +49,7 @@ def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> No
 
 
 class _Plan:
-    def __init__(self, backward: ConvBackwardWeight, depth: int) -> None:
+    def __init__(self, backward: WeightGradient, depth: int) -> None:
         self.backward, self.program, self.depth = backward, backward.program, depth
         self.slices = Slices(backward, backward.inputs)
         self.tiles = -(-(backward.terms + 1) // _TILE), -(-backward.outputs // _TILE)
@@ -77,11 +76,7 @@ class _Plan:
             c, ky, kx = self.slices.term(term)
             place = backward.axes[0].source(p, ky), backward.axes[1].source(q, kx)
             sample = _read(
-                backward.source,
-                term < backward.terms,
-                n,
-                group * backward.inputs + c,
-                *map(constant, place),
+                backward.source, term < backward.terms, n, group * backward.inputs + c, *place
             )
             return choose(term.eq(backward.terms), lambda: constant(1.0, "float32"), sample)
 
@@ -93,7 +88,8 @@ class _Plan:
                 barrier()
                 for k in loop(self.depth):
                     samples = bundle(staged[1].load(column * self.pitch + k) for column in columns)
-                    sums.set(maths.fma(staged[0].load(row * self.pitch + k), samples, sums.get()))
+                    gradient = staged[0].load(row * self.pitch + k)
+                    sums.set(backward.add(sums.get(), samples, gradient))
                 barrier()
             total.add(sums.get())
         for column, value in zip(columns, total.get(), strict=True):

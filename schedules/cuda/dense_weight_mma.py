@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
-from ...definitions.dense import ConvBackwardWeight
 from ...tracing.program import Program
 from ...tracing.statements import when
-from ...tracing.values import Value, ceil_div, clamp, constant, maximum, minimum
+from ...tracing.values import Value, ceil_div, clamp, constant, maximum, minimum, unravel
+from ..dense import WeightGradient
 from ..space import Knobs, Space
 from . import dense_product
 from .dense_images import Chunked, Grid, Stretch, require_small
 from .dense_instructions import CHUNK, CHUNK_BYTES
 from .dense_product import MAX_RUNS, RUN, Operand, Place, Product
 from .dense_slices import Slices
-from .stages import unravel
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -26,7 +25,8 @@ def space(spec: Spec, target: Target) -> Space:
     return dense_product.space(spec, target) | {"blocks": (264, 132, 396, 528, 1056)}
 
 
-def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> None:
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    assert backward.is_product
     plan, spec = _Plan(backward, knobs), program.spec
     require_small(backward.source, backward.result)
     runs = maximum(ceil_div(Grid.of(backward.result).count, RUN), 1).let()
@@ -47,7 +47,7 @@ def schedule(program: Program, backward: ConvBackwardWeight, knobs: Knobs) -> No
 
 
 class _Plan:
-    def __init__(self, backward: ConvBackwardWeight, knobs: Knobs) -> None:
+    def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program = backward, backward.program
         self.groups = backward.geometry.groups
         self.product = Product(self.program.spec, knobs, backward.outputs, transposed=True)
@@ -75,8 +75,10 @@ class _Plan:
 
         def sample(chunk: Value) -> Place:
             c, *taps = slices.term(minimum(term(chunk), slices.bias_term - CHUNK))
-            y, z = (axis.source(0, k) for axis, k in zip(backward.axes, taps, strict=True))
-            return x.tap(c // CHUNK, constant(y), constant(z))
+            y, z = (
+                a.source(0, k) - a.source(0, 0) for a, k in zip(backward.axes, taps, strict=True)
+            )
+            return x.tap(c // CHUNK, y, z)
 
         def gradient(chunk: Value) -> Place:
             own = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
@@ -84,12 +86,9 @@ class _Plan:
 
         def moving(number: Value) -> tuple[Place, Place]:
             (n, *place), exists = stretch.at(number), (number < stretch.count).let()
-            y, z = (
-                axis.source(i, 0) - axis.source(0, 0)
-                for axis, i in zip(backward.axes, place, strict=True)
-            )
+            y, z = (axis.source(i, 0) for axis, i in zip(backward.axes, place, strict=True))
             return (
-                x.position(n, constant(y), constant(z), exists),
+                x.position(n, y, z, exists),
                 Place(dout.position(n, *place).offset, (), exists),
             )
 
