@@ -236,7 +236,8 @@ def test_compare_says_that_it_emulated(gpu_artifact):
     report = cli("compare", gpu_artifact, "--emulate", "--model", "mamba2-2.7b")
     assert (report["ok"], report["emulated"]) == (True, True)
     assert all(
-        any(word in case["name"] for case in report["cases"]) for word in ("x5376x", "graph")
+        any(word in case["name"] for case in report["cases"])
+        for word in ("x5376x", "graph", "lengths")
     )
 
 

@@ -48,8 +48,9 @@ def rejection(
     spec: Spec, target: targets.Target, candidate: Candidate, emulated: bool = False
 ) -> str | None:
     """Why the candidate is wrong, if it is."""
-    for case in edge_cases(spec, candidate.knobs):
-        worst = check(Subject(spec, candidate.library, target.backend, emulated), case)
+    subject = Subject(spec, candidate.library, target.backend, emulated)
+    for case in filter(subject.takes, edge_cases(spec, candidate.knobs)):
+        worst = check(subject, case)
         if worst.error_to_bound > 1:
             return f"{case}: {worst}"
     return None

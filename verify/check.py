@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.backends import CPU, Backend
+from ..core.c_interface import symbol
 from ..core.spec import Spec
 from ..runtime.library import open_library
 from .accuracy import WRONG, Expected, Worst, judge
@@ -19,6 +20,8 @@ from .devices import Device, Gpu, device_of
 from .inputs import make_arguments
 from .placement import call_values, place
 from .reference import expected
+
+_LATER = {"lengths", "short", "tree", "windows"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Subject:
     library: Path
     backend: Backend = CPU
     emulated: bool = False
+
+    def takes(self, case: Case) -> bool:
+        """A library of 0.1.0, which has no plain C function, lacks the options that came later."""
+        function = symbol(self.spec, self.backend).rpartition("_")[0]
+        return not case.options & _LATER or function.encode() in self.library.read_bytes()
 
     def open(self) -> tuple[Any, Device]:
         if self.emulated:

@@ -150,7 +150,7 @@ def compare(
                 plain = scalar(spec)
                 against = subject(plain, plain.kernels[0])
             cases: list[tuple[Case, Any]] = [
-                (c, None) for c in cases_for(spec, entry.schedules, channels)
+                (c, None) for c in cases_for(spec, entry.schedules, channels) if tested.takes(c)
             ]
             if target.backend == CUDA:
                 cases.append((replace(cases[2][0], options=cases[2][0].options | {"graph"}), None))
