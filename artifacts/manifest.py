@@ -15,7 +15,8 @@ from ..core.spec import Spec, whole
 from ..core.targets import Target
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+# Version 2 added fused kernels, and a library that serves both layouts of a step.
+FORMAT_VERSION = 2
 _KIND = "artifact manifest"
 
 
@@ -87,7 +88,12 @@ class Artifact:
             "kernels": [entry.to_json() for entry in self.kernels],
             "sha256": self.sha256,
         }
-        write_document(self.folder / MANIFEST, _KIND, FORMAT_VERSION, content)
+        # The oldest version that can hold it, so that older releases open what they can run.
+        old = all(
+            not entry.spec.fuse and entry.files["library"].startswith(stem(entry.spec))
+            for entry in self.kernels
+        )
+        write_document(self.folder / MANIFEST, _KIND, 1 if old else FORMAT_VERSION, content)
 
 
 def digest(data: bytes) -> str:

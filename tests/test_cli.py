@@ -89,6 +89,16 @@ def test_inspect_shows(artifact, form, text):
     assert text in run(*CLI, "inspect", artifact, *ONE, "--show", form).stdout
 
 
+def test_only_an_artifact_that_needs_it_has_format_version_2(tmp_path):
+    step = ["--op", "update", "--width", 2, "--layout", "last", "--out", tmp_path]
+    for fuse, version in (([], 1), (["--fuse", "c*conv(x)"], 2)):
+        cli("build", *step, *fuse)
+        assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == version
+    (kernel,) = cli("inspect", tmp_path, "--fuse", "c * conv( x )")["kernels"]
+    assert kernel["spec"]["fuse"] == "c * conv(x)"
+    assert "matches no kernel" in cli("inspect", tmp_path, "--fuse", "b * conv(x)", status=2)
+
+
 def test_compare_says_where_the_worst_element_is(artifact, tmp_path):
     report = cli("compare", artifact, "--plot", tmp_path / "errors.svg")
     assert (report["ok"], report["emulated"]) == (True, False)

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from convsmith.core import targets
 from convsmith.core.machine import cpu_name
 from convsmith.core.spec import Spec
 from convsmith.records import lookup
-from convsmith.records.format import Record, Trial, add_records, read_records, shipped
+from convsmith.records.format import Record, Records, Trial, add_records, read_records, shipped
 from convsmith.schedules import catalog
 from convsmith.tuning.candidates import Compilers
 from convsmith.tuning.measure import Candidate
@@ -138,6 +139,23 @@ def test_the_users_records_come_first_then_the_nearest_device(tmp_path):
     (borrowed,) = lookup.schedules_for(Spec.of("forward", weight_dtype="float16"), target, [[here]])
     assert (borrowed.knobs, borrowed.measured_on) == ({"rows": 2}, None)
     assert lookup.schedules_for(spec, targets.resolve("h100"), [[here]])[0].measured_on is None
+
+
+def test_fused_kernels_borrow_knobs_and_keep_records_of_their_own(tmp_path):
+    fused, target, path = Spec.of("forward", fuse="c * conv(x)"), targets.host_cpu(), tmp_path / "r"
+    own, plain = (
+        Record(spec, target.name, 0, {"rows": rows}, 1, 2, {"device": "any"})
+        for spec, rows in ((fused, 3), (fused.plain, 2))
+    )
+    trial = Trial(fused, target.name, "any", "", {"rows": 3}, [1])
+    add_records(path, [own, plain], [trial])
+    # 0.1.0 reads these two lists, and would take a formula for damage.
+    stored = json.loads(path.read_text())
+    assert "fuse" not in json.dumps([stored["records"], stored["trials"]])
+    assert read_records(path) == Records([plain, own], [trial])
+    for records, rows, tuned in (([plain], 2, False), ([plain, own], 3, True)):
+        (schedule,) = lookup.schedules_for(fused, target, [records])
+        assert (schedule.knobs, bool(schedule.measured_on)) == ({"rows": rows}, tuned)
 
 
 def test_shipped_records_are_points_of_todays_spaces():
