@@ -1,6 +1,6 @@
 """Generated and tuned causal convolution kernels for CPU and CUDA.
 
-The public API is `__all__`, `convsmith.nn`, `convsmith.compat.vllm` and `convsmith.compat.npu`.
+The public API is `__all__`, `convsmith.nn`, and `vllm`, `sglang` and `npu` in `convsmith.compat`.
 Every other module is private.
 """
 

@@ -2,6 +2,8 @@
 
 import inspect
 import operator
+import platform
+import shutil
 from pathlib import Path
 
 import pytest
@@ -131,3 +133,15 @@ def test_an_installed_drop_in():
             print(result[0, 0].tolist())
     """
     assert python(program, RELEASED / "dropin.zip") == "[1.0, 2.0, 3.0, 4.0]\n" * 7
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+def test_a_released_library_serves_all_but_the_newer_arguments(tmp_path):
+    shutil.unpack_archive(RELEASED.parent / "fixtures/v1/0.1.0.tar.xz", tmp_path)
+    serving = convsmith.load(tmp_path / "artifact").serving
+    x, pool, weight = torch.ones(1, 2, 1), torch.ones(1, 2, 1), torch.ones(2, 2)
+    with pytest.raises(
+        convsmith.Error, match=r"not take intermediate_conv_window\. Build it again"
+    ):
+        serving(2 * x, pool, weight, intermediate_conv_window=torch.zeros(1, 1, 2, 1))
+    assert serving(x, pool, weight).tolist() == [[[2], [2]]]

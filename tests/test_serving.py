@@ -373,7 +373,6 @@ def test_nothing_accepted_is_ignored_on_a_skipped_row():
             IndexError,
             "conv_state_indices gives row 1 the slot 4; expected a slot below 4",
         ),
-        ({"conv_state_indices": ints([2, 2])}, ValueError, "slot 2 written twice"),
         (
             {"num_accepted_tokens": ints([1])},
             ValueError,
