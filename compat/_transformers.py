@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.errors import InvalidTypeError, InvalidValueError
 from ..ops.causal import causal_conv1d_fn
 from ..ops.provider import needs_gradient
+from ..ops.transforms import differentiating
 from ..ops.update import causal_conv1d_update
 
 _TESTED = "5.27"
@@ -66,7 +67,7 @@ def _step(
 ) -> Tensor:
     if activation not in _FUSED:
         return _unfused(_step(slot, hidden_states, conv_state, weight, bias), activation)
-    if not needs_gradient(hidden_states, conv_state, weight, bias):
+    if not (needs_gradient(hidden_states, conv_state, weight, bias) or differentiating()):
         return causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
     # The update has no gradient, and the function that it replaces does.
     joined = torch.cat([conv_state, hidden_states], dim=-1)

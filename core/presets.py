@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,8 +146,9 @@ def find_model(name: str) -> Model:
     """A preset, a config.json, or the folder that holds one."""
     if preset := PRESETS.get(name.lower().replace("_", "-")):
         return preset
-    path = Path(name).expanduser()
-    if not path.exists():
+    path = Path(os.path.expanduser(name))
+    # Unlike pathlib's, these two do not raise on an unknown user or an overlong name.
+    if not (name and os.path.exists(path)):
         raise InvalidValueError(
             f"model is {name!r}; expected a config.json, its folder, or one of "
             f"{', '.join(PRESETS)}."

@@ -1,4 +1,4 @@
-"""`causal_conv1d_fn`, and the operators that give it autograd, compilation and export."""
+"""`causal_conv1d_fn`."""
 
 from __future__ import annotations
 
@@ -7,140 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import InvalidValueError, UnsupportedError
+from ..core.errors import InvalidValueError
 from ..core.spec import whole
-from ..runtime.plans import OPERATIONS, state_shape
+from ..runtime.plans import OPERATIONS
 from ..runtime.requests import float_dtype, is_silu, shape_of, width_of
+from .causal_rules import backward_op, differentiate_forward, forward, forward_op, remember_forward
 from .direct import direct
 from .no_gradient import require_writable
-from .provider import eager, kernels, needs_gradient, require_tensors, whole_when_traced
+from .provider import eager, require_tensors, whole_when_traced
 
-
-def _activation(silu: bool) -> str | None:
-    return "silu" if silu else None
-
-
-def _new_states(
-    x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, dilation: int, dtype: torch.dtype
-) -> Tensor:
-    offsets = None if cu_seqlens is None else cu_seqlens.shape
-    shape = state_shape(x.shape, offsets, (weight.shape[1] - 1) * dilation)
-    return torch.empty_permuted(shape, (0, 2, 1), dtype=dtype, device=x.device)
-
-
-def _forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_states: Tensor | None,
-    residual: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    dilation: int,
-    final_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so without a `final_dtype` the final states are empty."""
-    final = _new_states(x, weight, cu_seqlens, dilation, final_dtype) if final_dtype else None
-    y = kernels.forward(
-        x,
-        weight,
-        bias,
-        activation=_activation(silu),
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-        initial_states=initial_states,
-        final_states_out=final,
-        residual=residual,
-        dilation=dilation,
-    )
-    return y, x.new_empty(0) if final is None else final
-
-
-def _backward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    initial_states: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    dout: Tensor,
-    dfinal_states: Tensor | None,
-    silu: bool,
-    dilation: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    gradients = kernels.backward(
-        x,
-        weight,
-        bias,
-        dout,
-        activation=_activation(silu),
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-        initial_states=initial_states,
-        dfinal_states=dfinal_states,
-        dilation=dilation,
-    )
-    dx, dweight, dbias, dinitial = (x.new_empty(0) if g is None else g for g in gradients)
-    return dx, dweight, dbias, dinitial
-
-
-forward_op = torch.library.custom_op("convsmith::forward", _forward, mutates_args=())
-backward_op = torch.library.custom_op("convsmith::backward", _backward, mutates_args=())
-
-
-@forward_op.register_fake
-def _forward_shapes(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    cu_seqlens, _, dilation, dtype = others[-4:]
-    final = _new_states(x, weight, cu_seqlens, dilation, dtype) if dtype else x.new_empty(0)
-    return torch.empty_like(x), final
-
-
-@backward_op.register_fake
-def _backward_shapes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, initial: Tensor | None, *others: Any
-) -> tuple[Tensor, ...]:
-    cu_seqlens, dilation = others[1], others[-1]
-    return (
-        torch.empty_like(x),
-        weight.new_empty(weight.shape),
-        x.new_empty(0) if bias is None else bias.new_empty(bias.shape),
-        x.new_empty(0)
-        if initial is None
-        else _new_states(x, weight, cu_seqlens, dilation, initial.dtype),
-    )
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    x, weight, bias, initial, _, seq_idx, cu_seqlens, ctx.silu, ctx.dilation, ctx.final_dtype = (
-        inputs
-    )
-    ctx.save_for_backward(x, weight, bias, initial, seq_idx, cu_seqlens)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    x, _, bias, initial, seq_idx, _ = saved
-    dout = torch.zeros_like(x) if dout is None else dout
-    tensors = (*saved, dout, dfinal if ctx.final_dtype else None)
-    run: Any = _backward if eager(*tensors) and not needs_gradient(*tensors) else backward_op
-    dx, dweight, dbias, dinitial = run(*tensors, ctx.silu, ctx.dilation)
-    dresidual = None
-    if ctx.needs_input_grad[4]:
-        dresidual = dout if seq_idx is None else dout.masked_fill(seq_idx[:, None] < 0, 0)
-    optional = None if bias is None else dbias, None if initial is None else dinitial
-    return dx, dweight, *optional, dresidual, *[None] * 5
-
-
-def refuse_double_backward(ctx: Any, *gradients: Any) -> None:
-    raise UnsupportedError(
-        "Double backward is not supported: convsmith's gradients cannot be differentiated again."
-    )
-
-
-forward_op.register_autograd(_differentiate, setup_context=_remember)
-backward_op.register_autograd(refuse_double_backward)
+# Installed drop-ins import `backward_op` from here.
+__all__ = ["backward_op", "causal_conv1d_fn", "forward_op"]
 
 
 class _Eager(torch.autograd.Function):
@@ -150,12 +27,12 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         """The last input does the work, on the caller's own tensors."""
         y, final = inputs[-1]()
-        _remember(ctx, inputs[:-1], None)
+        remember_forward(ctx, inputs[:-1], None)
         return y, y.new_empty(0) if final is None else final
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return *_differentiate(ctx, *gradients), None
+        return *differentiate_forward(ctx, *gradients), None
 
 
 def _dispatch(
@@ -177,7 +54,7 @@ def _dispatch(
         tensors["seq_idx"],
         tensors["cu_seqlens"],
     )
-    inputs = x, weight, *optional, silu
+    inputs, lengths = (x, weight, *optional, silu), tensors["lengths"]
 
     def work() -> tuple[Tensor, Tensor | None]:
         # Gradients are off in here, so this is the plain call, with all of its checks.
@@ -190,10 +67,10 @@ def _dispatch(
         return result[0], result[1] if target is None else result[1].clone()
 
     if plain:
-        y, final = _Eager.apply(*inputs, dilation, final_dtype, work)  # type: ignore[no-untyped-call]
+        y, final = _Eager.apply(*inputs, dilation, final_dtype, lengths, work)  # type: ignore[no-untyped-call]
     else:
         _check_for_tracing(tensors, dilation)
-        y, final = forward_op(*inputs, whole_when_traced("dilation", dilation), final_dtype)
+        y, final = forward(*inputs, whole_when_traced("dilation", dilation), final_dtype, lengths)
     if target is not None:
         if (target.shape, target.device) != (final.shape, final.device):
             raise InvalidValueError(
@@ -217,6 +94,15 @@ def _check_for_tracing(tensors: dict[str, Any], dilation: Any) -> None:
             shape_of("cu_seqlens", tensors["cu_seqlens"], [1], "1 dimension")
 
 
+def _newest(states: Any, weight: Any, dilation: Any) -> Any:
+    """The columns of `states` that the convolution sees. The call itself names what is wrong."""
+    tensors = isinstance(states, Tensor) and isinstance(weight, Tensor)
+    if not tensors or (states.ndim, weight.ndim) != (3, 2):
+        return states
+    spare = states.size(2) - (weight.size(1) - 1) * whole_when_traced("dilation", dilation)
+    return states[..., spare:] if spare > 0 else states
+
+
 _call = direct(OPERATIONS["forward"], _dispatch)
 
 
@@ -233,12 +119,15 @@ def causal_conv1d_fn(
     cu_seqlens: Tensor | None = None,
     residual: Tensor | None = None,
     dilation: int = 1,
+    lengths: Tensor | None = None,
 ) -> Any:
     """The causal depthwise convolution of x (B, D, L) with weight (D, W).
 
     Returns y, or (y, final_states) with `return_final_states`. It is differentiable in x, weight,
     bias, initial_states and residual, and through the final states.
     """
+    if initial_states is not None:
+        initial_states = _newest(initial_states, weight, dilation)
     return _call(
         x,
         weight,
@@ -249,6 +138,7 @@ def causal_conv1d_fn(
         cu_seqlens,
         initial_states,
         final_states_out,
+        lengths,
         activation=activation,
         dilation=dilation,
         return_final_states=return_final_states,

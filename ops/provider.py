@@ -27,6 +27,7 @@ WATCHERS = (
     internals.dispatch_modes,
     internals.transforms_active,
     internals.jit_tracing,
+    internals.forward_mode,
 )
 
 
@@ -84,7 +85,9 @@ def eager(*tensors: Tensor | None) -> bool:
     """Whether nothing is watching the call, so that it may skip PyTorch's dispatcher."""
     return (
         not any(watcher() for watcher in WATCHERS)
-        and all(tensor is None or type(tensor) in PLAIN_TYPES for tensor in tensors)
+        and all(
+            t is None or (type(t) in PLAIN_TYPES and not internals.is_batched(t)) for t in tensors
+        )
         and not (tensors[0] is not None and tensors[0].is_meta)
     )
 

@@ -18,6 +18,7 @@ from ..runtime.requests import is_silu
 from .direct import direct
 from .no_gradient import marked, require_writable
 from .provider import eager, kernels, needs_gradient, require_tensors, whole_when_traced
+from .transforms import refuse_derivatives
 
 # The values of `engine`. Triton kernels read as much of a tensor as their launch needs, in any
 # integer dtype. A prefill counts its requests by the offsets, and a decode step by the slots.
@@ -40,11 +41,12 @@ def _fitted(argument: Argument, call: Any, requests: int) -> Callable[[Tensor], 
     """Cuts a table down to what the engine would read, in a dtype that the kernel takes."""
     table = getattr(call, argument.name)
     limits = {"offsets": requests + 1, "N": requests, "T": call.x.shape[2:].numel()}
-    limits["H"] = call.weight.shape[1] - 1
-    sizes = [
-        min(n, limits.get(str(axis), n))
-        for axis, n in zip(argument.axes, table.shape, strict=False)
+    # The one fixed size in a table is the history, in a window.
+    axes = [
+        limits.get(a) if isinstance(a, str) else call.weight.shape[1] - 1 for a in argument.axes
     ]
+    pairs = zip(table.shape, axes, strict=False)
+    sizes = [size if limit is None else min(size, limit) for size, limit in pairs]
     dtype = table.dtype
     if argument.kind == FLAGS and dtype not in (torch.int32, torch.int64):
         dtype = torch.bool
@@ -129,6 +131,7 @@ def _serving_shape(x: Tensor, *others: Any) -> Tensor:
 def _dispatch(**given: Any) -> Any:
     tensors = {name: given[name] for name in _NAMES}
     require_tensors({name: tensors[name] for name in ("x", "conv_states", "weight")}, **tensors)
+    refuse_derivatives("An engine's adapter", *tensors.values())
     x, out = tensors["x"], tensors["out"]
     sources = [tensor for tensor in tensors.values() if needs_gradient(tensor)]
     # A pool that autograd does not follow stays that way, or it would keep every step's graph.

@@ -11,6 +11,7 @@ from ..runtime.plans import OPERATIONS
 from ..runtime.requests import is_silu
 from .direct import direct
 from .provider import kernels, require_tensors, whole_when_traced
+from .transforms import refuse_derivatives
 
 
 def _update(
@@ -54,6 +55,7 @@ def _dispatch(
     require_tensors({"x": x, "conv_state": conv_state, "weight": weight}, **others)
     names = ("bias", "residual", "cache_seqlens", "conv_state_indices", "final_state_out")
     tensors = (x, conv_state, weight, *(others[name] for name in names))
+    refuse_derivatives("causal_conv1d_update", *tensors)
     *inputs, final = (None if tensor is None else tensor.detach() for tensor in tensors)
     op = update_op if final is None else update_into_op
     return op(*inputs, is_silu(activation), whole_when_traced("dilation", dilation), final)

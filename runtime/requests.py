@@ -27,6 +27,9 @@ class Need(NamedTuple):
     state_dtype: str | None = None
     final_dtype: str | None = None
     geometry: Geometry | None = None
+    # Here None means no formula.
+    fuse: str | None = None
+    operand_dtypes: tuple[str, ...] | None = None
 
     @property
     def backend(self) -> Backend:
@@ -39,7 +42,10 @@ class Need(NamedTuple):
         return Spec.of(**self._fixed())
 
     def met_by(self, spec: Spec) -> bool:
-        return all(getattr(spec, key) == value for key, value in self._fixed().items())
+        same_formula = spec.fuse == self.fuse
+        return same_formula and all(
+            getattr(spec, key) == value for key, value in self._fixed().items()
+        )
 
     def build_line(self) -> str:
         fields = self.spec().to_json()

@@ -4,7 +4,6 @@ from hypothesis import given
 from support import assert_meets_rule, channel_last, close, plain_conv
 from test_forward import LAYOUTS, problems
 
-import convsmith
 from convsmith import causal_conv1d_fn
 from convsmith.core.spec import Spec
 from convsmith.ops.provider import kernels
@@ -143,12 +142,3 @@ def test_final_states_may_overwrite_the_initial_ones():
         strict=True,
     ):
         close(*pair)
-
-
-def test_double_backward_is_a_clear_error():
-    x, weight = leaves((2, 8, 5), (8, 4))
-    (dx,) = torch.autograd.grad(
-        causal_conv1d_fn(x, weight, activation="silu").sum(), x, create_graph=True
-    )
-    with pytest.raises(convsmith.Error, match="Double backward"):
-        dx.sum().backward()

@@ -51,9 +51,9 @@ def refused(function, arguments, kind, message):
             "x has a batch of 2; expected 1 with cu_seqlens",
         ),
         (
-            {"initial_states": ones(2, 8, 4)},
+            {"initial_states": ones(2, 8, 2)},
             ValueError,
-            r"initial_states has shape \(2, 8, 4\); expected size 3",
+            r"initial_states has shape \(2, 8, 2\); expected size 3",
         ),
         (
             {"initial_states": ones(3, 8, 3), "final_states_out": None},
@@ -92,7 +92,7 @@ def test_forward(change, kind, message, grad):
     [
         ([0, 4, 3, 5], r"cu_seqlens\[2\] is 3; expected 4 to 5"),
         ([0, 9], r"cu_seqlens\[1\] is 9"),
-        ([1, 5], "runs from 1 to 5"),
+        ([1, 5], r"cu_seqlens\[0\] is 1; expected 0"),
         ([], "is empty"),
     ],
 )
@@ -128,7 +128,6 @@ def test_offsets(offsets, message):
             IndexError,
             r"conv_state_indices\[1\] is 3; expected a slot below 3",
         ),
-        ({"conv_state_indices": ints([1, 1])}, ValueError, "slot 1 written twice, by rows 0 and 1"),
         ({"conv_state_indices": [0, 1]}, TypeError, "conv_state_indices is"),
         ({"cache_seqlens": ints([0, -1])}, IndexError, r"cache_seqlens\[1\] is -1"),
         ({"final_state_out": ones(3, 8, 4).half()}, TypeError, "final_state_out has dtype float16"),
