@@ -86,7 +86,7 @@ def test_an_emulated_kit_on_a_bare_python(tmp_path):
 
     sanitizer(tmp_path, "sleep 300")
     (kit / "report.json").write_text(json.dumps(first | {"sanitizer": {"steps": {}}}))
-    printed, second = measure("--limit", 4)
+    printed, second = measure("--limit", 4, "--stage", "compare", "--stage", "sanitizer")
     assert (second["compare"], second["tune"]) == (first["compare"], first["tune"])
     assert (second["finished"], second["ok"]) == (False, None)
     assert "sanitizer: unfinished" in printed
@@ -100,6 +100,7 @@ def test_an_emulated_kit_on_a_bare_python(tmp_path):
 def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
     kit = tmp_path / "kit"
     cli("kit", "export", "--op", "update", "--layout", "last", "--candidates", 2, "--out", kit)
+    assert json.loads((kit / "kit.json").read_text())["format_version"] == 1
     with (kit / "convsmith" / "verify" / "compare.py").open("a") as file:
         file.write("\ndef compare(*arguments): raise KeyError('planted')")
     stages = [flag for name in ("compare", "tune", "bench") for flag in ("--stage", name)]

@@ -197,7 +197,7 @@ _MODES = _ANYWHERE | {"side-stream": _on_a_side_stream, "graph": _replayed, "cup
 
 def _obstacle(spec: Spec, mode: str, device: str) -> str | None:
     if spec.geometry or spec != spec.plain or spec.width < 2:
-        return "it is for depthwise kernels with a history, one dtype and no dilation"
+        return "it is for depthwise kernels with a history, one dtype, no dilation and no formula"
     if device == "cuda" and not torch.cuda.is_available():
         return "this PyTorch cannot use the GPU"
     if device != "cuda" and mode not in _ANYWHERE:
