@@ -56,7 +56,8 @@ class DeviceCode:
     log: bytes
 
 
-def compile_cuda(source: str, sm: int) -> DeviceCode:
+def compile_cuda(source: str, sm: int, *extra: str) -> DeviceCode:
+    """`extra` are further options for NVRTC."""
     found = nvrtc.require()
     library, program = _nvrtc(found), ctypes.c_void_p()
 
@@ -69,7 +70,7 @@ def compile_cuda(source: str, sm: int) -> DeviceCode:
 
     # No fast-math: it flushes subnormals, and states must be copied bit for bit.
     options = [f"-arch=sm_{sm}", "-std=c++17", "-default-device", "-w", "--ptxas-options=-v"]
-    options += ["--fmad=false", *(f"-I{folder}" for folder in found.includes)]
+    options += ["--fmad=false", *extra, *(f"-I{folder}" for folder in found.includes)]
     # pip may pair NVRTC with headers of another minor version, which serve as well.
     options += ["-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"]
     if tuple(map(int, found.release.split("."))) >= (12, 9):
