@@ -150,6 +150,8 @@ def test_approximations_err_up_to_their_bounds(name, exact, bound):
         ("shfl.sync.up.b32 u|p, t, 3, 0, -1; selp.u32 %r0, 1, 0, p", LANES >= 3),
         ("setp.lt.u32 p, t, 5; vote.sync.ballot.b32 %r0, p, -1", [31] * 32),
         ("setp.lt.u32 p, t, 5; vote.sync.all.pred p, p, -1; selp.u32 %r0, 1, 2, p", [2] * 32),
+        ("setp.lt.u32 p, t, 4; @p activemask.b32 %r0", (LANES < 4) * 15),
+        ("setp.lt.u32 p, t, 4; @p bra L; mov.u32 u, 0; L: activemask.b32 %r0", [2**32 - 1] * 32),
         # Lanes leave the loop at different times, and meet again.
         (
             "L: add.u32 %r1, %r1, 1; setp.le.u32 p, %r1, t; @p bra L;"

@@ -28,6 +28,12 @@ inline void vote(const Instruction &i, Warp &warp, Mask mask) {
 }
 
 inline bool decode_collective(Statement &s, Instruction &i) {
+  if (s.opcode == "activemask") {
+    s.operands(1), i.flow = GATHER;
+    return i.run = [](const Instruction &i, Warp &warp, Mask mask) {
+      EACH_LANE(l, mask) warp.operand(i, 0)[l] = mask;
+    };
+  }
   if (s.opcode == "shfl") {
     s.expect(s.widths.size() == 5);
     i.mode[0] = s.require({"up", "down", "bfly", "idx"});

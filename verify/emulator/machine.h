@@ -50,8 +50,9 @@ struct Type {
 
 enum Space { GENERIC, GLOBAL, SHARED, LOCAL, PARAMETER };
 
-// After a COLLECTIVE the lanes named by its last operand have met; after an ALIGNED one, all 32.
-enum Flow { NEXT, BRANCH, EXIT, BARRIER, COLLECTIVE, ALIGNED };
+// A COLLECTIVE waits for the lanes that its last operand names, an ALIGNED instruction for all 32,
+// and a GATHER for all that can get there.
+enum Flow { NEXT, BRANCH, EXIT, BARRIER, COLLECTIVE, ALIGNED, GATHER };
 
 struct Instruction;
 struct Warp;

@@ -109,7 +109,7 @@ class Scheduler {
       Mask mask = i.guard < 0 ? path.lanes : 0;
       if (i.guard >= 0)
         EACH_LANE(l, path.lanes) mask |= ((warp.registers[i.guard][l] ^ i.guard_negated) & 1) << l;
-      if (!mask || (i.flow != COLLECTIVE && i.flow != ALIGNED)) execute(i, warp, mask);
+      if (!mask || i.flow < COLLECTIVE) execute(i, warp, mask);
       if (!mask || i.flow == NEXT) continue;
       if (mask != path.lanes) warp.ready.push_back({path.next + 1, path.lanes & ~mask});
       if (i.flow == BRANCH) warp.ready.push_back({i.target, mask});
@@ -133,9 +133,11 @@ class Scheduler {
     bool released = false;
     for (Path &path : warp.waiting) {
       const Instruction &i = kernel.code[path.next];
-      for (Mask rest = i.flow == BARRIER ? 0 : path.lanes; rest;) {
+      if (i.flow == BARRIER || (i.flow == GATHER && !warp.ready.empty())) continue;
+      for (Mask rest = path.lanes; rest;) {
         int lane = std::countr_zero(rest);
-        Mask members = i.flow == ALIGNED ? ALL_LANES : warp.operand(i, i.count - 1)[lane] & warp.live;
+        Mask members = i.flow == GATHER ? rest : ALL_LANES;
+        if (i.flow == COLLECTIVE) members = warp.operand(i, i.count - 1)[lane] & warp.live;
         if (!(members >> lane & 1)) running = &i, fail("A lane is missing from its own member mask");
         rest &= ~members;
         if (members & ~path.lanes) continue;
