@@ -125,9 +125,9 @@ class Filter:
     def preactivation(self, taps: Taps, bias: Value, weight: Source, sample: Source) -> Value:
         return self.over_taps("z", taps, bias, weight=weight, window=sample)
 
-    def output(self, z: Value, load: Load, audible: Condition = True) -> Value:
-        def read(grade: Grade, **known: Any) -> Value:
-            given = known | {"z": z, "audible": audible}
+    def output(self, z: Value, load: Load, audible: Condition = True, **known: Any) -> Value:
+        def read(grade: Grade, **more: Any) -> Value:
+            given = known | more | {"z": z, "audible": audible}
             return Reader(self.program, given, load, grade).read("result").like(z)
 
         rough = arithmetic().graded and self.spec.dtype.endswith("16") and not self.spec.fuse

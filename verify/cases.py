@@ -13,7 +13,8 @@ from ..core.spec import DTYPES, LAST, Spec
 @dataclass(frozen=True)
 class Case:
     """Sizes and options. Memory is `tight`, `sliced` from wider rows or `half` of them, `odd` in
-    address and pitch, or `mixed`, which gives every tensor strides of its own."""
+    address and pitch, `pitched` where only x is so, or `mixed`, which gives every tensor strides of
+    its own."""
 
     batch: int
     channels: int
@@ -82,7 +83,7 @@ _OPTIONS = {
     ),
 }
 _DENSE = _sets("bias", "", "integers bias")
-_MEMORIES = ("tight", "sliced", "odd", "tight", "mixed")
+_MEMORIES = ("tight", "sliced", "odd", "tight", "mixed", "pitched", "half")
 
 
 def _around(*tiles: int) -> list[int]:

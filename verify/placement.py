@@ -77,6 +77,8 @@ def place(
                 order, pad = list(random.permutation(array.ndim)), int(random.integers(0, 3))
             elif case.memory == "odd":
                 pad, shift = 1 + array.shape[order[-1]] % 2, 1
+            elif case.memory == "pitched" and argument.name == "x":
+                pad, shift = 1 + array.shape[order[-1]] % 2, 3
             elif case.memory == "half" and argument.name == "x":
                 pad = array.shape[order[-1]]
             elif case.memory == "sliced" and argument.name in ("x", "dx"):

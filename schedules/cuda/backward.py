@@ -95,7 +95,12 @@ class _Gradients:
         if backward.needs_z:
             self.z[span] = windows.z(span)
         g = backward.g(self.z.get(span, lambda: windows.z(span)), windows.loader(span))
-        self.g |= {i: select(tile.has(i), value, 0.0) for i, value in self._each(span, g).items()}
+        cells = {i: Variable(value) for i, value in self._each(span, g).items()}
+        # A visit that has all of the span leaves it as it is.
+        with when(~tile.complete if len(span) > 1 else ~constant(tile.has(span[0]), "bool")):
+            for i, cell in cells.items():
+                cell.set(select(tile.has(i), cell.get(), 0.0))
+        self.g |= {i: cell.get() for i, cell in cells.items()}
 
     def _owned(self, span: range) -> Iterator[int]:
         """Each offset, where the visit has it. A whole tile needs no test for each."""
@@ -123,9 +128,10 @@ class _Gradients:
 
         total = backward.du(weights.taps, self.g[span[0]], weights.of, later)
         du = {i: Variable(value) for i, value in self._each(span, total).items()}
-        with when(self.reaches_final):
-            for i, value in tile.state(backward.dfinal, span, final=True):
-                du[i].add(value)
+        if not tile.grid.bare:
+            with when(self.reaches_final):
+                for i, value in tile.state(backward.dfinal, span, final=True):
+                    du[i].add(value)
         total = bundle(part.get() for part in du.values())
         terms = backward.operand_terms(total, self.z.get(span), self.windows.loader(span))
         for tensor in backward.token_gradients:

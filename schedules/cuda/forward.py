@@ -25,11 +25,16 @@ def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
     inputs = [*filter_.per_token, filter_.residual]
 
     def kernel(place: Place) -> None:
+        known = {"has_residual": False} if place.grid.bare else {}
         for tile in Thread(place, forward.batch, filter_).tiles(inputs, [forward.out]):
             offsets = range(-tile.history, rows.stop)
             windows = Windows(tile, offsets, dict.fromkeys(filter_.per_token, rows))
             for span in tile.spans(0, rows.stop):
-                tile.store(forward.out, span, filter_.output(windows.z(span), windows.loader(span)))
+                tile.store(
+                    forward.out,
+                    span,
+                    filter_.output(windows.z(span), windows.loader(span), **known),
+                )
 
     for grid in Grid.each(program, knobs, inputs, [forward.out]):
         grid.plan()

@@ -26,6 +26,7 @@ from .access import ACCESS_BYTES, aligned
 _MAX_HISTORY = 31
 # Threads take fewer tiles each until there are about this many threads, which fill any GPU.
 _ENOUGH_THREADS = 1 << 17
+_OPTIONS = ("seq_idx", "cu_seqlens", "lengths", "initial_states", "dfinal_states", "residual")
 
 
 def in_registers(spec: Spec) -> bool:
@@ -51,6 +52,7 @@ def tile_space(spec: Spec, copies: int) -> Space:
             "team": (4, 1, 2) if copies == 1 else (4, 2, 8),
             "repeat": (1, 2) if long else (4, 1, 2, 8),
             "prefetch": (1, 0, 2),
+            "registers": (255, 168, 128, 96, 80, 64),
         }
     unit = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
     return {
@@ -59,6 +61,7 @@ def tile_space(spec: Spec, copies: int) -> Space:
         "team": (32, 8, 16, 64),
         "repeat": (4, 2, 1) if long else (8, 4, 2, 1),
         "prefetch": (2, 0, 1, 4),
+        "registers": (255, 168, 128, 96, 80, 64),
     }
 
 
@@ -67,6 +70,8 @@ class Form(enum.Enum):
 
     # A tile starts on the boundary of a wide access, in all of them.
     WIDE = "wide"
+    # That, and the call has none of `_OPTIONS`, whose code would take a third more registers.
+    BARE = "bare"
     # It does so in the outputs. Inputs are loaded around it, and shifted in registers.
     SHIFTED = "shifted"
     # Nothing: each element is accessed by itself.
@@ -111,12 +116,18 @@ class Grid:
             return ~tensor.given | _offset_bits(tensor, outputs[0]).eq(0)
 
         dense = _every(
-            t.dense_along(axis) & (t.stride(0) >= 0) & (t.stride(3 - axis) >= 0)
+            t.dense_along(axis)
+            & (t.stride(0) >= 0)
+            & ((t.stride(3 - axis) > 0) | t.size(3 - axis).eq(1) | ~t.given)
             for t in (*inputs, *outputs)
         )
         writable = (dense & _every(map(on_boundary, outputs))).let()
         with when(writable & _every(map(on_boundary, inputs))):
-            yield cls(program, Form.WIDE, pack, knobs, outputs[0])
+            options = [Tensor(program, n) for n in _OPTIONS if n in program.fields.arguments]
+            with when(_every(~tensor.given for tensor in options)):
+                yield cls(program, Form.BARE, pack, knobs, outputs[0])
+            with otherwise():
+                yield cls(program, Form.WIDE, pack, knobs, outputs[0])
         with otherwise():
             # One element is always on its own boundary.
             shifts = axis == 2 or pack > 1
@@ -134,6 +145,10 @@ class Grid:
     def chunked(self) -> bool:
         """Whether one access has several tokens."""
         return not self.across_channels and self.form is not Form.ANY
+
+    @property
+    def bare(self) -> bool:
+        return self.form is Form.BARE
 
     @property
     def rows(self) -> int:
@@ -168,8 +183,8 @@ class Grid:
         program.share("repeat", ceil_div(turns, clamp(chunks, 1, turns + 1)))
         return chunks
 
-    def launch(self, name: str, body: Callable[[Place], None], registers: int = 255) -> None:
-        """After `plan`. The compiler keeps to `registers` for each thread."""
+    def launch(self, name: str, body: Callable[[Place], None]) -> None:
+        """After `plan`."""
         field = self.program.field
 
         def kernel(block: Value, thread: Value) -> None:
@@ -189,7 +204,7 @@ class Grid:
 
         name = f"{name}_{self.form.value}{self.program.variant}"
         blocks = field("B") * field("groups") * field("chunks_per_row")
-        resident = max((1 << 16) // (registers * self.threads), 1) if registers < 255 else 1
+        resident = max((1 << 16) // (self.knobs["registers"] * self.threads), 1) if self.bare else 1
         self.program.launch(name, blocks, self.threads, kernel, resident)
 
 

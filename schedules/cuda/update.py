@@ -26,7 +26,7 @@ from .access import ChannelPack, address_of, aligned, fetch, prefetch
 from .decode import Decode
 from .grid import in_registers, pack_sizes
 from .stages import run_stage, run_unscheduled
-from .tiles import Weights
+from .weights import Weights
 
 
 class _Phase(enum.IntEnum):

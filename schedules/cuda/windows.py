@@ -14,7 +14,7 @@ from .grid import Form
 from .tiles import Tile
 
 # How many rows are on their way from memory. A shifted row takes twice the registers.
-_LEAD = {Form.WIDE: 16, Form.SHIFTED: 4, Form.ANY: 16}
+_LEAD, _SHIFTED_LEAD = 16, 4
 
 
 class Window:
@@ -26,8 +26,6 @@ class Window:
         self.count = tile.grid.pack if tensor.axes == TOKENS else 1
         self.chunked = tile.grid.chunked and self.form is not Form.ANY
         self.origin, self.pitch = tile.thread.address(tensor, tile.t), tile.thread.pitch(tensor)
-        if self.chunked or self.form is Form.SHIFTED:
-            self.inside = self._well_inside()
         self.started: dict[int, Later] = {}
         self.ready: dict[int, Value] = {}
         if self.chunked:
@@ -37,14 +35,6 @@ class Window:
 
     def _address(self, offset: int) -> Value:
         return self.origin + self.pitch * offset
-
-    def _well_inside(self) -> Value:
-        """Whether wide accesses around the tokens stay within the tensor. Where they might not,
-        which is near its two ends, each element is loaded by itself."""
-        tensor = self.tensor
-        last = tensor.offset(*(tensor.size(axis) - 1 for axis in range(3))) * tensor.itemsize
-        low, high = (self._address(self.offsets[i]) - tensor.address for i in (0, -1))
-        return ((low >= ACCESS_BYTES) & (high + 2 * ACCESS_BYTES <= last)).let("inside")
 
     def _elements(self, offset: int) -> Value:
         at, wanted, size = self._address(offset), self.tile.has(offset), self.tensor.itemsize
@@ -58,10 +48,12 @@ class Window:
         size = access_bytes(tensor, self.count)
         skipped, base = at.cast("int32") & (size - 1), (at & -size).let()
         words = [
-            w for i in (0, size) for w in load_words(tensor, base + i, size, wanted & self.inside)
+            w
+            for i in (0, size)
+            for w in load_words(tensor, base + i, size, wanted & self.tile.safe)
         ]
         return lambda: choose(
-            self.inside,
+            self.tile.safe,
             lambda: bundle(unpack(realign(words, skipped, tensor, size)[: size // 4], tensor)),
             lambda: self._elements(offset),
         )
@@ -75,7 +67,7 @@ class Window:
         skipped = (at.cast("int32") & (ACCESS_BYTES - 1) if shifted else constant(0, "int32")).let()
         start, words = (first - (skipped >> (tensor.itemsize // 2))).let(), []
         for i in range(0, offsets.stop - first + shifted * (unit - 1), unit):
-            wanted = self.inside & (start + i < tile.high) & (start + (i + unit) > tile.low)
+            wanted = self.tile.safe & (start + i < tile.high) & (start + (i + unit) > tile.low)
             if shifted:
                 wanted &= start + i < offsets.stop
             chunk = at - skipped.cast("int64") + i * tensor.itemsize
@@ -87,11 +79,14 @@ class Window:
             )
             return bundle(found[i - first] for i in offsets)
 
-        return lambda: choose(self.inside, convert, lambda: bundle(map(self._elements, offsets)))
+        return lambda: choose(self.tile.safe, convert, lambda: bundle(map(self._elements, offsets)))
 
     def _start(self, needed: int) -> None:
         for i in self.offsets:
-            if i <= needed + _LEAD[self.form] and i not in self.started:
+            if (
+                i <= needed + (_SHIFTED_LEAD if self.form is Form.SHIFTED else _LEAD)
+                and i not in self.started
+            ):
                 self.started[i] = self._fetch_row(i)
 
     def at(self, span: range) -> Value:
@@ -140,10 +135,11 @@ class Windows:
         with when(~tile.complete):
             for i in early if tile.grid.chunked else ():
                 cells[i].set(select(tile.has(i), cells[i].get(), 0.0))
-            with when(initial.given & (tile.low > -tile.history)):
-                before = [i for i in early if i < tile.grid.rows - 1]
-                for i, value in tile.state(initial, before, final=False):
-                    cells[i].set(value)
+            if not tile.grid.bare:
+                with when(initial.given & (tile.low > -tile.history)):
+                    before = [i for i in early if i < tile.grid.rows - 1]
+                    for i, value in tile.state(initial, before, final=False):
+                        cells[i].set(value)
         self._u = {i: cell.get() for i, cell in cells.items()}
 
     def _masked(self, offset: int) -> Value:
