@@ -17,6 +17,7 @@ __all__ = [
     "conv",
     "conv_backward_data",
     "conv_backward_weight",
+    "fuse",
     "load",
     "patch",
     "unpatch",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .compat._transformers import patch, unpatch
     from .ops.causal import causal_conv1d_fn
     from .ops.dense import conv, conv_backward_data, conv_backward_weight
+    from .ops.fused import fuse
     from .ops.update import causal_conv1d_update
     from .runtime.kernels import load
 
@@ -36,6 +38,7 @@ _HOMES = {
     "load": "runtime.kernels",
     "causal_conv1d_fn": "ops.causal",
     "causal_conv1d_update": "ops.update",
+    "fuse": "ops.fused",
     **dict.fromkeys(("conv", "conv_backward_data", "conv_backward_weight"), "ops.dense"),
     **dict.fromkeys(("patch", "unpatch"), "compat._transformers"),
 }

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .core.errors import InvalidValueError
 from .core.spec import Spec, whole
 from .ops.causal import causal_conv1d_fn
+from .ops.fused import Fused
 from .ops.update import causal_conv1d_update
 from .runtime.requests import is_silu
 
@@ -16,7 +18,13 @@ __all__ = ["CausalConv1d"]
 
 
 class CausalConv1d(torch.nn.Module):
-    """A causal depthwise convolution, with the parameters of `torch.nn.Conv1d(groups=channels)`."""
+    """A causal depthwise convolution, with the parameters of `torch.nn.Conv1d(groups=channels)`.
+
+    With `fuse`, a formula or what `convsmith.fuse` made of one, calls take its operands by keyword.
+    """
+
+    # Also for layers that were pickled before there were formulas.
+    fused: Fused | None = None
 
     def __init__(
         self,
@@ -28,9 +36,14 @@ class CausalConv1d(torch.nn.Module):
         *,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        fuse: str | Fused | None = None,
     ) -> None:
         super().__init__()
-        is_silu(activation)
+        if is_silu(activation) and fuse is not None:
+            raise InvalidValueError(
+                f"activation is {activation!r}; expected None beside fuse, whose formula says it."
+            )
+        self.fused = fuse if fuse is None or isinstance(fuse, Fused) else Fused(fuse)
         spec = Spec.of("forward", width=width, dilation=dilation)
         self.channels, self.width = whole("channels", channels), spec.width
         self.activation, self.dilation = activation, spec.dilation
@@ -47,13 +60,11 @@ class CausalConv1d(torch.nn.Module):
 
     def forward(self, x: Tensor, **options: Any) -> Any:
         """x is (B, channels, L). `options` are the keywords of `causal_conv1d_fn`."""
+        weight = self.weight.squeeze(1)
+        if self.fused is not None:
+            return self.fused(x, weight, self.bias, dilation=self.dilation, **options)
         return causal_conv1d_fn(
-            x,
-            self.weight.squeeze(1),
-            self.bias,
-            activation=self.activation,
-            dilation=self.dilation,
-            **options,
+            x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
         )
 
     def new_state(self, batch: int) -> Tensor:
@@ -62,16 +73,14 @@ class CausalConv1d(torch.nn.Module):
 
     def step(self, x: Tensor, state: Tensor, **options: Any) -> Tensor:
         """Continue from `state`, which changes in place. `options` go to `causal_conv1d_update`."""
+        weight = self.weight.squeeze(1)
+        if self.fused is not None:
+            return self.fused.update(x, state, weight, self.bias, dilation=self.dilation, **options)
         return causal_conv1d_update(
-            x,
-            state,
-            self.weight.squeeze(1),
-            self.bias,
-            self.activation,
-            dilation=self.dilation,
-            **options,
+            x, state, weight, self.bias, self.activation, dilation=self.dilation, **options
         )
 
     def extra_repr(self) -> str:
         options = f"activation={self.activation!r}, dilation={self.dilation}"
+        options += f", fuse={self.fused.formula!r}" if self.fused else ""
         return f"{self.channels}, {self.width}, bias={self.bias is not None}, {options}"

@@ -15,9 +15,10 @@ from .causal_rules import backward_op, differentiate_forward, forward, forward_o
 from .direct import direct
 from .no_gradient import require_writable
 from .provider import eager, require_tensors, whole_when_traced
+from .transforms import Function
 
 # Installed drop-ins import `backward_op` from here.
-__all__ = ["backward_op", "causal_conv1d_fn", "forward_op"]
+__all__ = ["backward_op", "causal_conv1d_fn", "dispatch", "forward_op", "newest"]
 
 
 class _Eager(torch.autograd.Function):
@@ -26,51 +27,49 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         """The last input does the work, on the caller's own tensors."""
-        y, final = inputs[-1]()
+        results: tuple[Tensor, Tensor] = inputs[-1]()
         remember_forward(ctx, inputs[:-1], None)
-        return y, y.new_empty(0) if final is None else final
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         return *differentiate_forward(ctx, *gradients), None
 
 
-def _dispatch(
-    activation: Any, dilation: Any, return_final_states: Any, **tensors: Any
-) -> Tensor | tuple[Tensor, Tensor]:
-    x, weight, initial = tensors["x"], tensors["weight"], tensors["initial_states"]
-    require_tensors({"x": x, "weight": weight}, **tensors)
-    target, silu, plain = tensors["final_states_out"], is_silu(activation), eager(*tensors.values())
+def _apply(t: dict[str, Any], options: dict[str, Any], final_dtype: Any, work: Any) -> Any:
+    names = ("x", "weight", "bias", "initial_states", "residual", "seq_idx", "cu_seqlens")
+    inputs = [*(t[name] for name in names), is_silu(options["activation"]), options["dilation"]]
+    inputs += [final_dtype, t["lengths"]]
+    return forward(*inputs) if work is None else _Eager.apply(*inputs, work)  # type: ignore[no-untyped-call]
+
+
+def dispatch(
+    call: Function, apply: Function, options: dict[str, Any], tensors: dict[str, Any]
+) -> Any:
+    """A call that autograd or a tracer has to see. `apply` shows it to them, and gives the output
+    and the final states. In eager mode it gets a function that does the work through `call`."""
+    x, initial, target = tensors["x"], tensors["initial_states"], tensors["final_states_out"]
+    require_tensors({"x": x, "weight": tensors["weight"]}, **tensors)
+    return_final_states = options["return_final_states"]
+    options = options | {"dilation": whole_when_traced("dilation", options["dilation"])}
     final_dtype = x.dtype if return_final_states else None
     if target is not None:
         final_dtype = target.dtype
         require_writable("final_states_out", target)
         # The backward pass needs the initial states, which this may be about to overwrite.
         initial = None if initial is None else initial.clone()
-    optional = (
-        tensors["bias"],
-        initial,
-        tensors["residual"],
-        tensors["seq_idx"],
-        tensors["cu_seqlens"],
-    )
-    inputs, lengths = (x, weight, *optional, silu), tensors["lengths"]
 
-    def work() -> tuple[Tensor, Tensor | None]:
+    def work() -> tuple[Tensor, Tensor]:
         # Gradients are off in here, so this is the plain call, with all of its checks.
-        wanted = final_dtype is not None
-        result = _call(
-            **tensors, activation=activation, dilation=dilation, return_final_states=wanted
-        )
-        if not wanted:
-            return result, None
+        result = call(**tensors, **options | {"return_final_states": final_dtype is not None})
+        if final_dtype is None:
+            return result, x.new_empty(0)
         return result[0], result[1] if target is None else result[1].clone()
 
-    if plain:
-        y, final = _Eager.apply(*inputs, dilation, final_dtype, lengths, work)  # type: ignore[no-untyped-call]
-    else:
-        _check_for_tracing(tensors, dilation)
-        y, final = forward(*inputs, whole_when_traced("dilation", dilation), final_dtype, lengths)
+    if not (plain := eager(*tensors.values())):
+        _check_for_tracing(tensors, options["dilation"])
+    saved = tensors | {"initial_states": initial}
+    y, final = apply(saved, options, final_dtype, work if plain else None)
     if target is not None:
         if (target.shape, target.device) != (final.shape, final.device):
             raise InvalidValueError(
@@ -85,7 +84,7 @@ def _check_for_tracing(tensors: dict[str, Any], dilation: Any) -> None:
     """What the operator cannot see, or would see only when it has real tensors."""
     target = tensors["final_states_out"]
     for name in ("x", "weight", "residual"):
-        if target is not None and target is tensors[name]:
+        if target is not None and target is tensors.get(name):
             raise InvalidValueError(f"final_states_out overlaps {name}; expected separate memory.")
     if not torch.compiler.is_compiling():
         shape_of("x", tensors["x"], [3], "3 dimensions: (batch, channels, length)")
@@ -94,16 +93,21 @@ def _check_for_tracing(tensors: dict[str, Any], dilation: Any) -> None:
             shape_of("cu_seqlens", tensors["cu_seqlens"], [1], "1 dimension")
 
 
-def _newest(states: Any, weight: Any, dilation: Any) -> Any:
+def newest(states: Any, weight: Any, dilation: Any) -> Any:
     """The columns of `states` that the convolution sees. The call itself names what is wrong."""
-    tensors = isinstance(states, Tensor) and isinstance(weight, Tensor)
+    tensors = states is not None and isinstance(states, Tensor) and isinstance(weight, Tensor)
     if not tensors or (states.ndim, weight.ndim) != (3, 2):
         return states
     spare = states.size(2) - (weight.size(1) - 1) * whole_when_traced("dilation", dilation)
     return states[..., spare:] if spare > 0 else states
 
 
-_call = direct(OPERATIONS["forward"], _dispatch)
+def _dispatch(activation: Any, dilation: Any, return_final_states: Any, **tensors: Any) -> Any:
+    options = {"activation": activation, "dilation": dilation}
+    return dispatch(_call, _apply, options | {"return_final_states": return_final_states}, tensors)
+
+
+_call: Function = direct(OPERATIONS["forward"], _dispatch)
 
 
 def causal_conv1d_fn(
@@ -127,7 +131,7 @@ def causal_conv1d_fn(
     bias, initial_states and residual, and through the final states.
     """
     if initial_states is not None:
-        initial_states = _newest(initial_states, weight, dilation)
+        initial_states = newest(initial_states, weight, dilation)
     return _call(
         x,
         weight,

@@ -34,7 +34,7 @@ class Setting(NamedTuple):
     dilation: int
 
 
-def _new_states(
+def new_states(
     x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, dilation: int, dtype: torch.dtype
 ) -> Tensor:
     offsets = None if cu_seqlens is None else cu_seqlens.shape
@@ -57,7 +57,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """An operator cannot return None, so without a `final_dtype` the final states are empty."""
     refuse_tangents()
-    final = _new_states(x, weight, cu_seqlens, dilation, final_dtype) if final_dtype else None
+    final = new_states(x, weight, cu_seqlens, dilation, final_dtype) if final_dtype else None
     y = kernels.forward(
         x,
         weight,
@@ -112,7 +112,7 @@ backward_op = torch.library.custom_op("convsmith::backward", _backward, mutates_
 @forward_op.register_fake
 def _forward_shapes(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     cu_seqlens, _, dilation, dtype = others[4:8]
-    final = _new_states(x, weight, cu_seqlens, dilation, dtype) if dtype else x.new_empty(0)
+    final = new_states(x, weight, cu_seqlens, dilation, dtype) if dtype else x.new_empty(0)
     return torch.empty_like(x), final
 
 
@@ -127,11 +127,11 @@ def _backward_shapes(
         x.new_empty(0) if bias is None else bias.new_empty(bias.shape),
         x.new_empty(0)
         if initial is None
-        else _new_states(x, weight, cu_seqlens, dilation, initial.dtype),
+        else new_states(x, weight, cu_seqlens, dilation, initial.dtype),
     )
 
 
-def _linear(at: Point, s: Setting, final_dtype: torch.dtype | None = None) -> Any:
+def linear(at: Point, s: Setting, final_dtype: torch.dtype | None = None) -> Any:
     """The output before the activation, and the final states."""
     return forward(*at, None, s.seq_idx, s.cu_seqlens, False, s.dilation, final_dtype, s.lengths)
 
@@ -146,21 +146,21 @@ def _gradients(
 
 
 def _along(at: Point, s: Setting, step: Point, final_dtype: torch.dtype | None) -> Any:
-    """The derivative of `_linear` in the direction `step`."""
-    z, final = _linear(step._replace(weight=at.weight), s, final_dtype)
-    return z + _linear(at._replace(weight=step.weight, bias=None), s)[0], final
+    """The derivative of `linear` in the direction `step`."""
+    z, final = linear(step._replace(weight=at.weight), s, final_dtype)
+    return z + linear(at._replace(weight=step.weight, bias=None), s)[0], final
 
 
 def _slopes(at: Point, s: Setting, silu: bool) -> tuple[Any, Any]:
     """The activation's first and second derivative."""
     if not silu:
         return 1, 0
-    z = _linear(at, s)[0]
+    z = linear(at, s)[0]
     p = z.sigmoid()
     return p * (1 + z * (1 - p)), p * (1 - p) * (2 + z * (1 - 2 * p))
 
 
-def _unpadded(tokens: Tensor, s: Setting) -> Tensor:
+def unpadded(tokens: Tensor, s: Setting) -> Tensor:
     """`tokens`, with zeros where the output is padding."""
     if s.seq_idx is not None:
         return tokens.masked_fill(s.seq_idx[:, None] < 0, 0)
@@ -190,14 +190,14 @@ def differentiate_forward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) 
     at, s, _ = _recalled(ctx)
     dout = torch.zeros_like(at.x) if dout is None else dout
     gradients = _gradients(at, s, dout, dfinal if ctx.final_dtype else None, ctx.silu)
-    return *gradients, _unpadded(dout, s) if ctx.needs_input_grad[4] else None, *[None] * 6
+    return *gradients, unpadded(dout, s) if ctx.needs_input_grad[4] else None, *[None] * 6
 
 
 def _forward_tangents(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
     at, s, _ = _recalled(ctx)
     z, final = _along(at, s, Point(*or_zeros(tangents[:4], at)), ctx.final_dtype)
     y = z * _slopes(at, s, ctx.silu)[0]
-    return y if tangents[4] is None else y + _unpadded(tangents[4], s), final
+    return y if tangents[4] is None else y + unpadded(tangents[4], s), final
 
 
 def _remember_backward(ctx: Any, inputs: Sequence[Any], output: object) -> None:
@@ -207,7 +207,7 @@ def _remember_backward(ctx: Any, inputs: Sequence[Any], output: object) -> None:
 
 
 def _second(at: Point, s: Setting, step: Point, dz: Tensor, change: Tensor, dfinal: Any) -> Point:
-    """How the gradients of `_linear` change as `at` takes a step, and the gradients that they
+    """How the gradients of `linear` change as `at` takes a step, and the gradients that they
     start from change by `change` and `dfinal`."""
     moved, changed = _gradients(step._replace(bias=None), s, dz), _gradients(at, s, change, dfinal)
     return Point._make(b if a is None else a + b for a, b in zip(moved, changed, strict=True))
@@ -216,7 +216,7 @@ def _second(at: Point, s: Setting, step: Point, dz: Tensor, change: Tensor, dfin
 def _differentiate_backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     # A Hessian is symmetric, so this is the tangent's formula, with the cotangents as the step.
     at, s, (dout, dfinal) = _recalled(ctx)
-    step, dout = Point(*or_zeros(cotangents, at)), _unpadded(dout, s)
+    step, dout = Point(*or_zeros(cotangents, at)), unpadded(dout, s)
     slope, bend = _slopes(at, s, ctx.silu)
     z, final = _along(at, s, step, None if dfinal is None else dfinal.dtype)
     second = _second(at, s, step, dout * slope, dout * bend * z, None)
@@ -225,7 +225,7 @@ def _differentiate_backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
 
 def _backward_tangents(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:
     at, s, (dout, _) = _recalled(ctx)
-    step, dout = Point(*or_zeros(tangents[:4], at)), _unpadded(dout, s)
+    step, dout = Point(*or_zeros(tangents[:4], at)), unpadded(dout, s)
     slope, bend = _slopes(at, s, ctx.silu)
     change = dout * bend * _along(at, s, step, None)[0]
     change = change if tangents[6] is None else change + tangents[6] * slope

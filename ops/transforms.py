@@ -24,6 +24,12 @@ def differentiating() -> bool:
     )
 
 
+def transformed(*gradients: Tensor | None) -> bool:
+    """Whether forward mode or any of `torch.func` is on, or `gradients` come in a batch."""
+    batched = any(t is not None and internals.is_batched(t) for t in gradients)
+    return batched or internals.forward_mode() or internals.transforms_active()
+
+
 def refuse_derivatives(function: str, *tensors: Tensor | None) -> None:
     """For a function that has none. A transform would take its result for a constant."""
     if differentiating() and (

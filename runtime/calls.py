@@ -90,7 +90,7 @@ class Caller:
 
     def facts(self, name: str, shaped: bool, placed: bool) -> list[str]:
         """Source for a tensor's part of the key."""
-        return [f"_library({name!r}, {name}).facts({name!r}, {name})"]
+        return [f"_library(_{name}_label, {name}).facts(_{name}_label, {name})"]
 
     def preface(self, operation: Operation, named: str) -> list[str]:
         """Statements that come before the key. `named` passes all parameters on."""
@@ -121,11 +121,21 @@ def _listed(names: Iterable[str]) -> str:
     return "".join(f"{name}, " for name in names)
 
 
+def _labels(arguments: Iterable[Argument]) -> dict[str, str]:
+    """What messages call each argument. It can be a user's text, so it stays out of the source."""
+    return {f"_{a.name}_label": a.label or a.name for a in arguments}
+
+
 def _launcher(caller: Caller, plan: Plan, tensors: Mapping[str, Any]) -> Function:
     kernel, first = plan.kernel, next(iter(tensors))
     arrays = caller.library(first, tensors[first])
     present = {name: value for name, value in tensors.items() if value is not None}
-    names: dict[str, Any] = {**caller.names, "_kernel": kernel, "_arrays": arrays}
+    names: dict[str, Any] = {
+        **caller.names,
+        **_labels(kernel.arguments),
+        "_kernel": kernel,
+        "_arrays": arrays,
+    }
     body, values, written = [], [], []
     for argument in kernel.arguments:
         name = value = argument.name
@@ -142,7 +152,7 @@ def _launcher(caller: Caller, plan: Plan, tensors: Mapping[str, Any]) -> Functio
         if name in plan.convert:
             names[f"_convert_{name}"], value = plan.convert[name], f"_convert_{name}({name})"
         if (caller.library(name, present[name]) if name in present else arrays).needs_export:
-            value = f"_library({name!r}, {name}).export({name!r}, {value}, {writes})"
+            value = f"_library({name!r}, {name}).export(_{name}_label, {value}, {writes})"
         if value != name:
             body.append(f"_value_{name} = {value}")
         values.append(name if value == name else f"_value_{name}")
@@ -191,12 +201,13 @@ def entry(operation: Operation, provide: Provider, caller: Caller) -> Function:
     """The function that runs `operation`. It takes the signature's tensors, then the options."""
     tensors = [argument.name for argument in operation.tensors]
     named = _listed(f"{name}={name}" for name in (*tensors, *operation.options))
+    labels = _labels(operation.tensors)
     plans: dict[Hashable, Function] = {}
 
     def check(**given: Any) -> None:
-        for name in tensors:
+        for name, label in zip(tensors, labels.values(), strict=True):
             if given[name] is not None:
-                library(name, given[name]).facts(name, given[name])
+                library(label, given[name]).facts(label, given[name])
 
     def planned(key: Hashable, /, **given: Any) -> Function:
         if otherwise := caller.declines(given[tensors[0]]):
@@ -223,5 +234,12 @@ def entry(operation: Operation, provide: Provider, caller: Caller) -> Function:
     return _define(
         [*(f"{name}=None" for name in tensors), *(f"{n}=_default_{n}" for n in operation.options)],
         body,
-        {**caller.names, **defaults, "_known": plans.get, "_planned": planned, "_check": check},
+        {
+            **caller.names,
+            **defaults,
+            **labels,
+            "_known": plans.get,
+            "_planned": planned,
+            "_check": check,
+        },
     )

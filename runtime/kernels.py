@@ -12,6 +12,7 @@ from ..artifacts.manifest import Artifact, open_artifact
 from ..core import targets
 from ..core.errors import InvalidTypeError, InvalidValueError, MissingKernelError
 from . import calls, plans
+from .fused import FusedKernels
 from .library import Kernel
 from .requests import Need
 
@@ -67,8 +68,16 @@ class Kernels:
     def __init__(self, provide: calls.Provider) -> None:
         self._provide = functools.cache(provide)
         self._entry = functools.cache(
-            lambda op: calls.entry(plans.OPERATIONS[op], self._provide, calls.Caller())
+            lambda op, formula=None: calls.entry(
+                plans.fused(op, formula) if formula else plans.OPERATIONS[op],
+                self._provide,
+                calls.Caller(),
+            )
         )
+
+    def fuse(self, formula: str) -> FusedKernels:
+        """The kernels that were built with `--fuse formula`."""
+        return FusedKernels(self, formula)
 
     def forward(
         self,

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..core.errors import InvalidValueError
+from ..core.errors import InvalidTypeError, InvalidValueError
+from ..core.formula import POSITIONS, TOKENS, Operand, parse
 from ..core.signatures import Argument, signature
-from ..core.spec import DENSE_OPS, Geometry, Spec, whole
+from ..core.spec import DENSE_OPS, DTYPES, MASK_DTYPES, Geometry, Spec, whole
 from .arrays import Allocator, Arrays, library
 from .calls import Operation, Plan, Provider
 from .dense import dense_need, geometry_of, memory_order, result_shape
@@ -22,7 +24,7 @@ _BRIEF_PRODUCTS = 1 << 16
 def _causal_need(op: str, call: Any, state: str | None, final: str | None = None) -> Need:
     x, stepping = call.x, op in ("update", "serving")
     shape = shape_of("x", x, (2, 3) if stepping else [3], _STEP if stepping else _TOKENS)
-    return Need(
+    need = Need(
         op,
         library("x", x).device("x", x),
         float_dtype("x", x),
@@ -34,6 +36,21 @@ def _causal_need(op: str, call: Any, state: str | None, final: str | None = None
         state,
         final,
     )
+    if "fuse" not in vars(call):
+        return need
+    operands = parse(call.fuse).operands
+    dtypes = tuple(_operand_dtype(each, getattr(call, each.name), need.dtype) for each in operands)
+    return need._replace(fuse=call.fuse, operand_dtypes=dtypes)
+
+
+def _operand_dtype(operand: Operand, array: Any, dtype_of_x: str) -> str:
+    dtype = library(operand.label, array).dtype(array)
+    allowed = {TOKENS: (dtype_of_x,), POSITIONS: (*MASK_DTYPES, *DTYPES)}.get(operand.axes, DTYPES)
+    if dtype not in allowed:
+        raise InvalidTypeError(
+            f"{operand.label} has dtype {dtype}; expected {' or '.join(allowed)}."
+        )
+    return dtype
 
 
 def state_shape(
@@ -92,6 +109,14 @@ def _backward(provide: Provider, arrays: Arrays, call: Any) -> Plan:
         plan.allocate["dbias"] = arrays.allocator(x, (channels,), spec.bias_dtype)
     if state:
         plan.allocate["dinitial_states"] = _states(arrays, call, spec.history, state)
+    for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
+        if operand.axes != POSITIONS:
+            plan.returns = (*plan.returns, f"d{operand.name}")
+            plan.allocate[f"d{operand.name}"] = (
+                arrays.allocator_like(x)
+                if operand.axes == TOKENS
+                else arrays.allocator(x, (channels,), dtype)
+            )
     _lay_out_like_x(plan, arrays, x, "dout", call.dout)
     return plan
 
@@ -224,3 +249,13 @@ OPERATIONS = {
         results=("dweight",),
     ),
 }
+
+
+def fused(op: str, formula: str) -> Operation:
+    """`op` with the formula's operands as further tensors, and the formula as the option `fuse`."""
+    plain, arguments = OPERATIONS[op], signature(Spec.of(op, fuse=formula))
+    gradients = [argument.name for argument in arguments if argument.label and argument.written]
+    options = {**plain.options, "fuse": formula}
+    return replace(
+        plain, arguments=arguments, options=options, results=[*plain.results, *gradients]
+    )
