@@ -217,6 +217,7 @@ def compare(**options: Any) -> Any:
     default="quick",
     show_default=True,
 )
+@click.option("--tvm", is_flag=True, help="Also time the definitions under TVM's own schedules.")
 @_plot
 @_reports("bench")
 def bench(**options: Any) -> Any:

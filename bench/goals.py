@@ -31,6 +31,10 @@ def over_conv2d(case: Case) -> float:
     return float(case["us"]["torch-conv2d"] / case["us"]["convsmith"])
 
 
+def over_tvm(case: Case) -> float:
+    return float(case["us"]["tvm"] / case["us"]["kernel"])
+
+
 def over_peers(case: Case) -> float:
     best = min(
         [case["us"][peer] for peer in PEERS if peer in case["us"]] or [case["us"]["compile"]]
@@ -73,6 +77,7 @@ def _gradient(case: Case) -> bool:
     return bool(case["op"].startswith("conv-backward"))
 
 
+_STOCK = Goal("speed-up over stock TVM", lambda c: "tvm" in c["us"], over_tvm, 1.0)
 _CPU = (
     Goal("float32 forward, time / copy", lambda c: _long(c, "forward", False), to_copy, 1.15),
     Goal(
@@ -181,7 +186,7 @@ _GPU = (
 
 def verdicts(cases: Sequence[Case], backend: Backend) -> list[dict[str, Any]]:
     found = []
-    for goal in {CPU: _CPU, CUDA: _GPU}[backend]:
+    for goal in (*{CPU: _CPU, CUDA: _GPU}[backend], _STOCK):
         ratios = [r for case in cases if goal.applies(case) and (r := ratio_of(goal.ratio, case))]
         if not ratios:
             continue

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from ..core.backends import CUDA, Backend
 from ..core.errors import MachineError
+from ..core.spec import CAUSAL_OPS
+from ..core.targets import Target
 from ..verify.accuracy import judge
 from ..verify.reference import expected
 from .contests import Contest, contest
+from .peers import stock_tvm
 from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
 
@@ -94,13 +97,22 @@ def _best_forms(
     return best
 
 
-def measure(workload: Workload, threads: int, backend: Backend, may_build: bool) -> dict[str, Any]:
+def measure(
+    workload: Workload,
+    threads: int,
+    backend: Backend,
+    may_build: bool,
+    stock_for: Target | None = None,
+) -> dict[str, Any]:
+    """With `stock_for`, the plain causal workloads get the contender `tvm`."""
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
     torch._functorch.config.donated_buffer = False
     # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name), may_build)
+    if stock_for and workload.spec.op in CAUSAL_OPS and not workload.variant:
+        found.calls["tvm"] = stock_tvm(workload.spec, stock_for, found.arguments, found.result)
     wrong = _wrong(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong

@@ -23,8 +23,12 @@ def bench(
     artifact: Artifact | None = None,
     done: Callable[[Workload], None] = lambda workload: None,
     keep: Callable[[dict[str, Any]], None] = lambda case: None,
+    tvm: bool = False,
 ) -> dict[str, Any]:
-    """With an `artifact`, its kernels are the only ones used. `keep` gets each finished case."""
+    """With an `artifact`, its kernels are the only ones used. `keep` gets each finished case.
+
+    `tvm` adds the definitions under TVM's own schedules, which take a while to compile.
+    """
     require_runnable(target)
     environment = dict(_ALLOCATOR)
     if artifact:
@@ -36,7 +40,14 @@ def bench(
             for workload in workloads:
                 alone = artifact is not None and not _has_partner(artifact, workload)
                 cases.append(
-                    child.call("bench.measure:measure", workload, threads, backend, not alone)
+                    child.call(
+                        "bench.measure:measure",
+                        workload,
+                        threads,
+                        backend,
+                        not alone,
+                        target if tvm else None,
+                    )
                 )
                 keep(cases[-1])
                 done(workload)

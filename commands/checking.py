@@ -62,7 +62,12 @@ def compare(
 
 
 def bench(
-    folder: Path | None, selection: Selection, target: str, threads: int | None, suite: str
+    folder: Path | None,
+    selection: Selection,
+    target: str,
+    threads: int | None,
+    suite: str,
+    tvm: bool = False,
 ) -> Report:
     from ..bench import run, workloads
 
@@ -89,4 +94,4 @@ def bench(
     counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite == "quick" else counts
     with progress("timed", len(chosen) * len(counts)) as advance:
-        return run.bench(chosen, found, counts, artifact, advance)
+        return run.bench(chosen, found, counts, artifact, advance, tvm=tvm)
