@@ -26,8 +26,6 @@ workloads._case = lambda *_: workloads.Case(2, 64, 1)
 @pytest.mark.parametrize(("op", "layout"), KERNELS)
 @pytest.mark.parametrize("mode", ["eager", "compile"])
 def test_pytorch_on_the_cpu(op, layout, mode):
-    if (op, mode) == ("serving", "compile"):
-        pytest.skip("the adapters cannot be traced")
     assert pytorch_checks.attempt(Spec.of(op, layout=layout), mode, "cpu") == {"ok": True}
 
 

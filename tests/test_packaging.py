@@ -156,6 +156,9 @@ sys.addaudithook(refuse)
 def slim(sources, tmp_path_factory):
     """A clean environment with convsmith-slim and the oldest tvm-ffi that it takes."""
     folder = tmp_path_factory.mktemp("slim") / "env"
+    # As an earlier install of other sources leaves it.
+    (stale := sources["slim"] / "build/lib/convsmith/definitions").mkdir(parents=True)
+    (stale / "deleted.py").touch()
     return environment(folder, sys.executable, [sources["slim"], "apache-tvm-ffi==0.1.9"])
 
 

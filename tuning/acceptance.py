@@ -133,8 +133,9 @@ def exercise(folder: str, number: str) -> None:
     """One kernel's edge cases, in this process, for the sanitizer to watch."""
     artifact = open_artifact(Path(folder))
     entry = artifact.kernels[int(number)]
-    for case in edge_cases(entry.spec, entry.schedules[0].knobs):
-        check(Subject(entry.spec, artifact.path(entry), artifact.target.backend), case)
+    subject = Subject(entry.spec, artifact.path(entry), artifact.target.backend)
+    for case in filter(subject.takes, edge_cases(entry.spec, entry.schedules[0].knobs)):
+        check(subject, case)
 
 
 def sanitize_kernel(tool: str, folder: Path, number: int) -> Result:
