@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -23,6 +22,7 @@ assert convsmith.__file__.startswith(sys.prefix)
 print(convsmith.load(sys.argv[1]).update(np.ones((1, 2), "f"), np.ones((1, 2, 3), "f"), np.ones((2, 4), "f")))
 """
 UPDATE = ["--op", "update", "--layout", "last"]
+PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +81,7 @@ def test_an_install_beside_these_dependencies(sources, source, tmp_path):
     programs = environment(
         tmp_path / "env", sys.executable, ["--no-deps", sources[source], sources["dropin"]]
     )
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(
-        sysconfig.get_path("purelib")
-    )
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(str(PACKAGES))
     build_load_and_compare(programs, tmp_path)
     program = """
 import causal_conv1d, importlib.metadata, torch
@@ -191,7 +189,7 @@ def test_slim_compiles_through_another_environment(slim, tmp_path):
     """PyTorch is borrowed from the tests' environment, as an engine would bring it."""
     beside = tmp_path / "engine"
     beside.mkdir()
-    for path in Path(importlib.util.find_spec("torch").origin).parents[1].iterdir():
+    for path in PACKAGES.iterdir():
         if not path.name.startswith(("tvm", "apache_tvm", "convsmith", "__editable__")):
             (beside / path.name).symlink_to(path)
     program = """
