@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,8 @@ from convsmith.core.spec import DENSE_OPS, Geometry, Spec
 from convsmith.ops.provider import kernels
 from convsmith.verify.cases import Case
 from convsmith.verify.check import Subject
+from convsmith.verify.inputs import make_arguments
+from convsmith.verify.reference import expected
 
 AWKWARD = Geometry.of(
     36, 34, (3, 2), stride=(2, 3), padding=((1, 2), 1), dilation=(1, 2), groups=2, flip=True
@@ -122,6 +126,33 @@ def test_backward_data_agrees_with_the_scalar_kernel_and_the_reference(target, d
             assert child.call("verify.check:check", tested, case, None, against).error_to_bound <= 1
 
 
+@pytest.mark.parametrize("target", ["cpu", "h100"])
+@pytest.mark.parametrize("op", DENSE_OPS)
+def test_the_fast_kernels_follow_a_changed_definition(op, target, tmp_path, monkeypatch):
+    """The taps are mirrored, and the gathered sums get a ReLU."""
+    from tvm import tirx
+
+    from convsmith.codegen.library import build_library
+    from convsmith.definitions.dense import _Layer
+
+    def with_relu(layer, produced, window, factor, finish):
+        gather(layer, produced, window, factor, lambda *a: tirx.max(finish(*a), layer.f.real(0)))
+
+    gather = _Layer.gather
+    monkeypatch.setattr(_Layer, "gather", with_relu)
+    monkeypatch.setattr(_Layer, "tap", lambda _, o, c, ky, kx: (o, c, 2 - kx))
+    spec, found = Spec.of(op, "float16", geometry=Geometry.of(8, 8, 3)), targets.resolve(target)
+    build_library(spec, found, [(0, {})], tmp_path)
+    tested = Subject(spec, tmp_path / "kernel.so", found.backend, found.backend == CUDA)
+    arguments = make_arguments(spec, case := Case(2, 8, 21, frozenset({"integers"})))
+    mirrored = replace(spec, geometry=replace(spec.geometry, flip=True))
+    ((name, wanted),) = expected(mirrored, arguments).items()
+    with LightChild() as child:
+        results, _ = child.call("verify.check:outputs", tested, case, arguments, [name])
+    assert (wanted.want < 0).any()
+    assert (results[name] == (wanted.want if name == "dweight" else wanted.want.clip(0))).all()
+
+
 def torch_conv(x, weight, bias, stride, padding, dilation, groups, flip):
     weight = weight.flip(*range(2, weight.dim())) if flip else weight
     padded = F.pad(x, [side for sides in reversed(padding) for side in sides])
@@ -179,9 +210,9 @@ def test_any_geometry_agrees_with_pytorch(layer):
 
 def test_a_huge_dilation_needs_no_memory_for_the_gaps():
     """The span of these taps would not fit in the address space. Only the last one meets x."""
-    leaves = [torch.randn(shape).requires_grad_() for shape in ((1, 16, 5), (16, 16, 3))]
-    y = convsmith.conv(*leaves, padding="causal", dilation=10**14)
-    want, dout = F.conv1d(leaves[0], leaves[1][..., 2:]), torch.randn_like(y)
+    leaves = [torch.randn(shape).requires_grad_() for shape in ((1, 16, 2, 5), (16, 16, 2, 3))]
+    y = convsmith.conv(*leaves, padding="causal", dilation=2**23)
+    want, dout = F.conv2d(leaves[0], leaves[1][..., 1:, 2:]), torch.randn_like(y)
     ours, theirs = (torch.autograd.grad(output, leaves, dout) for output in (y, want))
     torch.testing.assert_close((y, *ours), (want, *theirs))
 
