@@ -158,7 +158,6 @@ def _goals(report: Report) -> None:
             "kernel / copy": goals.to_copy,
             "kernel / baseline": goals.to_baseline,
             "conv2d / call": goals.over_conv2d,
-            "stock TVM / kernel": lambda case: case["us"]["tvm"] / case["us"]["kernel"],
         },
     )
     rows = (
@@ -194,6 +193,7 @@ def bench(report: Report) -> None:
             "call / copy": lambda case: case["us"]["convsmith"] / case["us"]["copy"],
             "eager / call": goals.over_torch,
             "best peer / call": goals.over_peers,
+            "stock TVM / kernel": lambda case: case["us"]["tvm"] / case["us"]["kernel"],
         },
     )
     if on_gpu:
