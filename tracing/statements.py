@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
@@ -23,6 +23,7 @@ from .values import (
 
 # Arguments are flat views of the caller's memory; their real extents are run-time values.
 _UNBOUNDED = 1 << 60
+_Choice = TypeVar("_Choice")
 
 
 def sequence(statements: list[Any]) -> Any:
@@ -53,6 +54,18 @@ def otherwise() -> Iterator[None]:
     branch = Trace.current().scopes[-1].pop()
     with _scope(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body)):
         yield
+
+
+def first_of(conditions: Mapping[_Choice, Condition], last: _Choice) -> Iterator[_Choice]:
+    """A chain of branches: each choice where its condition is the first to hold, or else `last`."""
+    if not conditions:
+        yield last
+        return
+    choice, *others = conditions
+    with when(conditions[choice]):
+        yield choice
+    with otherwise():
+        yield from first_of({other: conditions[other] for other in others}, last)
 
 
 def loop(stop: Int, start: Int = 0, name: str = "i") -> Iterator[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.backends import CUDA, Backend
 from ..core.spec import DTYPES, Spec
@@ -30,6 +30,13 @@ def _case(batch: int, channels: int, length: int, options: str, memory: str = "t
 
 
 def size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
+    return [
+        replace(size, cases=tuple(case.for_spec(spec) for case in size.cases))
+        for size in _size_classes(spec, backend)
+    ]
+
+
+def _size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
     if spec.geometry:
         return [SizeClass(0, (_dense(spec),))]
     if spec.op == "update":
@@ -51,7 +58,9 @@ def size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
     length = 8192 // DTYPES[spec.dtype].itemsize
     small = SizeClass(0, (_case(1, 1536, 16, "silu bias"), *pair(1536, 256)), cached=True)
     if backend == CUDA:
-        return [small, SizeClass(8 * _MB, pair(5120, 2 * length))]
+        # Few prompts have a length that wide accesses divide.
+        large = _case(1, 5120, 2 * length, "silu bias", "half"), _case(2, 5376, length - 1, "bias")
+        return [small, SizeClass(8 * _MB, large)]
     return [small, SizeClass(5 * _MB, pair(1536, 2048)), SizeClass(16 * _MB, pair(4608, length))]
 
 

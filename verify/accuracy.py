@@ -1,4 +1,4 @@
-"""The accuracy rule: |got - want| <= ulp(want) + c * epsilon * S, for every element."""
+"""The accuracy rule: |got - want| <= ulp(want) + c * epsilon * S + tiny, for every element."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Expected:
     want: Array
     scale: Array | None = None
     factor: int = 0
+    # Whether an element that depends on a NaN may be anything.
+    lenient: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ def judge(name: str, got: Array, expected: Expected) -> Worst:
             ratio = np.where(same | (np.isnan(found) & np.isnan(want)), 0.0, WRONG)
         else:
             epsilon = 2.0**-53 if dtype == "float64" else 2.0**-24
-            bound = ulp(want, dtype) + expected.factor * epsilon * expected.scale
+            # The least normal number: arithmetic below it underflows.
+            tiny = 2.0 ** DTYPES["float64" if dtype == "float64" else "float32"].min_exponent
+            bound = ulp(want, dtype) + expected.factor * epsilon * expected.scale + tiny
             ratio = np.abs(found - want) / bound
             if not np.isfinite(ratio).all():
                 agree = np.isfinite(found) == np.isfinite(rounded(want, dtype).astype(np.float64))
+                agree |= expected.lenient & np.isnan(expected.scale)
                 ratio = np.where(agree, np.nan_to_num(ratio, nan=0.0, posinf=0.0), WRONG)
     index = tuple(map(int, np.unravel_index(np.argmax(ratio), ratio.shape)))
     return Worst(

@@ -25,6 +25,9 @@ class Case:
     # The first of a dense operation's two spatial axes.
     rows: int = 1
 
+    def for_spec(self, spec: Spec) -> Case:
+        return replace(self, options=self.options - _UNFUSED) if spec.fuse else self
+
     def __str__(self) -> str:
         size = (self.batch, self.channels, *[self.rows][: self.rows > 1], self.length)
         return " ".join(["x".join(map(str, size)), self.memory, *sorted(self.options)])
@@ -82,6 +85,8 @@ _OPTIONS = {
         "",
     ),
 }
+# A formula has no such options, is not exact on integers, and may overflow on extremes.
+_UNFUSED = {"silu", "residual", "integers", "extremes"}
 _DENSE = _sets("bias", "", "integers bias")
 _MEMORIES = ("tight", "sliced", "odd", "tight", "mixed", "pitched", "half")
 
@@ -132,7 +137,8 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         # Enough short requests for the threads to share them out.
         cases += [Case(150, 515, 2, option, seed=1) for option in options[2:4]]
     empty = [(0, 8, 5), (2, 0, 5), (2, 8, 0)]
-    return cases + [Case(*size, options[2]) for size in empty]
+    cases += [Case(*size, options[2]) for size in empty]
+    return [case.for_spec(spec) for case in cases]
 
 
 def _dense_cases(spec: Spec, knobs: dict[str, int], seed: int) -> list[Case]:

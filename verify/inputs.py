@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.formula import CHANNELS, POSITIONS, TOKENS
 from ..core.signatures import signature
-from ..core.spec import Spec
+from ..core.spec import MASK_DTYPES, Spec
 from ..runtime.dense import result_shape
 from .accuracy import Array
 from .cases import Case
@@ -53,6 +54,14 @@ class _Maker:
         self.floats("residual", *tokens, option="residual")
         self.blank("out", *tokens)
         self.arguments["silu"] = "silu" in self.options
+        shapes = {CHANNELS: tokens[1:2], POSITIONS: tokens[::2]}
+        for operand in self.spec.formula.operands:
+            name, shape = operand.name, shapes.get(operand.axes, tokens)
+            if self.dtypes[name] in MASK_DTYPES:
+                self.arguments[name] = (self.random.random(shape) < 0.8).astype(self.dtypes[name])
+            else:
+                self.floats(name, *shape)
+            self.blank(f"d{name}", *shape)
 
     def whole(self) -> None:
         case, options = self.case, self.options
@@ -76,11 +85,12 @@ class _Maker:
             self.integers("lengths", self.random.integers(0, length + 1, rows))
         # Padding may hold anything.
         ends = self.arguments.get("lengths", self.arguments.get("cu_seqlens", [])[-1:])
-        for row, end in enumerate(ends):
-            self.arguments["x"][row, :, end:] = np.nan
+        operands = (o.name for o in self.spec.formula.operands if o.axes == TOKENS)
+        for name, (row, end) in itertools.product(("x", *operands), enumerate(ends)):
+            self.arguments[name][row, :, end:] = np.nan
         if "nan" in options and all(tokens):
             self.arguments["x"][0, 0, length // 2] = np.nan
-            self.arguments["x"][-1, -1, -1] = np.inf
+            self.arguments["x"][-1, -1, -1] = np.nan if self.spec.fuse else np.inf
         self.floats("initial_states", *state, option="initial")
         self.blank("final_states_out", *state, option="final")
         self.floats("dout", *tokens)

@@ -13,6 +13,7 @@ import numpy as np
 from ..core.spec import DENSE_OPS, Spec
 from .accuracy import Array, Expected
 from .reference_dense import dense
+from .reference_fused import fused
 from .reference_steps import DRAFT_OUTPUTS, draft_paths, serving_requests, update_requests
 
 Arguments = Mapping[str, Any]
@@ -28,8 +29,12 @@ def expected(spec: Spec, arguments: Arguments) -> dict[str, Expected]:
         if spec.op in DENSE_OPS:
             results = dense(spec, given)
         else:
-            results = {"forward": _forward, "backward": _backward}.get(spec.op, _step)(spec, given)
+            results = fused(spec, given, _plain) if spec.fuse else _plain(spec, given)
     return {name: result for name, result in results.items() if name in given}
+
+
+def _plain(spec: Spec, arguments: Arguments) -> dict[str, Expected]:
+    return {"forward": _forward, "backward": _backward}.get(spec.op, _step)(spec, arguments)
 
 
 def _sigmoid(z: Array) -> Array:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from ...core.formula import TOKENS
 from ...core.spec import DTYPES, LAST, Spec
 from ...tracing.program import Program
-from ...tracing.statements import otherwise, when
+from ...tracing.statements import first_of
 from ...tracing.tensors import Tensor
 from ...tracing.values import Value, ceil_div, clamp, constant, select, unravel
 from ..space import Knobs, Space, choices
@@ -24,6 +24,7 @@ from .access import ACCESS_BYTES, aligned
 
 # A longer window does not fit in registers, and runs unscheduled.
 _MAX_HISTORY = 31
+_SHORT_HISTORY = 7
 # Threads take fewer tiles each until there are about this many threads, which fill any GPU.
 _ENOUGH_THREADS = 1 << 17
 _OPTIONS = ("seq_idx", "cu_seqlens", "lengths", "initial_states", "dfinal_states", "residual")
@@ -43,7 +44,7 @@ def pack_sizes(spec: Spec, copies: int) -> tuple[int, ...]:
 def tile_space(spec: Spec, copies: int) -> Space:
     if not in_registers(spec):
         return {}
-    long = spec.history > 7
+    long = spec.history > _SHORT_HISTORY
     if spec.layout == LAST:
         return {
             "lanes": pack_sizes(spec, copies),
@@ -52,7 +53,6 @@ def tile_space(spec: Spec, copies: int) -> Space:
             "team": (4, 1, 2) if copies == 1 else (4, 2, 8),
             "repeat": (1, 2) if long else (4, 1, 2, 8),
             "prefetch": (1, 0, 2),
-            "registers": (255, 168, 128, 96, 80, 64),
         }
     unit = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
     return {
@@ -61,7 +61,6 @@ def tile_space(spec: Spec, copies: int) -> Space:
         "team": (32, 8, 16, 64),
         "repeat": (4, 2, 1) if long else (8, 4, 2, 1),
         "prefetch": (2, 0, 1, 4),
-        "registers": (255, 168, 128, 96, 80, 64),
     }
 
 
@@ -122,20 +121,20 @@ class Grid:
             for t in (*inputs, *outputs)
         )
         writable = (dense & _every(map(on_boundary, outputs))).let()
-        with when(writable & _every(map(on_boundary, inputs))):
-            options = [Tensor(program, n) for n in _OPTIONS if n in program.fields.arguments]
-            with when(_every(~tensor.given for tensor in options)):
-                yield cls(program, Form.BARE, pack, knobs, outputs[0])
-            with otherwise():
-                yield cls(program, Form.WIDE, pack, knobs, outputs[0])
-        with otherwise():
-            # One element is always on its own boundary.
-            shifts = axis == 2 or pack > 1
-            with when(writable & shifts):
-                if shifts:
-                    yield cls(program, Form.SHIFTED, pack, knobs, outputs[0])
-            with otherwise():
-                yield cls(program, Form.ANY, 1, knobs, outputs[0])
+        wide = (writable & _every(map(on_boundary, inputs))).let()
+        options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
+        forms = {
+            Form.BARE: wide & _every(~tensor.given for tensor in options),
+            Form.WIDE: wide,
+            Form.SHIFTED: writable,
+        }
+        if program.spec.history > _SHORT_HISTORY:
+            # Arithmetic bounds such a kernel, and each form takes seconds to compile.
+            forms = {Form.WIDE: wide} if axis == 2 or pack > 1 else {}
+        elif axis == 1 and pack == 1:
+            del forms[Form.SHIFTED]
+        for form in first_of(forms, Form.ANY):
+            yield cls(program, form, 1 if form is Form.ANY else pack, knobs, outputs[0])
 
     @property
     def across_channels(self) -> bool:
@@ -165,6 +164,18 @@ class Grid:
     @property
     def lanes(self) -> int:
         return self.threads // self.team
+
+    @property
+    def _registers(self) -> int:
+        """A bound just above what a thread needs. Left alone, ptxas takes a third more."""
+        spec, backward = self.program.spec, self.program.spec.op == "backward"
+        if not self.across_channels or spec.fuse or spec.history > 3:
+            return 256
+        rows = 2 * self.rows + 3 * spec.history if backward else self.rows + spec.history
+        loaded = rows * -(-self.pack * self.output.itemsize // 4)
+        held = self.pack * (1 + backward) * (spec.width + spec.history + 2)
+        needed = loaded + held + {Form.BARE: 12, Form.WIDE: 34}.get(self.form, 72)
+        return next((bound for bound in (128, 168) if needed <= bound), 256)
 
     def plan(self) -> Value:
         """On the host: cut each row into chunks, one for each block, and say how many."""
@@ -204,7 +215,7 @@ class Grid:
 
         name = f"{name}_{self.form.value}{self.program.variant}"
         blocks = field("B") * field("groups") * field("chunks_per_row")
-        resident = max((1 << 16) // (self.knobs["registers"] * self.threads), 1) if self.bare else 1
+        resident = max((1 << 16) // (self._registers * self.threads), 1)
         self.program.launch(name, blocks, self.threads, kernel, resident)
 
 

@@ -47,7 +47,7 @@ class Gpu(Arithmetic):
 
     def to_bfloat16(self, value: Value) -> Value:
         if self.sm < 80:
-            return super().to_bfloat16(value)
+            return super().to_bfloat16(value.let())
         return pure("cvt.rn.bf16.f32 %0, %1", "uint16", value)
 
     def unpack(self, word: Value, dtype: str) -> list[Value]:

@@ -11,8 +11,6 @@ from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Value, ceil_div, constant, unravel
 from .. import unscheduled
 
-__all__ = ["run_stage", "run_unscheduled", "unravel"]
-
 _THREADS = 128
 
 

@@ -14,10 +14,10 @@ import enum
 from collections.abc import Callable, Iterator
 
 from ...core.formula import TOKENS
-from ...core.spec import Spec
+from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
 from ...tracing.program import Program
-from ...tracing.statements import Variable, choose, loop, otherwise, when
+from ...tracing.statements import Variable, choose, first_of, loop, otherwise, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Value, bundle, ceil_div, maximum, minimum, select, unravel
 from ..requests import Request, Step
@@ -37,7 +37,10 @@ def space(spec: Spec, target: Target) -> Space:
     if not in_registers(spec):
         return {}
     lanes = pack_sizes(spec, copies=1)
-    found = {"lanes": lanes[::-1] if spec.op == "update" else lanes, "threads": (128, 32, 64, 256)}
+    if spec.op == "update":
+        # With more channels than this, a thread's state is more than one access.
+        lanes = choices(min(lanes[0], 4 // DTYPES[spec.state_dtype].itemsize), *lanes)
+    found = {"lanes": lanes, "threads": (128, 32, 64, 256)}
     if spec.op == "serving":
         # A head's span must reach past the tokens that see the state.
         return found | {
@@ -51,25 +54,17 @@ def schedule(program: Program, step: Step, knobs: Knobs) -> None:
     if not in_registers(program.spec):
         run_unscheduled(program, step.instead)
         return
-    pack, options = knobs["lanes"], list[tuple[Condition, Callable[[], None]]]()
+    pack, launches = knobs["lanes"], dict[Callable[[], None], Condition]()
     if drafts := step.drafts:
-        options.append((drafts.wanted(), lambda: run_stage(program, drafts, across_channels=True)))
-    options += [(k.fits, k.launch) for k in Decode.each(step, pack, knobs["threads"])]
-    wide = (program.field("D") % pack).eq(0)
-    for tensor in step.filter.inputs:
-        wide &= aligned(tensor, 1, pack) if tensor.axes == TOKENS else True
-    options.append((wide, _Kernel(step, knobs, pack).launch))
-
-    def choose_from(number: int) -> None:
-        if number == len(options):
-            _Kernel(step, knobs, 1).launch()
-            return
-        with when(options[number][0]):
-            options[number][1]()
-        with otherwise():
-            choose_from(number + 1)
-
-    choose_from(0)
+        launches[lambda: run_stage(program, drafts, across_channels=True)] = drafts.wanted()
+    launches |= {kernel.launch: kernel.fits for kernel in Decode.each(step, pack, knobs["threads"])}
+    if pack > 1:
+        wide = (program.field("D") % pack).eq(0)
+        for tensor in step.filter.inputs:
+            wide &= aligned(tensor, 1, pack) if tensor.axes == TOKENS else True
+        launches[_Kernel(step, knobs, pack).launch] = wide
+    for launch in first_of(launches, _Kernel(step, knobs, 1).launch):
+        launch()
 
 
 class _Kernel:

@@ -13,8 +13,8 @@ from .access import ACCESS_BYTES, Later, access_bytes, fetch, load_words, realig
 from .grid import Form
 from .tiles import Tile
 
-# How many rows are on their way from memory. A shifted row takes twice the registers.
-_LEAD, _SHIFTED_LEAD = 16, 4
+# How many rows are on their way from memory, where registers are short.
+_LEAD = {Form.BARE: 16, Form.WIDE: 8, Form.SHIFTED: 4, Form.ANY: 16}
 
 
 class Window:
@@ -83,10 +83,7 @@ class Window:
 
     def _start(self, needed: int) -> None:
         for i in self.offsets:
-            if (
-                i <= needed + (_SHIFTED_LEAD if self.form is Form.SHIFTED else _LEAD)
-                and i not in self.started
-            ):
+            if i <= needed + _LEAD[self.form] and i not in self.started:
                 self.started[i] = self._fetch_row(i)
 
     def at(self, span: range) -> Value:
