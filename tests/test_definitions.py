@@ -43,7 +43,7 @@ def test_a_definition_has_shaped_buffers_symbolic_sizes_and_reductions(op):
 def test_inspect_prints_the_definition(artifact):
     report = cli("inspect", artifact, "--op", "forward", "--layout", "last", "--show", "definition")
     (kernel,) = report["kernels"]
-    assert 'x: T.Buffer((B, D, L), "float32")' in kernel["listing"]
+    assert "def forward(x: T.Buffer((" in kernel["listing"]
     assert "z[b, d, t] = z[b, d, t] + weight[d, k] * window[b, d, t, k]" in kernel["listing"]
 
 

@@ -152,7 +152,7 @@ class _Call:
         exact, self.inward = _evaluate(spec.formula.before, self.leaves)
         unit = _DOUBT * (2.0**-29 if spec.compute_dtype == "float64" else 1)
         doubt = unit * exact.scale if spec.formula.before.args else 0
-        u, *near = (rounded(exact.value + d, spec.dtype).astype(float) for d in (0, -doubt, doubt))
+        u, *near = (rounded(exact.value - d, spec.dtype).astype(float) for d in (0, -doubt, doubt))
         # Near a tie, u may be rounded either way.
         flip = np.maximum(*(np.abs(other - u) for other in near))
         self.u = _Real(u, np.abs(u) + flip / unit)
@@ -199,7 +199,7 @@ class _Call:
         for name, real in found.items():
             # States are copies of u, so they are exact but for its rounding.
             doubt = real.scale - np.abs(real.value)
-            exact = name == "retrieve_parent_token" or not np.any(doubt > 0)
+            exact = name == "retrieve_parent_token" or not self.spec.formula.before.args
             results[name] = Expected(real.value) if exact else Expected(real.value, doubt, 16)
         return results
 
