@@ -96,6 +96,9 @@ def test_only_an_artifact_that_needs_it_has_format_version_2(tmp_path):
         assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == version
     (kernel,) = cli("inspect", tmp_path, "--fuse", "c * conv( x )")["kernels"]
     assert kernel["spec"]["fuse"] == "c * conv(x)"
+    np.savez(tmp_path / "own.npz", x=np.ones((1, 3, 5), "f"), weight=np.ones((3, 2), "f"))
+    (case,) = cli("compare", tmp_path, "--input", tmp_path / "own.npz")["cases"]
+    assert (case["ok"], case["kernel"]) == (True, kernel["name"])
     assert "matches no kernel" in cli("inspect", tmp_path, "--fuse", "b * conv(x)", status=2)
 
 

@@ -62,7 +62,7 @@ def workload(spec: Spec, length: int | None = None) -> Case:
             f"length is {case.length}, which gives {spec.name} the workload {case}; expected at "
             f"most {_MAX_ELEMENTS} elements."
         )
-    return case
+    return case.for_spec(spec)
 
 
 def _cost(case: Case, call: Profile, log: str, gpu: gpu_model.Gpu) -> Cost:

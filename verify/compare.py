@@ -103,11 +103,13 @@ def spec_for_inputs(spec: Spec, inputs: dict[str, Array]) -> Spec:
     """`spec`, with the dtypes and the width of the user's tensors."""
     x, weight = inputs["x"], inputs["weight"]
     dtypes = weight.dtype.name, inputs.get("bias", weight).dtype.name
-    return Spec.of(spec.op, x.dtype.name, weight.shape[1], spec.layout, spec.dilation, *dtypes)
+    return Spec.of(
+        spec.op, x.dtype.name, weight.shape[1], spec.layout, spec.dilation, *dtypes, fuse=spec.fuse
+    )
 
 
 def _own_cases(spec: Spec, inputs: dict[str, Array]) -> Iterator[tuple[Case, dict[str, Any]]]:
-    for silu in (["silu"], []):
+    for silu in [[]] if spec.fuse else (["silu"], []):
         case = Case(*inputs["x"].shape, frozenset([*silu, *{"bias"} & set(inputs)]))  # type: ignore[call-arg]
         arguments = make_arguments(spec, case) | inputs
         yield (
