@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.spec import LAST, Spec
-from ..ops.causal import causal_conv1d_fn
-from ..ops.dense import conv, conv_backward_data, conv_backward_weight
 from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
-from ..runtime.dense import result_shape
 from . import peers
+from .dense import dense
+from .fused import fused
+from .tensors import Contest, Tensors
 from .timing import Call
 from .workloads import OPTIONS, Workload
 
@@ -29,70 +29,7 @@ from .workloads import OPTIONS, Workload
 _PIECE = 256
 
 
-@dataclass
-class Contest:
-    """`arguments` are those of the reference, whose result `result` the calls must return."""
-
-    calls: dict[str, Call]
-    arguments: dict[str, Any]
-    result: str = "out"
-    # Run before each contender's checked call, so that all start from one state.
-    reset: Call = lambda: None
-    # The bytes that the workload moves, as a multiple of the baseline's.
-    bytes_to_baseline: float = 1.0
-    unchecked: dict[str, Call] = field(default_factory=dict)
-
-
-class _Tensors:
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        self.workload, self.device = workload, device
-        self.spec, self.model = spec, model = workload.spec, workload.model
-        self.activation = "silu" if model.silu else None
-        self.weight = self.random(spec.weight_dtype, model.channels, spec.width) * spec.width**-0.5
-        self.bias = self.random(spec.bias_dtype, model.channels) if model.bias else None
-        self.arguments = {"weight": self.weight, "bias": self.bias, "silu": model.silu}
-
-    def random(self, dtype: str, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device).to(getattr(torch, dtype))
-
-    def tokens(self, sliced: bool = False, batch: int = 0, length: int = 0) -> Tensor:
-        batch, length = batch or self.workload.batch, length or self.workload.size[0]
-        channels = self.model.channels
-        if self.spec.layout != LAST:
-            return self.random(self.spec.dtype, channels, batch, length).transpose(0, 1)
-        row = (sliced and self.model.row) or channels
-        return self.random(self.spec.dtype, batch, length, row)[..., :channels].mT
-
-    def forms(self) -> dict[str, peers.Form]:
-        spec, on_gpu = self.spec, self.device.type == "cuda"
-        forms = peers.torch_forms(self.model.silu, spec.dilation, spec.layout == LAST, on_gpu)
-        if spec.width > 8:
-            del forms["shifts"]
-        found = {
-            "torch-conv2d" if n == "conv2d" else f"torch/{n}": form for n, form in forms.items()
-        }
-        if self.workload.compiled:
-            torch.compiler.reset()
-            found |= {
-                f"compile/{name}": torch.compile(form, dynamic=False)
-                for name, form in forms.items()
-                # On a GPU, a compiled conv1d would only call the eager kernel again.
-                if name == "shifts" or (name == "conv1d" and not on_gpu)
-            }
-        if 2 <= spec.width <= 4 and spec == spec.plain:
-            for name, module in peers.installed_kernels(on_gpu).items():
-                found[name] = partial(module.causal_conv1d_fn, activation=self.activation)
-        ours = partial(causal_conv1d_fn, activation=self.activation, dilation=spec.dilation)
-        return {"convsmith": ours} | (found if len(spec.dtypes) == 1 else {})
-
-    def forward(self, x: Tensor, **options: Any) -> Call:
-        options |= {"activation": self.activation, "dilation": self.spec.dilation}
-        return partial(
-            kernels.forward, x, self.weight, self.bias, out=torch.empty_like(x), **options
-        )
-
-
-def _forward(t: _Tensors, may_build: bool) -> Contest:
+def _forward(t: Tensors, may_build: bool) -> Contest:
     spec, x = t.spec, t.tokens(sliced=True)
     calls: dict[str, Call] = {
         name: partial(form, x, t.weight, t.bias) for name, form in t.forms().items()
@@ -104,7 +41,7 @@ def _forward(t: _Tensors, may_build: bool) -> Contest:
         calls |= peers.onednn(x, t.weight, t.bias, t.model.silu, spec.dilation)
     unchecked = peers.copies(x.numel() * x.itemsize, 2, t.device)
     if x.itemsize == 2 and t.model.silu and may_build and x.is_cpu:
-        single = _Tensors(
+        single = Tensors(
             replace(t.workload, spec=Spec.of("forward", "float32", spec.width, spec.layout)),
             t.device,
         )
@@ -112,7 +49,7 @@ def _forward(t: _Tensors, may_build: bool) -> Contest:
     return Contest(calls, t.arguments | {"x": x}, unchecked=unchecked)
 
 
-def _with_option(t: _Tensors, may_build: bool) -> Contest:
+def _with_option(t: Tensors, may_build: bool) -> Contest:
     x, variant, (length,) = t.tokens(sliced=True), t.workload.variant, t.workload.size
     positions, state = (
         torch.arange(length + 1, device=t.device),
@@ -144,7 +81,7 @@ def _with_option(t: _Tensors, may_build: bool) -> Contest:
     )
 
 
-def _backward(t: _Tensors, may_build: bool) -> Contest:
+def _backward(t: Tensors, may_build: bool) -> Contest:
     x, dout = t.tokens(sliced=True), t.tokens()
     leaves: list[Any] = [
         None if leaf is None else leaf.detach().requires_grad_() for leaf in (x, t.weight, t.bias)
@@ -168,13 +105,13 @@ def _backward(t: _Tensors, may_build: bool) -> Contest:
     return Contest(calls, t.arguments | {"x": x, "dout": dout}, "dx", unchecked=unchecked)
 
 
-def _multiply_and_sum(t: _Tensors, window: Tensor) -> Tensor:
+def _multiply_and_sum(t: Tensors, window: Tensor) -> Tensor:
     z = (window * t.weight).sum(-1, keepdim=True)
     z = z if t.bias is None else z + t.bias[:, None]
     return F.silu(z) if t.model.silu else z
 
 
-def _update(t: _Tensors, may_build: bool) -> Contest:
+def _update(t: Tensors, may_build: bool) -> Contest:
     x, spec = t.tokens(sliced=True), t.spec
     start = t.random(spec.state_dtype, len(x), t.model.channels, spec.history + 1)
     state, weight, bias, activation, dilation = (
@@ -224,16 +161,13 @@ def _update(t: _Tensors, may_build: bool) -> Contest:
     )
 
 
-def _serving(t: _Tensors, may_build: bool) -> Contest:
+def _serving(t: Tensors, may_build: bool) -> Contest:
     count, (length,), channels = t.workload.batch, t.workload.size, t.model.channels
-    start = t.random(t.spec.state_dtype, 2 * count, t.spec.history, channels).mT
-    pool, slots = start.clone(), torch.randperm(2 * count, device=t.device)[:count]
-    options: dict[str, Any] = {"cache_indices": slots}
+    start, options = t.requests()
+    pool, slots = start.clone(), options["cache_indices"]
     x, unchecked = t.tokens(sliced=True), {}
     if t.workload.variant == "ragged":
         x = t.tokens(sliced=True, batch=1, length=count * length)
-        cuts = torch.randint(0, count * length, (count - 1,)).sort().values.tolist()
-        options["query_start_loc"] = torch.tensor([0, *cuts, count * length], device=t.device)
         unchecked = {"baseline": t.forward(x)} if may_build else {}
     call = partial(kernels.serving, x, pool, t.weight, t.bias, activation=t.activation, **options)
     calls: dict[str, Call] = {"convsmith": call, "kernel": partial(call, out=torch.empty_like(x))}
@@ -260,62 +194,6 @@ def _serving(t: _Tensors, may_build: bool) -> Contest:
     return Contest(calls, arguments, reset=lambda: pool.copy_(start), unchecked=unchecked)
 
 
-def _dense(t: _Tensors, may_build: bool) -> Contest:
-    spec, g = t.spec, t.spec.geometry
-    assert g
-    shape = (t.workload.batch, g.in_channels, *t.workload.size)
-    x, dout = (t.random(spec.dtype, *size) for size in (shape, result_shape(shape, g)))
-    weight = t.random(spec.weight_dtype, *g.weight_shape) * (g.taps * g.in_channels) ** -0.5
-    if spec.layout == LAST:
-        x, dout = (image.movedim(1, -1).contiguous().movedim(-1, 1) for image in (x, dout))
-    options = {
-        name: getattr(g, name) for name in ("stride", "padding", "dilation", "groups", "flip")
-    }
-    ours, result = {
-        "conv": (partial(conv, x, weight), "out"),
-        "conv-backward-data": (partial(conv_backward_data, dout, weight, shape), "dx"),
-        "conv-backward-weight": (partial(conv_backward_weight, x, dout, weight.shape), "dweight"),
-    }[spec.op]
-    calls: dict[str, Call] = {"convsmith": partial(ours, **options)}
-    if not g.flip and len(spec.dtypes) == 1:
-        calls["torch"] = _torch_dense(spec, x, weight, dout)
-    return Contest(calls, {"x": x, "weight": weight, "dout": dout}, result)
-
-
-def _torch_dense(spec: Spec, x: Tensor, weight: Tensor, dout: Tensor) -> Call:
-    """As a two-axis convolution, which keeps the layout. Uneven padding is added beforehand."""
-    g, size = spec.geometry, x.shape[2:]
-    assert g
-    even = [min(sides) for sides in g.padding]
-    extra = [
-        side - both
-        for sides, both in zip(g.padding[::-1], even[::-1], strict=True)
-        for side in sides
-    ]
-    form = torch.channels_last if spec.layout == LAST else torch.contiguous_format
-    x, weight, dout = (
-        (tensor if tensor.dim() == 4 else tensor[:, :, None]).contiguous(memory_format=form)
-        for tensor in (F.pad(x, extra), weight, dout)
-    )
-    geometry = [1, *g.stride][-2:], [0, *even][-2:], [1, *g.dilation][-2:]
-    inner = [
-        slice(a - both, a - both + n) for (a, _), both, n in zip(g.padding, even, size, strict=True)
-    ]
-
-    def run() -> Tensor:
-        if spec.op == "conv":
-            result = F.conv2d(x, weight, None, *geometry, g.groups)
-        else:
-            mask = [spec.op == "conv-backward-data", spec.op == "conv-backward-weight", False]
-            both = torch.ops.aten.convolution_backward(
-                dout, x, weight, None, *geometry, False, [0, 0], g.groups, mask
-            )
-            result = both[0][(..., *inner)] if mask[0] else both[1]
-        return result if len(size) == 2 else result[:, :, 0]
-
-    return run
-
-
 def contest(workload: Workload, device: torch.device, may_build: bool) -> Contest:
     """Without `may_build`, only the workload's own kernel is used."""
     torch.manual_seed(0)
@@ -323,6 +201,6 @@ def contest(workload: Workload, device: torch.device, may_build: bool) -> Contes
     make = (
         _with_option
         if workload.variant in (*OPTIONS, "long")
-        else by_op.get(workload.spec.op, _dense)
+        else by_op.get(workload.spec.op, dense)
     )
-    return make(_Tensors(workload, device), may_build)
+    return (fused if workload.spec.fuse else make)(Tensors(workload, device), may_build)

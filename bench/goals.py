@@ -35,6 +35,10 @@ def over_tvm(case: Case) -> float:
     return float(case["us"]["tvm"] / case["us"]["kernel"])
 
 
+def over_compile(case: Case) -> float:
+    return float(case["us"]["compile"] / case["us"]["convsmith"])
+
+
 def over_peers(case: Case) -> float:
     best = min(
         [case["us"][peer] for peer in PEERS if peer in case["us"]] or [case["us"]["compile"]]
@@ -59,6 +63,8 @@ class Goal:
     ratio: Callable[[Case], float]
     each: float
     mean: float = 0.0
+    # Whether it is for the cases with a formula, or for the others.
+    fused: bool = False
 
 
 def _plain(case: Case, *ops: str) -> bool:
@@ -78,6 +84,32 @@ def _gradient(case: Case) -> bool:
 
 
 _STOCK = Goal("speed-up over stock TVM", lambda c: "tvm" in c["us"], over_tvm, 1.0)
+_FUSED = (
+    Goal(
+        "fused forward, time / one pass", lambda c: c["op"] == "forward", to_copy, 1.25, fused=True
+    ),
+    Goal(
+        "fused forward, speed-up over torch.compile",
+        lambda c: c["op"] == "forward",
+        over_compile,
+        1.3,
+        fused=True,
+    ),
+    Goal(
+        "the same, with the backward pass",
+        lambda c: c["op"] == "backward",
+        over_compile,
+        1.3,
+        fused=True,
+    ),
+    Goal(
+        "fused decode step, speed-up over PyTorch",
+        lambda c: c["op"] == "update",
+        over_torch,
+        3.0,
+        fused=True,
+    ),
+)
 _CPU = (
     Goal("float32 forward, time / copy", lambda c: _long(c, "forward", False), to_copy, 1.15),
     Goal(
@@ -157,7 +189,7 @@ _GPU = (
     Goal(
         "speed-up over torch.compile",
         lambda c: "compile" in c["us"],
-        lambda c: c["us"]["compile"] / c["us"]["convsmith"],
+        over_compile,
         1.0,
     ),
     Goal(
@@ -186,8 +218,9 @@ _GPU = (
 
 def verdicts(cases: Sequence[Case], backend: Backend) -> list[dict[str, Any]]:
     found = []
-    for goal in (*{CPU: _CPU, CUDA: _GPU}[backend], _STOCK):
-        ratios = [r for case in cases if goal.applies(case) and (r := ratio_of(goal.ratio, case))]
+    for goal in (*{CPU: _CPU, CUDA: _GPU}[backend], *_FUSED, _STOCK):
+        fitting = (c for c in cases if bool(c.get("fuse")) == goal.fused and goal.applies(c))
+        ratios = [r for case in fitting if (r := ratio_of(goal.ratio, case))]
         if not ratios:
             continue
         mean, is_time = statistics.geometric_mean(ratios), goal.ratio in (to_copy, to_baseline)

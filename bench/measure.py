@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ..core.backends import CUDA, Backend
 from ..core.errors import MachineError
+from ..core.signatures import signature
 from ..core.spec import CAUSAL_OPS
 from ..core.targets import Target
 from ..verify.accuracy import judge
 from ..verify.reference import expected
-from .contests import Contest, contest
+from .contests import contest
 from .peers import stock_tvm
+from .tensors import Contest
 from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
 
@@ -56,7 +58,7 @@ def _wrong(workload: Workload, found: Contest) -> list[str]:
         result = call()
         assert isinstance(result, Tensor)
         results[name] = result.detach().clone()
-    geometry = spec.geometry
+    geometry, axes = spec.geometry, {argument.name: argument.axes for argument in signature(spec)}
     free = _DENSE_AXES[found.result] if geometry and geometry.groups == 1 else ()
 
     def sampled(name: str, value: Any) -> Any:
@@ -65,8 +67,8 @@ def _wrong(workload: Workload, found: Contest) -> list[str]:
         if geometry:
             for axis in (a for a in range(2) if _DENSE_AXES[name][a] in free):
                 value = _spaced(value, axis, _CHECKED_DENSE)
-        elif value.is_floating_point():
-            value = _spaced(value, 0 if name in ("weight", "bias") else 1, _CHECKED_CHANNELS)
+        elif "D" in axes[name]:
+            value = _spaced(value, axes[name].index("D"), _CHECKED_CHANNELS)
         return _array(value)
 
     ours = next(results[name] for name in _OURS if name in results)
@@ -111,7 +113,11 @@ def measure(
     # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name), may_build)
-    if stock_for and workload.spec.op in CAUSAL_OPS and not workload.variant:
+    if (
+        stock_for
+        and workload.spec.op in CAUSAL_OPS
+        and not (workload.variant or workload.spec.fuse)
+    ):
         found.calls["tvm"] = stock_tvm(workload.spec, stock_for, found.arguments, found.result)
     wrong = _wrong(workload, found)
     calls = {
@@ -122,7 +128,7 @@ def measure(
     spec = workload.spec
     return {
         "name": workload.name,
-        **{key: getattr(spec, key) for key in ("op", "dtype", "width", "layout")},
+        **{key: getattr(spec, key) for key in ("op", "dtype", "width", "layout", "fuse")},
         "model": workload.model.name,
         "shape": [workload.batch, workload.model.channels, *workload.size],
         "silu": workload.model.silu,

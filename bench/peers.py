@@ -33,6 +33,9 @@ def copies(size: int, streams: int, device: torch.device) -> dict[str, Call]:
     if streams == 3:
         a, b, c = (torch.ones(size // 4, device=device) for _ in range(3))
         found["copy/add"] = lambda: torch.add(a, b, out=c)
+    if streams == 4:
+        a, b, c, d = (torch.ones(size // 4, device=device) for _ in range(4))
+        found["copy/addcmul"] = lambda: torch.addcmul(a, b, c, out=d)
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..artifacts.manifest import Artifact
@@ -59,7 +60,11 @@ def bench(
 def _has_partner(artifact: Artifact, workload: Workload) -> bool:
     """Whether the artifact has the forward kernel that the workload's other contenders need."""
     spec = workload.spec
+    if spec.fuse:
+        return replace(spec, op="forward") in (entry.spec for entry in artifact.kernels)
     wanted = ("forward", "float32" if spec.op == "forward" else spec.dtype, spec.width, spec.layout)
     return any(
-        (e.spec.op, e.spec.dtype, e.spec.width, e.spec.layout) == wanted for e in artifact.kernels
+        (e.spec.op, e.spec.dtype, e.spec.width, e.spec.layout) == wanted
+        for e in artifact.kernels
+        if not e.spec.fuse
     )

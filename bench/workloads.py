@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.backends import CPU, CUDA, Backend
+from ..core.formula import parse
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
-from ..core.spec import DENSE_OPS, LAST, LAYOUTS, Geometry, Spec
+from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, Geometry, Spec
 
 SUITES = ("quick", "goals", "full")
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")
@@ -37,7 +38,15 @@ class Workload:
     def name(self) -> str:
         shape = "x".join(map(str, (self.batch, self.model.channels, *self.size)))
         layout = self.spec.layout if self.spec.op not in ("update", "serving") else ""
-        parts = (self.model.name, self.spec.op, self.spec.dtype, layout, shape, self.variant)
+        parts = (
+            self.model.name,
+            "fused" * bool(self.spec.fuse),
+            self.spec.op,
+            self.spec.dtype,
+            layout,
+            shape,
+            self.variant,
+        )
         return " ".join(filter(None, parts))
 
 
@@ -49,6 +58,14 @@ DENSE_LAYERS = {
     "dilated-causal": (Geometry.of(64, 64, 3, padding="causal", dilation=8), 1, (16000,)),
     "resnet-stem": (Geometry.of(3, 64, (7, 7), stride=2, padding=3), 1, (224, 224)),
     "resnet-3x3": (Geometry.of(64, 64, (3, 3), padding=1), 1, (56, 56)),
+}
+
+
+FORMULAS = {
+    "c * conv(b * x)": PRESETS["lfm2"],
+    "silu(scale[d] * conv(x * sigmoid(g) * mask[t]) + shift[d])": Model(
+        "conformer", 1024, width=9, silu=False
+    ),
 }
 
 
@@ -93,6 +110,12 @@ def _dense(layouts: Sequence[str], dtype: str = "float32", times: int = 1) -> It
         yield Workload(spec, model, batch * times, size)
 
 
+def _fused(dtypes: Sequence[str], backend: Backend = CPU) -> Iterator[Workload]:
+    for (formula, model), op, dtype in itertools.product(FORMULAS.items(), CAUSAL_OPS, dtypes):
+        spec = Spec.of(op, dtype, model.width, LAST, fuse=formula)
+        yield from for_spec(spec, model, backend)
+
+
 def _special() -> Iterator[Workload]:
     mamba, single = PRESETS["mamba-130m"], _DTYPES[:1]
     for option in OPTIONS:
@@ -102,6 +125,7 @@ def _special() -> Iterator[Workload]:
         wide = replace(mamba, name=f"width-{width}", width=width, row=None)
         yield from _causal(wide, "forward backward", single, [(1, 2048)])
     yield from _serving(mamba, _DTYPES[:2])
+    yield from _fused(_DTYPES[:2])
     yield from _dense(LAYOUTS)
 
 
@@ -157,6 +181,7 @@ def _gpu_suite(suite: str, model: Model | None) -> Iterator[Workload]:
     for each in [model] if model else usual:
         yield from _on_gpu(each, dtypes)
     for dtype in dtypes if suite != "quick" and not model else ():
+        yield from _fused([dtype], CUDA)
         yield from _dense(LAYOUTS, dtype, _GPU_BATCH)
 
 
@@ -169,6 +194,9 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
         size = (4096,) if len(spec.geometry.kernel) == 1 else (56, 56)
         yield replace(known[0], spec=spec) if known else Workload(spec, usual, times, size)
         return
+    if spec.fuse and not model:
+        known_models = (m for text, m in FORMULAS.items() if parse(text).text == spec.fuse)
+        model = next((replace(m, width=spec.width) for m in known_models), None)
     model = model or next((m for m in PRESETS.values() if m.width == spec.width), None)
     model = model or replace(PRESETS["mamba-130m"], name=f"width-{spec.width}", width=spec.width)
     sizes = {
@@ -176,7 +204,8 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
         "serving": [(32, 128, "ragged"), (256, 1, "decode")],
     }
     for batch, length, variant in sizes.get(spec.op, [(1, 2048, "")]):
-        workload = Workload(spec.tuned_as, model, batch, (length,), variant)
+        compiled = bool(spec.fuse) and spec.op not in sizes and backend == CPU
+        workload = Workload(spec.tuned_as, model, batch, (length,), variant, compiled)
         yield workload
         if backend == CUDA and spec.op not in sizes:
             yield from _large(workload)

@@ -88,7 +88,7 @@ def bench(
         needed += [
             Spec.of("forward", "float32", s.width, s.layout)
             for s in needed
-            if s.op == "forward" and found.backend == CPU
+            if s.op == "forward" and not s.fuse and found.backend == CPU
         ]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found)
     counts = [threads] if threads else found.backend.thread_counts()

@@ -1,0 +1,71 @@
+"""The contenders for a dense layer. PyTorch's is oneDNN on a CPU, and cuDNN on a GPU."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.spec import LAST, Spec
+from ..ops.dense import conv, conv_backward_data, conv_backward_weight
+from ..runtime.dense import result_shape
+from .tensors import Contest, Tensors
+from .timing import Call
+
+
+def dense(t: Tensors, may_build: bool) -> Contest:
+    spec, g = t.spec, t.spec.geometry
+    assert g
+    shape = (t.workload.batch, g.in_channels, *t.workload.size)
+    x, dout = (t.random(spec.dtype, *size) for size in (shape, result_shape(shape, g)))
+    weight = t.random(spec.weight_dtype, *g.weight_shape) * (g.taps * g.in_channels) ** -0.5
+    if spec.layout == LAST:
+        x, dout = (image.movedim(1, -1).contiguous().movedim(-1, 1) for image in (x, dout))
+    options = {
+        name: getattr(g, name) for name in ("stride", "padding", "dilation", "groups", "flip")
+    }
+    ours, result = {
+        "conv": (partial(conv, x, weight), "out"),
+        "conv-backward-data": (partial(conv_backward_data, dout, weight, shape), "dx"),
+        "conv-backward-weight": (partial(conv_backward_weight, x, dout, weight.shape), "dweight"),
+    }[spec.op]
+    calls: dict[str, Call] = {"convsmith": partial(ours, **options)}
+    if not g.flip and len(spec.dtypes) == 1:
+        calls["torch"] = _torch_dense(spec, x, weight, dout)
+    return Contest(calls, {"x": x, "weight": weight, "dout": dout}, result)
+
+
+def _torch_dense(spec: Spec, x: Tensor, weight: Tensor, dout: Tensor) -> Call:
+    """As a two-axis convolution, which keeps the layout. Uneven padding is added beforehand."""
+    g, size = spec.geometry, x.shape[2:]
+    assert g
+    even = [min(sides) for sides in g.padding]
+    extra = [
+        side - both
+        for sides, both in zip(g.padding[::-1], even[::-1], strict=True)
+        for side in sides
+    ]
+    form = torch.channels_last if spec.layout == LAST else torch.contiguous_format
+    x, weight, dout = (
+        (tensor if tensor.dim() == 4 else tensor[:, :, None]).contiguous(memory_format=form)
+        for tensor in (F.pad(x, extra), weight, dout)
+    )
+    geometry = [1, *g.stride][-2:], [0, *even][-2:], [1, *g.dilation][-2:]
+    inner = [
+        slice(a - both, a - both + n) for (a, _), both, n in zip(g.padding, even, size, strict=True)
+    ]
+
+    def run() -> Tensor:
+        if spec.op == "conv":
+            result = F.conv2d(x, weight, None, *geometry, g.groups)
+        else:
+            mask = [spec.op == "conv-backward-data", spec.op == "conv-backward-weight", False]
+            both = torch.ops.aten.convolution_backward(
+                dout, x, weight, None, *geometry, False, [0, 0], g.groups, mask
+            )
+            result = both[0][(..., *inner)] if mask[0] else both[1]
+        return result if len(size) == 2 else result[:, :, 0]
+
+    return run
