@@ -91,6 +91,8 @@ def _workloads(artifact: Artifact) -> list[Workload]:
 def bench_stage(run: Run) -> str | None:
     if not _has_pytorch():
         return "it needs PyTorch"
+    # A kit has no compiler, even on a machine that has TVM.
+    os.environ["CONVSMITH_JIT"] = "0"
     exported, chosen, settled = _exported(run), winners.chosen(run), run.settled()
     by_class: dict[int, list[tuple[str, Workload, Any]]] = {}
     for w in _workloads(exported):
