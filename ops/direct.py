@@ -48,6 +48,8 @@ class _PlainTensors(Caller):
         return self._tensors
 
     def facts(self, name: str, shaped: bool, placed: bool) -> list[str]:
+        # Dynamo's TensorGuards reads these in a third of the time, but aborts the process when it
+        # meets a nested tensor.
         place = [f"{name}.stride()", f"{name}.is_cpu or {name}.device"]
         return [f"{name}.dtype", *[f"{name}.shape"] * shaped, *place * placed]
 

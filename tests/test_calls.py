@@ -104,6 +104,24 @@ def test_calls_that_differ_in_one_fact_get_their_own_results():
         assert y.stride() == torch.empty_like(a["x"]).stride()
 
 
+def test_a_warm_call_still_gets_its_gradient():
+    x, weight = ones(1, 2, 4), ones(2, 4)
+    for _ in range(2):
+        assert not causal_conv1d_fn(x, weight.requires_grad_(False)).requires_grad
+        with torch.no_grad():
+            assert not causal_conv1d_fn(x, weight.requires_grad_()).requires_grad
+        assert causal_conv1d_fn(x, weight).requires_grad
+
+
+def test_a_tensor_passed_twice_is_not_taken_for_two():
+    x, weight = ones(1, 2, 4), ones(2, 4)
+    for _ in range(2):
+        assert causal_conv1d_fn(x, weight, residual=x)[0, 0].tolist() == [2, 3, 4, 5]
+        assert causal_conv1d_fn(x, weight, residual=2 * x)[0, 0].tolist() == [3, 4, 5, 6]
+        with pytest.raises(convsmith.Error, match="x is sparse, nested or lazily negated"):
+            causal_conv1d_fn(torch._neg_view(x), weight, residual=x)
+
+
 def test_a_warm_call_is_still_seen_by_a_dispatch_mode():
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
