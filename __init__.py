@@ -21,16 +21,18 @@ __all__ = [
     "load",
     "patch",
     "unpatch",
+    "warmup",
 ]
 
 if TYPE_CHECKING:
     from . import compat as compat
     from . import nn as nn
-    from .compat._transformers import patch, unpatch
+    from .compat._patch import patch, unpatch
     from .ops.causal import causal_conv1d_fn
     from .ops.dense import conv, conv_backward_data, conv_backward_weight
     from .ops.fused import fuse
     from .ops.update import causal_conv1d_update
+    from .ops.warmup import warmup
     from .runtime.kernels import load
 
 # Imported on first use, so that `import convsmith` and `load` need neither PyTorch nor TVM.
@@ -39,8 +41,9 @@ _HOMES = {
     "causal_conv1d_fn": "ops.causal",
     "causal_conv1d_update": "ops.update",
     "fuse": "ops.fused",
+    "warmup": "ops.warmup",
     **dict.fromkeys(("conv", "conv_backward_data", "conv_backward_weight"), "ops.dense"),
-    **dict.fromkeys(("patch", "unpatch"), "compat._transformers"),
+    **dict.fromkeys(("patch", "unpatch"), "compat._patch"),
 }
 
 

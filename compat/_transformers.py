@@ -1,28 +1,35 @@
-"""Routing a transformers model's convolutions to convsmith.
+"""Routing a transformers layer's `causal_conv1d_fn` and `causal_conv1d_update` to convsmith.
 
-Each layer that calls transformers' `causal_conv1d_fn` and `causal_conv1d_update` has its own slot
-for them, which is what `kernelize` fills. Filling it affects that instance alone.
+With `kernels` 0.19, each layer has its own slot for them, which is what `kernelize` fills. Before
+that, or without `kernels`, they are globals of the model's module. Those are wrapped, and hooks on
+a patched layer tell the wrappers whose call it is. Either way, other instances are unaffected.
+
+Pickles of patched models name the functions in this module.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..core.errors import InvalidTypeError, InvalidValueError
+from ..core.errors import UnsupportedError
 from ..ops.causal import causal_conv1d_fn
 from ..ops.provider import needs_gradient
 from ..ops.transforms import differentiating
 from ..ops.update import causal_conv1d_update
+from ._depthwise import is_depthwise
 
-_TESTED = "5.27"
 _FUSED = (None, "silu", "swish")
 _REPLACED = "_convsmith_replaced"
+_HOOKS = "_convsmith_hooks"
 
 
 def _unfused(y: Tensor, activation: str) -> Tensor:
@@ -82,40 +89,86 @@ _ROUTES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _layers(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
-    for module in model.modules():
-        slots = vars(module).get("_kernel_funcs", {})
-        if found := {name: slots[name] for name in _ROUTES if name in slots}:
-            yield found
+def _own_slots(layer: Module) -> dict[str, Any]:
+    """Older versions of `kernels` list slots in a layer too, but its calls never look there."""
+    forwards = (vars(kind).get("forward") for kind in type(layer).__mro__)
+    if not any(inspect.isfunction(f) and "_kernel_funcs" in f.__code__.co_names for f in forwards):
+        return {}
+    slots = vars(layer).get("_kernel_funcs", {})
+    return {name: slots[name] for name in _ROUTES if name in slots}
 
 
-def patch(model: torch.nn.Module) -> int:
-    """Serve the model's causal convolutions with convsmith. Returns the number of layers served."""
-    layers = list(_layers(model))
-    if not layers:
-        version = getattr(sys.modules.get("transformers"), "__version__", "none")
-        raise InvalidValueError(
-            f"model is a {type(model).__name__} with nothing to patch; expected layers that call "
-            f"transformers' causal_conv1d_fn. That needs transformers {_TESTED} (found: {version}) "
-            "and its dependency `kernels`."
+def _globals(layer: Module) -> dict[str, Any]:
+    """Those of the transformers module that the layer's code is in."""
+    names = (kind.__module__ for kind in type(layer).__mro__)
+    found = next((name for name in names if name.startswith("transformers.models.")), None)
+    return vars(sys.modules[found]) if found else {}
+
+
+def calls_functions(layer: Module) -> bool:
+    if _own_slots(layer):
+        return True
+    scope = _globals(layer)
+    if "causal_conv1d_fn" not in scope or not any(map(is_depthwise, layer.children())):
+        return False
+    # Earlier versions import these from a CUDA package, and otherwise convolve in line.
+    origin = getattr(scope["causal_conv1d_fn"], "__module__", "")
+    if not origin.startswith(("transformers.", "kernels.", __name__)):
+        raise UnsupportedError(
+            f"{type(layer).__name__} of transformers {sys.modules['transformers'].__version__} "
+            "convolves in code that cannot be served; expected transformers 5.17 or later."
         )
-    for slots in layers:
-        for name, slot in slots.items():
-            earlier = vars(slot).get("forward")
-            if getattr(earlier, "__func__", None) is not _ROUTES[name]:
-                if earlier:
-                    vars(slot)[_REPLACED] = earlier
-                slot.forward = MethodType(_ROUTES[name], slot)
-    return len(layers)
+    return True
 
 
-def unpatch(model: torch.nn.Module) -> None:
-    """Undo `patch`. A model that is not patched stays as it is."""
-    for slots in _layers(model):
-        for name, slot in slots.items():
-            if getattr(slot.forward, "__func__", None) is _ROUTES[name]:
-                del slot.forward
-                if earlier := vars(slot).pop(_REPLACED, None):
-                    slot.forward = earlier
+class _Current(threading.local):
+    inside_patched_layer = False
+
+
+_current = _Current()
+
+
+class _Switch:
+    def __init__(self, name: str, original: Callable[..., Tensor]) -> None:
+        self.name, self.original = name, original
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+        if _current.inside_patched_layer:
+            return _ROUTES[self.name](None, *arguments, **keywords)
+        return self.original(*arguments, **keywords)
+
+
+def _enter(layer: Module, inputs: Any) -> None:
+    # Here and not in `serve`, so that it also happens where a pickle is loaded.
+    scope = _globals(layer)
+    for name in _ROUTES.keys() & scope.keys():
+        if not isinstance(scope[name], _Switch):
+            scope[name] = _Switch(name, scope[name])
+    _current.inside_patched_layer = True
+
+
+def _leave(layer: Module, inputs: Any, output: Any) -> None:
+    _current.inside_patched_layer = False
+
+
+def serve(layer: Module) -> None:
+    restore(layer)
+    if not (slots := _own_slots(layer)):
+        vars(layer)[_HOOKS] = (
+            layer.register_forward_pre_hook(_enter),
+            layer.register_forward_hook(_leave, always_call=True),
+        )
+    for name, slot in slots.items():
+        if earlier := vars(slot).get("forward"):
+            vars(slot)[_REPLACED] = earlier
+        slot.forward = MethodType(_ROUTES[name], slot)
+
+
+def restore(layer: Module) -> None:
+    for hook in vars(layer).pop(_HOOKS, ()):
+        hook.remove()
+    for name, slot in _own_slots(layer).items():
+        if getattr(slot.forward, "__func__", None) is _ROUTES[name]:
+            del slot.forward
+            if earlier := vars(slot).pop(_REPLACED, None):
+                slot.forward = earlier

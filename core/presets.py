@@ -53,7 +53,10 @@ class _Family:
     channels: Callable[[_Size], int]
     width: tuple[str, int]
     bias: tuple[str, bool]
-    silu: bool = True
+    # The key that names it, or whether it is always SiLU.
+    activation: str | bool = "hidden_act"
+    # Each legacy key, and the one that it overrides.
+    legacy: tuple[tuple[str, str], ...] = ()
 
 
 def _mamba(size: _Size) -> int:
@@ -80,7 +83,7 @@ def _zamba2(size: _Size) -> int:
 
 
 def _nemotron(size: _Size) -> int:
-    groups = size("n_groups", size("mamba_n_groups", 8))
+    groups = size("n_groups", 8)
     return size("mamba_num_heads", 128) * size("mamba_head_dim", 64) + 2 * groups * size(
         "ssm_state_size", 128
     )
@@ -93,19 +96,21 @@ def _qwen(size: _Size) -> int:
 
 _PLAIN = ("conv_kernel", 4), ("use_conv_bias", True)
 _HYBRID = ("mamba_d_conv", 4), ("mamba_conv_bias", True)
+_LFM2 = ("conv_L_cache", 3), ("conv_bias", False)
+_NEMOTRON_LEGACY = (
+    ("mamba_n_groups", "n_groups"),
+    ("mamba_d_conv", "conv_kernel"),
+    ("mamba_conv_bias", "use_conv_bias"),
+)
 _FAMILIES = {
     **dict.fromkeys(("mamba", "falcon_mamba"), _Family(_mamba, *_PLAIN)),
     "mamba2": _Family(_mamba2, *_PLAIN),
     "jamba": _Family(_jamba, *_HYBRID),
     **dict.fromkeys(("bamba", "granitemoehybrid"), _Family(_bamba, *_HYBRID)),
-    "nemotron_h": _Family(_nemotron, *_PLAIN),
-    "zamba2": _Family(_zamba2, _HYBRID[0], _PLAIN[1]),
-    **dict.fromkeys(
-        ("lfm2", "lfm2_moe"),
-        _Family(
-            lambda size: size("hidden_size", 2560), ("conv_L_cache", 3), ("conv_bias", False), False
-        ),
-    ),
+    "nemotron_h": _Family(_nemotron, *_PLAIN, "mamba_hidden_act", _NEMOTRON_LEGACY),
+    "zamba2": _Family(_zamba2, _HYBRID[0], ("", True), activation=True),
+    "lfm2": _Family(lambda size: size("hidden_size", 2560), *_LFM2, activation=False),
+    "lfm2_moe": _Family(lambda size: size("hidden_size", 2048), *_LFM2, activation=False),
     **dict.fromkeys(
         ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
         _Family(_qwen, ("linear_conv_kernel_dim", 4), ("", False)),
@@ -125,6 +130,10 @@ def _from_config(path: Path) -> Model:
             f"{path} has model_type {kind!r}; expected one of {', '.join(_FAMILIES)}."
         )
     family = _FAMILIES[kind]
+    config = {**config, **{new: config[old] for old, new in family.legacy if old in config}}
+    silu = family.activation
+    if isinstance(silu, str):
+        silu = config.get(silu, "silu") in ("silu", "swish")
 
     def size(key: str, default: int, high: int | None = None) -> int:
         value = config.get(key, default)
@@ -136,7 +145,7 @@ def _from_config(path: Path) -> Model:
         kind,
         family.channels(size),
         size(*family.width, MAX_WIDTH),
-        family.silu and config.get("hidden_act", "silu") in ("silu", "swish"),
+        silu,
         bool(config.get(*family.bias)),
         dtype=config.get("dtype") or config.get("torch_dtype"),
     )

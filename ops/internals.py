@@ -26,6 +26,8 @@ is_batched = _functorch.is_legacy_batchedtensor
 increment_versions = torch._C._increment_version
 # Takes a shape, strides and a dtype. It is how Inductor's programs allocate.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# The method of nn.Conv1d that takes the input, the weight and the bias, and convolves.
+CONVOLVING_METHOD = "_conv_forward"
 
 
 def forward_mode() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -55,17 +56,14 @@ def _provide(need: Need) -> Kernel:
     target = targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
     alike = (need._replace(layout=layout).spec() for layout in LAYOUTS if need.layout is None)
     artifact = next(filter(None, (builder.cached(each, target) for each in (spec, *alike))), None)
-    if artifact is None and os.environ.get("CONVSMITH_JIT", "").lower() in (
-        "0",
-        "false",
-        "no",
-        "off",
-    ):
-        raise MissingKernelError(
-            f"No kernel {spec.name} is built, and CONVSMITH_JIT=0 forbids compiling one. "
-            f"Build it with: {need.build_line()}"
-        )
-    artifact = artifact or builder.kernel(spec, target)
+    if artifact is None:
+        if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
+            raise MissingKernelError(
+                f"No kernel {spec.name} is built, and CONVSMITH_JIT=0 forbids compiling one. "
+                f"Build it with: {need.build_line()}"
+            )
+        logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.name)
+        artifact = builder.kernel(spec, target)
     return Kernel(artifact, artifact.kernels[0])
 
 

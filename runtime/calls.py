@@ -22,6 +22,7 @@ for `__init__`. For `update` on PyTorch tensors they come to this, in short:
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
@@ -103,6 +104,18 @@ class Caller:
     def wrote(self, names: Sequence[str]) -> list[str]:
         """Statements that tell the arrays' libraries about a write."""
         return [f"_library({name!r}, {name}).wrote({name})" for name in names]
+
+
+class _Plans(dict[Hashable, Function]):
+    """Unlike a plain dict, it can be referred to weakly."""
+
+
+_ALL_PLANS: weakref.WeakValueDictionary[int, _Plans] = weakref.WeakValueDictionary()
+
+
+def forget_plans() -> None:
+    for plans in list(_ALL_PLANS.values()):
+        plans.clear()
 
 
 @functools.lru_cache(_MAX_PLANS)
@@ -202,7 +215,8 @@ def entry(operation: Operation, provide: Provider, caller: Caller) -> Function:
     tensors = [argument.name for argument in operation.tensors]
     named = _listed(f"{name}={name}" for name in (*tensors, *operation.options))
     labels = _labels(operation.tensors)
-    plans: dict[Hashable, Function] = {}
+    plans = _Plans()
+    _ALL_PLANS[id(plans)] = plans
 
     def check(**given: Any) -> None:
         for name, label in zip(tensors, labels.values(), strict=True):

@@ -23,7 +23,17 @@ def form_of(weight_shape: Sequence[int], options: Mapping[str, Any]) -> Geometry
         )
     outputs, inputs, *kernel = weight_shape
     channels = whole("weight's input channels", inputs) * whole("groups", options.get("groups", 1))
-    return Geometry.of(channels, outputs, kernel, **options)
+    padding = options.get("padding")
+    if not (isinstance(padding, str) and padding in ("same", "valid")):
+        return Geometry.of(channels, outputs, kernel, **options)
+    form = Geometry.of(channels, outputs, kernel, **{**options, "padding": 0})
+    if padding == "valid":
+        return form
+    if max(form.stride) > 1:
+        raise InvalidValueError(f"stride is {form.stride}; expected 1 with padding='same'.")
+    totals = ((k - 1) * d for k, d in zip(form.kernel, form.dilation, strict=True))
+    sides = [(total // 2, total - total // 2) for total in totals]
+    return Geometry.of(channels, outputs, kernel, **{**options, "padding": sides})
 
 
 def result_shape(input_shape: Sequence[int], form: Geometry) -> tuple[int, ...]:

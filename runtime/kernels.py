@@ -66,7 +66,9 @@ class Kernels:
     """What `convsmith.load` returns. Results are of the same library as the first argument."""
 
     def __init__(self, provide: calls.Provider) -> None:
-        self._provide = functools.cache(provide)
+        self._known = functools.cache(provide)
+        # In order, for `warmup`.
+        self._asked: dict[Need, None] = {}
         self._entry = functools.cache(
             lambda op, formula=None: calls.entry(
                 plans.fused(op, formula) if formula else plans.OPERATIONS[op],
@@ -74,6 +76,10 @@ class Kernels:
                 calls.Caller(),
             )
         )
+
+    def _provide(self, need: Need) -> Kernel:
+        self._asked[need] = None
+        return self._known(need)
 
     def fuse(self, formula: str) -> FusedKernels:
         """The kernels that were built with `--fuse formula`."""

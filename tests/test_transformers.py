@@ -1,4 +1,6 @@
 import copy
+import importlib
+import json
 import pickle
 
 import pytest
@@ -154,6 +156,50 @@ def test_a_config_file_gives_the_models_convolution(family, tmp_path):
     )
 
 
+MIXERS = {
+    "mamba": "MambaMixer",
+    "falcon_mamba": "FalconMambaMixer",
+    "mamba2": "Mamba2Mixer",
+    "jamba": "JambaMambaMixer",
+    "bamba": "BambaMixer",
+    "granitemoehybrid": "GraniteMoeHybridMambaLayer",
+    "nemotron_h": "NemotronHMamba2Mixer",
+    "zamba2": "Zamba2MambaMixer",
+    "lfm2": "Lfm2ShortConv",
+    "lfm2_moe": "Lfm2MoeShortConv",
+    "qwen3_next": "Qwen3NextGatedDeltaNet",
+    "qwen3_5_text": "Qwen3_5GatedDeltaNet",
+    "qwen3_5_moe_text": "Qwen3_5MoeGatedDeltaNet",
+}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"mamba_d_conv": 3, "mamba_conv_bias": False, "mamba_n_groups": 2, "n_groups": 4},
+        {"conv_kernel": 2, "use_conv_bias": False, "hidden_act": "gelu", "intermediate_size": 96},
+        {"mamba_hidden_act": "gelu", "conv_bias": True},
+    ],
+    ids=["defaults", "legacy keys", "other keys", "rarer keys"],
+)
+@pytest.mark.parametrize("kind", MIXERS)
+def test_a_sparse_config_is_read_as_transformers_reads_it(kind, keys, tmp_path):
+    required = {"layer_types": ["conv"] * 32} if kind == "lfm2_moe" else {}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **required, **keys}))
+    package = kind.removesuffix("_text")
+    module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+    with torch.device("meta"):
+        mixer = getattr(module, MIXERS[kind])(transformers.AutoConfig.from_pretrained(tmp_path), 0)
+    found, (conv,) = find_model(str(tmp_path)), convolutions(mixer)
+    assert (found.channels, found.width, found.bias, found.silu) == (
+        conv.in_channels,
+        conv.kernel_size[0],
+        conv.bias is not None,
+        getattr(mixer, "activation", None) == "silu",
+    )
+
+
 def test_a_nested_text_config(tmp_path):
     transformers.Qwen3_5Config(
         text_config=DELTA | {"num_hidden_layers": 2, "linear_conv_kernel_dim": 3}
@@ -226,3 +272,47 @@ def test_copies_of_a_patched_model_stay_patched(kernels_run):
 def test_a_model_with_nothing_to_patch():
     with pytest.raises(convsmith.Error, match="Linear with nothing to patch"):
         convsmith.patch(torch.nn.Linear(2, 2))
+
+
+def test_layers_whose_functions_are_globals():
+    """As in transformers 5.17, and in any version without `kernels`."""
+    program = """
+        import copy
+        import torch, transformers, convsmith
+        from convsmith.compat import _transformers as ours
+        from transformers.models.lfm2 import modeling_lfm2 as module
+
+        # Make the layer's functions plain globals, and its slots unused.
+        module.Lfm2ShortConv.forward = module.Lfm2ShortConv.forward.__wrapped__
+        calls = []
+        for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+            counted = lambda *a, f=getattr(ours, name), **k: calls.append(f.__name__[14:]) or f(*a, **k)
+            setattr(ours, name, counted)
+        sizes = dict(vocab_size=64, hidden_size=32, num_attention_heads=4, num_key_value_heads=2)
+        config = transformers.Lfm2Config(**sizes, num_hidden_layers=2, layer_types=["conv", "full_attention"])
+        stock, tokens = transformers.Lfm2ForCausalLM(config).eval(), torch.randint(3, 64, (1, 7))
+        torch.nn.init.normal_(stock.model.layers[0].conv.conv.weight)
+        patched = copy.deepcopy(stock)
+
+        def generate(model):
+            calls.clear()
+            options = dict(output_logits=True, return_dict_in_generate=True)
+            logits = model.generate(tokens, min_new_tokens=2, max_new_tokens=2, **options).logits
+            print(calls)
+            return logits
+
+        print(convsmith.patch(patched), convsmith.patch(patched))
+        twin = copy.deepcopy(patched)
+        torch.testing.assert_close(generate(patched), generate(stock))
+        convsmith.unpatch(patched)
+        generate(patched), generate(twin)
+        # As in 4.57.
+        module.causal_conv1d_fn = None
+        try:
+            convsmith.patch(stock)
+        except convsmith.Error as error:
+            print(str(error).partition("; ")[2])
+    """
+    served = "['fn', 'update']"
+    refusal = "expected transformers 5.17 or later."
+    assert python(program).splitlines() == ["1 1", served, "[]", "[]", served, refusal]

@@ -1,0 +1,52 @@
+"""`patch` and `unpatch`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from torch.nn import Module
+
+from ..core.errors import InvalidTypeError, InvalidValueError
+from . import _depthwise, _transformers
+
+
+def _modules(model: Module) -> Iterator[tuple[str, Module]]:
+    if not isinstance(model, Module):
+        raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
+    yield from model.named_modules()
+
+
+def patch(model: Module) -> int:
+    """Serve the model's depthwise convolutions with convsmith. Returns the number of layers."""
+    modules = dict(_modules(model))
+    mixers = [module for module in modules.values() if _transformers.calls_functions(module)]
+    plain = {}
+    for path, layer in modules.items():
+        above, _, name = path.rpartition(".")
+        parent = modules[above] if path else None
+        separate = _depthwise.is_depthwise(layer) and parent not in mixers
+        if separate and _depthwise.is_called(parent, name, layer):
+            plain[path or "the model"] = layer
+    if not mixers and not plain:
+        raise InvalidValueError(
+            f"model is a {type(model).__name__} with nothing to patch; expected a depthwise "
+            "torch.nn.Conv1d that it calls, or layers that call transformers' causal_conv1d_fn."
+        )
+    for mixer in mixers:
+        _transformers.serve(mixer)
+    count = len(mixers)
+    for path, layer in plain.items():
+        if reason := _depthwise.why_not(layer):
+            logging.getLogger("convsmith").warning("convsmith leaves %s alone: %s.", path, reason)
+        else:
+            _depthwise.serve(layer)
+            count += 1
+    return count
+
+
+def unpatch(model: Module) -> None:
+    """Undo `patch`. A model that is not patched stays as it is."""
+    for _, module in _modules(model):
+        _transformers.restore(module)
+        _depthwise.restore(module)

@@ -1,0 +1,57 @@
+"""`convsmith.warmup`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import rich.console
+import rich.progress
+import torch
+
+from ..core.errors import InvalidTypeError
+from ..core.spec import LAYOUTS
+from ..runtime import calls
+from ..runtime.requests import Need
+from .provider import kernels
+
+
+def _related(need: Need, gradients: bool) -> Iterator[Need]:
+    """What a layer that made this call goes on to need.
+
+    Both layouts are among it: a short prompt, a continuation or a gradient can have the other one.
+    """
+    if need.op not in ("forward", "conv"):
+        return
+    for layout in LAYOUTS:
+        yield (alike := need._replace(layout=layout))
+        if gradients and need.op == "forward":
+            for final_dtype in (need.final_dtype, None):
+                yield alike._replace(op="backward", final_dtype=final_dtype)
+        elif gradients:
+            yield alike._replace(op="conv-backward-data", bias_dtype=None)
+            yield alike._replace(op="conv-backward-weight")
+    if need.op == "forward":
+        # A cache holds what the layer computed, and `new_state` has the weight's dtype.
+        for dtype in (need.state_dtype or need.dtype, need.final_dtype, need.weight_dtype):
+            yield need._replace(
+                op="update", layout=None, state_dtype=dtype or need.dtype, final_dtype=None
+            )
+
+
+def warmup(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Build the kernels that `model` needs for inputs like these, and for its decode steps, under
+    the current autocast and gradient modes. It runs the model once, on copies of its buffers."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
+    # A call that has a plan asks for no kernel.
+    calls.forget_plans()
+    kernels._asked.clear()
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}):
+        torch.func.functional_call(model, buffers, args, kwargs)
+    gradients = torch.is_grad_enabled()
+    needs = {related: None for need in kernels._asked for related in _related(need, gradients)}
+    console = rich.console.Console(stderr=True)
+    for need in rich.progress.track([*needs], "convsmith: warming up", console=console):
+        kernels._provide(need)

@@ -1,0 +1,63 @@
+import copy
+
+import pytest
+import torch
+from test_transformers import generate, make
+from torch import nn
+
+import convsmith
+from convsmith.artifacts import builder
+from convsmith.ops import provider
+from convsmith.runtime import calls
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """Each kernel that is taken from the cache or built, starting with none loaded."""
+    calls.forget_plans()
+    provider.kernels._known.cache_clear()
+    found, original = [], provider.Kernel
+
+    def recorded(artifact, entry):
+        found.append(entry.spec)
+        return original(artifact, entry)
+
+    monkeypatch.setattr(provider, "Kernel", recorded)
+    return found
+
+
+def test_a_language_model_needs_nothing_more_under_autocast(fetched, capsys):
+    model, tokens = make("Mamba"), torch.randint(3, 64, (2, 7))
+    convsmith.patch(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        # A call before it must not hide what the model needs.
+        model(tokens)
+        convsmith.warmup(model, tokens, labels=tokens)
+        warmed = set(fetched)
+        loss = model(tokens, labels=tokens).loss
+        generate(model, tokens), generate(model, tokens[:, :2])
+    loss.backward()
+    assert set(fetched) == warmed
+    assert {spec.op for spec in warmed} == {"forward", "backward", "update"}
+    assert "warming up" in capsys.readouterr().err
+
+
+def test_the_model_and_the_random_generator_are_unchanged(fetched):
+    conv = nn.Conv1d(16, 16, 3, padding=1, groups=16)
+    model, x = nn.Sequential(conv, nn.BatchNorm1d(16), nn.Dropout()), torch.randn(2, 16, 9)
+    convsmith.patch(model)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    convsmith.warmup(model, x)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert conv.weight.grad is None
+    warmed = set(fetched)
+    model(x.requires_grad_()).sum().backward()
+    assert set(fetched) == warmed
+
+
+def test_a_call_that_compiles_says_so_once(fetched, monkeypatch, caplog):
+    x, weight = torch.ones(1, 2, 5), torch.ones(2, 4)
+    monkeypatch.setattr(builder, "cached", lambda spec, target: None)
+    for length in (5, 4):
+        convsmith.causal_conv1d_fn(x[..., :length], weight)
+    assert caplog.messages == ["convsmith is compiling forward-float32-w4-channel-first, once."]
