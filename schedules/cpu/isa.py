@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tvm import tirx
@@ -43,6 +44,7 @@ class Cpu(Arithmetic):
         self.lanes = native_lanes(spec, target)
         self.avx512 = "avx512f" in target.requires
         self.avx2 = "avx2" in target.requires
+        self.parts = (spec.dtype, self.dtype, spec.geometry) == ("bfloat16", "float32", None)
         self.x86 = target.machine == "x86_64"
         # LLVM IR that codegen links in, for single instructions that TensorIR cannot ask for.
         self.imports: dict[str, str] = {}
@@ -65,12 +67,54 @@ class Cpu(Arithmetic):
             return a * _avx512("rcp14.ps.512", [b], lambda v: [v, v, tirx.const(-1, "int16")])
         return super().divide(a, b, grade)
 
-    def to_bfloat16(self, value: Value) -> Value:
-        if not self.avx512 or value.lanes < 32:
-            return super().to_bfloat16(value)
-        # One vpermt2w, in place of two shifts and two narrowing moves.
-        halves = self.round_high_half(value).bits_as("uint16", 2 * value.lanes)
-        return bundle(shuffle(item, range(1, item.lanes, 2)) for item in halves)
+    def _is_parted(self, value: Value) -> bool:
+        """Two registers of bfloat16 compute with their even lanes first, and then the odd ones.
+        A shift and a mask then widen 16-bit pairs, with no shuffle."""
+        return self.parts and value.lanes == 2 * self.lanes
+
+    def parted(self, value: Value) -> Value:
+        """From the order of memory to that of computing."""
+        if not self._is_parted(value):
+            return value
+        order = [*range(0, value.lanes, 2), *range(1, value.lanes, 2)]
+        return bundle(shuffle(item, order) for item in value)
+
+    def in_order(self, value: Value) -> Value:
+        if not self._is_parted(value):
+            return value
+        order = [i // 2 + i % 2 * self.lanes for i in range(value.lanes)]
+        return bundle(shuffle(item, order) for item in value)
+
+    def _halves(self, value: Value) -> tuple[Value, Value]:
+        low, high = (range(start, start + self.lanes) for start in (0, self.lanes))
+        return bundle(shuffle(v, low) for v in value), bundle(shuffle(v, high) for v in value)
+
+    def _joined(self, low: Value, high: Value) -> Value:
+        pairs = zip(low, high, strict=True)
+        return bundle(shuffle(bundle(pair), range(2 * self.lanes)) for pair in pairs)
+
+    def widen(self, stored: Value, dtype: str) -> Value:
+        if dtype != "bfloat16" or not self._is_parted(stored):
+            return self.parted(super().widen(stored, dtype))
+        pairs = stored.bits_as("uint32", self.lanes)
+        return self._joined(pairs << 16, pairs & 0xFFFF0000).bits_as("float32")
+
+    def narrow(self, value: Value, dtype: str) -> Value:
+        if dtype != "bfloat16" or not self._is_parted(value):
+            return super().narrow(self.in_order(value), dtype)
+        value = value if self.short_nans else select(value.eq(value), value, math.nan)
+        even, odd = self._halves(value.bits_as("uint32").let())
+        # All lanes are rounded at once, as 16-bit high and low halves.
+        high, low = (
+            (first | second).bits_as("uint16", value.lanes).let()
+            for first, second in ((even >> 16, odd & 0xFFFF0000), (even & 0xFFFF, odd << 16))
+        )
+        return select((low | (high & 1)) > 0x8000, high + 1, high)
+
+    def rounded(self, value: Value, dtype: str) -> Value:
+        if dtype != "bfloat16" or value.dtype != "float32":
+            return super().rounded(value, dtype)
+        return (self.round_high_half(value) & 0xFFFF0000).bits_as("float32")
 
     def from_float16(self, stored: Value) -> Value:
         if self.avx2 or not self.x86:
@@ -97,6 +141,12 @@ class Cpu(Arithmetic):
 
     def align(self, low: Value, high: Value, lane: int) -> Value:
         """The vector that starts at `lane` of `low` and continues into `high`."""
+        if lane in (0, low.lanes):
+            return high if lane else low
+        if self._is_parted(low):
+            even, odd = zip(self._halves(low), self._halves(high), strict=True)
+            first, second = (odd, even) if lane % 2 else (even, odd)
+            return self._joined(self.align(*first, lane // 2), self.align(*second, (lane + 1) // 2))
         if not self._wide(low):
             return shuffle(bundle([low, high]), range(lane, lane + low.lanes))
         # valignd has no intrinsic. For floats LLVM would choose vpermt2ps, whose index registers

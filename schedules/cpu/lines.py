@@ -63,7 +63,7 @@ class _RegisterLine(Line):
         staging.clear(0)
         yield lambda j, value: staging.memory.store(j + (self.span - self.history), value)
         for i in range(walk.window):
-            self.bank.set(cell, i, staging.get(0, i))
+            self.bank.set(cell, i, cpu().parted(staging.get(0, i)))
 
     def push(self, cell: Int, fresh: Value, ahead: bool = False) -> Source:
         window = self.walk.window

@@ -13,7 +13,8 @@ from ...tracing.values import Int, Value, bundle, constant, emit, lane_numbers, 
 from .isa import CACHE_LINE, cpu
 
 # More columns than this are gathered rather than transposed in registers.
-MAX_TRANSPOSE = 8
+MAX_TRANSPOSE = 13
+_SMALL_BANK = 16
 
 
 def first_lanes(lanes: int, count: Int) -> Value:
@@ -184,7 +185,7 @@ class Bank:
     def __init__(self, dtype: str, cells: int, count: int, lanes: int) -> None:
         self.count, self.lanes, self.cells = count, lanes, cells
         size = cells * count * lanes
-        small = cells == 1 and count <= 2 * MAX_TRANSPOSE
+        small = cells == 1 and count <= _SMALL_BANK
         self.memory = (
             Memory.allocate(dtype, size, "bank") if small else aligned(dtype, size, "bank")
         )
@@ -199,5 +200,5 @@ class Bank:
         self.memory.store(self.offset(cell, index), value.spread(self.lanes))
 
     def clear(self, cell: Int) -> None:
-        for index in range(self.count) if self.count <= 2 * MAX_TRANSPOSE else loop(self.count):
+        for index in range(self.count) if self.count <= _SMALL_BANK else loop(self.count):
             self.set(cell, index, constant(0.0, self.memory.dtype))

@@ -32,7 +32,7 @@ from .isa import CACHE_LINE, cpu, native_lanes
 from .vectors import ChannelVector, first_lanes, load_some, store_some
 
 # The longest window, in vectors, that stays in registers.
-_MAX_WINDOW = 8
+_MAX_WINDOW = 12
 # The most stack that one strip's weights and windows may take.
 _STRIP_BYTES = 384 << 10
 # A channel-first walk reports its progress at least this often, in vectors.
@@ -43,7 +43,7 @@ _NEXT_BLOCK = -1
 
 def is_narrow(spec: Spec, target: Target, across_channels: bool) -> bool:
     reach = 1 if across_channels else native_lanes(spec, target) // 4
-    return spec.width <= _MAX_WINDOW and spec.history <= _MAX_WINDOW * max(reach, 1)
+    return spec.width <= _MAX_WINDOW and spec.history <= max(_MAX_WINDOW, 8 * reach)
 
 
 def walk_space(spec: Spec, target: Target, across_channels: bool) -> Space:
@@ -245,7 +245,7 @@ class _TimeEdge(Block):
 
     def inside(self, value: Value) -> Value:
         count = select(self.span.live, clamp(self.span.stop - self.t, 0, self.walk.lanes), 0)
-        return select(first_lanes(self.walk.lanes, count), value, 0.0)
+        return cpu().parted(select(first_lanes(self.walk.lanes, count), cpu().in_order(value), 0.0))
 
     def _lanes_in(
         self, value: Value, low: Value, high: Value
@@ -256,7 +256,7 @@ class _TimeEdge(Block):
         )
         with when(low < high):
             staging = Memory.allocate(value.dtype, value.lanes)
-            staging.store(0, value)
+            staging.store(0, cpu().in_order(value))
             yield staging, low, high
 
     def add_at(
@@ -266,7 +266,7 @@ class _TimeEdge(Block):
         for staging, begin, end in self._lanes_in(value, low, high):
             for lane in loop(end, begin):
                 staging.store(lane, staging.load(lane) + term(self.lagged + lane))
-            result.set(staging.load(0, value.lanes))
+            result.set(cpu().parted(staging.load(0, value.lanes)))
         return result.get()
 
     def divert(
