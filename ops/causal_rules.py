@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.plans import state_shape
+from . import onnx
 from .provider import eager, kernels, needs_gradient
 from .transforms import Function, one_by_one, or_zeros, refuse_tangents, save, transformable
 
@@ -273,7 +274,12 @@ def _map_backward(info: Any, dims: Any, *inputs: Any) -> Any:
 
 
 forward: Function = transformable(
-    forward_op, remember_forward, differentiate_forward, _forward_tangents, _map_forward
+    forward_op,
+    remember_forward,
+    differentiate_forward,
+    _forward_tangents,
+    _map_forward,
+    onnx.forward,
 )
 backward: Function = transformable(
     backward_op, _remember_backward, _differentiate_backward, _backward_tangents, _map_backward

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.dense import form_of, memory_order, result_shape
 from ..runtime.plans import OPERATIONS
+from . import onnx
 from .direct import direct
 from .internals import constant_when_compiled
 from .provider import kernels, require_tensors
@@ -179,8 +180,12 @@ def _map_weight(info: Any, dims: Any, *inputs: Any) -> Any:
     return one_by_one(_weight, info.batch_size, dims, inputs)
 
 
+def _conv_for_onnx(x: Tensor, weight: Tensor, bias: Any, geometry: Sequence[int]) -> Tensor:
+    return onnx.conv(x, weight, bias, _decode(geometry))
+
+
 _output: Function = transformable(
-    conv_op, _remember_conv, _differentiate_conv, _conv_tangent, _map_conv
+    conv_op, _remember_conv, _differentiate_conv, _conv_tangent, _map_conv, _conv_for_onnx
 )
 _data: Function = transformable(data_op, _remember, _differentiate_data, _data_tangent, _map_data)
 _weight: Function = transformable(

@@ -13,6 +13,7 @@ from ..core.formula import POSITIONS, parse
 from ..runtime import plans
 from ..runtime.fused import by_argument
 from . import fused_rules as rules
+from . import onnx
 from .causal import dispatch, newest
 from .causal_rules import Point, Setting
 from .direct import direct
@@ -56,7 +57,7 @@ def _apply(t: dict[str, Any], options: dict[str, Any], final_dtype: Any, work: A
     s = Setting(t["seq_idx"], t["cu_seqlens"], t["lengths"], options["dilation"])
     if work is not None:
         return _Eager.apply(work, (*s, formula, final_dtype), *at, *operands)  # type: ignore[no-untyped-call]
-    if not transformed():
+    if not (transformed() or onnx.exporting()):
         return rules.forward_op(*at, operands, *s, formula, final_dtype)
     return rules.unfused(at, operands, s, formula, final_dtype)
 
@@ -80,7 +81,8 @@ def _dispatch_update(fuse: str, dilation: Any, activation: None = None, **tensor
     refuse_derivatives("A formula's update", *tensors.values())
     names = "x conv_state weight bias cache_seqlens conv_state_indices final_state_out"
     inputs = [None if tensors[n] is None else tensors[n].detach() for n in names.split()]
-    op = rules.update_op if inputs[-1] is None else rules.update_into_op
+    op: Any = rules.update_op if inputs[-1] is None else rules.update_into_op
+    op = rules.update_for_onnx if onnx.exporting() else op
     return op(*inputs, operands, whole_when_traced("dilation", dilation), fuse)
 
 

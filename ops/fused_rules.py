@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.formula import CHANNELS, FUNCTIONS, POSITIONS, Term, parse
+from . import onnx
 from .causal_rules import Point, Setting, linear, new_states, unpadded
 from .provider import eager, kernels, needs_gradient
 from .transforms import or_zeros, refuse_tangents, transformed
@@ -153,6 +154,19 @@ def unfused(
     z, final = linear(at._replace(x=u), s, final_dtype)
     y = _evaluated(formula.after, leaves | {"conv": unpadded(z.to(wide), s)})
     return unpadded(y, s).to(x.dtype), final
+
+
+def update_for_onnx(x: Tensor, state: Tensor, weight: Tensor, bias: Any, *others: Any) -> Tensor:
+    seen, indices, final, operands, dilation, text = others
+    formula, leaves = parse(text), {"x": x}
+    for operand, t in zip(formula.operands, operands, strict=True):
+        spread = t[:, None] if operand.axes == POSITIONS else t
+        spread = t[:, None] if operand.axes == CHANNELS and x.dim() == 3 else spread
+        leaves[operand.name] = spread.to(x.dtype)
+    u = _evaluated(formula.before, leaves)
+    z = onnx.update(u, state, weight, bias, None, seen, indices, False, dilation, final)
+    y: Tensor = _evaluated(formula.after, leaves | {"conv": z})
+    return y if indices is None else torch.where(indices.view(-1, *[1] * (x.dim() - 1)) < 0, 0, y)
 
 
 def remember(ctx: Any, inputs: Sequence[Any], output: object) -> None:

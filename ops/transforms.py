@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..core.errors import UnsupportedError
-from . import internals
+from . import internals, onnx
 from .provider import needs_gradient
 
 Function = Callable[..., Any]
@@ -53,7 +53,12 @@ def refuse_tangents() -> None:
 
 
 def transformable(
-    op: Any, remember: Function, backward: Function, jvp: Function, vmap: Function
+    op: Any,
+    remember: Function,
+    backward: Function,
+    jvp: Function,
+    vmap: Function,
+    for_onnx: Function | None = None,
 ) -> Function:
     """Registers the rules of `op`, and returns the function to call it by."""
     op.register_autograd(backward, setup_context=remember)
@@ -79,6 +84,8 @@ def transformable(
     )
 
     def call(*inputs: Any) -> Any:
+        if for_onnx is not None and onnx.exporting():
+            return for_onnx(*inputs)
         if not differentiating():
             return op(*inputs)
         # Dynamo would trace `forward` alone, and leave the rules behind.

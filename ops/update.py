@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.plans import OPERATIONS
 from ..runtime.requests import is_silu
+from . import onnx
 from .direct import direct
 from .provider import kernels, require_tensors, whole_when_traced
 from .transforms import refuse_derivatives
@@ -57,7 +58,7 @@ def _dispatch(
     tensors = (x, conv_state, weight, *(others[name] for name in names))
     refuse_derivatives("causal_conv1d_update", *tensors)
     *inputs, final = (None if tensor is None else tensor.detach() for tensor in tensors)
-    op = update_op if final is None else update_into_op
+    op: Any = onnx.update if onnx.exporting() else update_op if final is None else update_into_op
     return op(*inputs, is_silu(activation), whole_when_traced("dilation", dilation), final)
 
 
