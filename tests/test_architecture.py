@@ -1,6 +1,7 @@
 """Imports go one way, and each workaround for TVM is still needed."""
 
 import ast
+import re
 
 import pytest
 from support import ROOT
@@ -50,6 +51,11 @@ def test_imports(part):
 def test_the_reference_shares_no_code_with_the_kernels():
     found = {name for path in ROOT.glob("verify/reference*.py") for name in imported(path)}
     assert found == {"core"}
+
+
+def test_definitions_know_nothing_of_loops():
+    text = "".join(path.read_text() for path in ROOT.glob("definitions/*.py"))
+    assert set(re.findall(r"from \.\.tracing(\S*) import", text)) == {".blocks"}
 
 
 def test_the_root_shows_the_architecture():

@@ -136,6 +136,12 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         ]
         # Enough short requests for the threads to share them out.
         cases += [Case(150, 515, 2, option, seed=1) for option in options[2:4]]
+    if knobs.get("repeat", 1) > 1:
+        # A GPU thread takes several tiles only where there are this many for all together.
+        length = (1 << 18) // knobs["threads"] * knobs["team"] * knobs["rows"] + 37
+        cases.append(
+            Case(1, knobs.get("lanes", 1), length, options[5 * (spec.width % 2)], seed=seed)
+        )
     empty = [(0, 8, 5), (2, 0, 5), (2, 8, 0)]
     cases += [Case(*size, options[2]) for size in empty]
     return [case.for_spec(spec) for case in cases]
