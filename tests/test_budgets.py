@@ -19,8 +19,10 @@ from convsmith.codegen.toolchain import compile_cuda
 from convsmith.core import targets
 from convsmith.core.child import LightChild
 from convsmith.core.spec import DENSE_OPS, Geometry, Spec
+from convsmith.records import lookup
 from convsmith.tuning.cost import costs, workload
 
+H100 = targets.resolve("h100")
 RESNET = Geometry.of(64, 64, (3, 3), padding=1)
 
 
@@ -31,19 +33,22 @@ def child():
 
 
 @functools.cache
-def default(op, layout="last"):
+def default(op, layout="last", shipped=False):
+    """With `shipped`, the schedule that the shipped records give to the largest calls."""
     spec = Spec.of(op, "bfloat16", 4, layout, geometry=RESNET if op in DENSE_OPS else None)
-    artifact = builder.kernel(spec, targets.resolve("h100"), [Schedule(0, {})])
+    knobs = lookup.schedules_for(spec, H100, [lookup.shipped()])[-1].knobs if shipped else {}
+    artifact = builder.kernel(spec, H100, [Schedule(0, knobs)])
     return artifact, artifact.kernels[0]
 
 
-def cost_of(child, op, layout="last", length=None, **changes):
-    artifact, entry = default(op, layout)
+def cost_of(child, op, layout="last", length=None, shipped=False, **changes):
+    artifact, entry = default(op, layout, shipped)
     (cost,) = costs(artifact, entry, [replace(workload(entry.spec, length), **changes)], child)
     assert cost.spill_bytes == 0
     return cost
 
 
+@pytest.mark.parametrize("shipped", [False, True])
 @pytest.mark.parametrize(
     ("op", "layout", "length", "instructions", "warps"),
     [
@@ -57,8 +62,8 @@ def cost_of(child, op, layout="last", length=None, **changes):
         ("backward", "first", 2047, 65, 1),
     ],
 )
-def test_whole_sequences(child, op, layout, length, instructions, warps):
-    cost = cost_of(child, op, layout, length)
+def test_whole_sequences(child, op, layout, length, instructions, warps, shipped):
+    cost = cost_of(child, op, layout, length, shipped)
     assert cost.instructions_per_element <= instructions
     assert cost.warps_per_sm >= warps
     assert cost.sector_efficiency >= 0.9

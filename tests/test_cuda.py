@@ -225,6 +225,7 @@ def gpu_artifact(tmp_path_factory):
         folder,
     )
     assert (report["target"], report["kernels"][0]["tuned"]) == ("sm_90", False)
+    assert report["kernels"][0]["estimated"]
     assert (
         "not been run or tuned on a GPU"
         in json.loads((folder / "manifest.json").read_text())["note"]
