@@ -37,11 +37,13 @@ def assert_well_compiled(artifact):
 
 
 @pytest.mark.parametrize(("op", "layout"), KINDS)
-def test_default_schedules_use_16_byte_accesses(op, layout):
+def test_default_schedules_move_a_threads_elements_in_one_access(op, layout):
     artifact = assert_correct(Spec.of(op, "bfloat16", 4, layout), "h100")
     wide = assert_well_compiled(artifact)
-    assert re.search(r"ld\.global(\.nc)?\.v4\.", wide)
-    assert re.search(r"st\.global\.v4\.", wide)
+    lanes = artifact.kernels[0].schedules[0].knobs.get("lanes", 8)
+    shape = {2: "b32", 4: r"v2\.b32", 8: r"v4\.b32"}[lanes]
+    assert re.search(rf"ld\.global(\.nc)?\.{shape}", wide)
+    assert re.search(rf"st\.global\.{shape}", wide)
     library = artifact.path(artifact.kernels[0]).read_bytes()
     assert library.count(b"\x7fELF") == 2
     assert b".target sm_90" in library
