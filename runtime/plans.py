@@ -56,7 +56,7 @@ def _operand_dtype(operand: Operand, array: Any, dtype_of_x: str) -> str:
 def state_shape(
     x: Sequence[int], cu_seqlens: Sequence[int] | None, history: int
 ) -> tuple[int, ...]:
-    return x[0] if cu_seqlens is None else cu_seqlens[0] - bool(cu_seqlens[0]), x[1], history
+    return x[0] if cu_seqlens is None else max(cu_seqlens[0] - 1, 0), x[1], history
 
 
 def _states(arrays: Arrays, call: Any, history: int, dtype: str) -> Allocator:

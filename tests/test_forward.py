@@ -194,3 +194,16 @@ def test_the_thread_count_changes_no_bit(lay_out):
     assert all(torch.equal(result, results[0]) for result in results)
     arguments = {"x": x, "weight": weight, "seq_idx": ids, "initial_states": state, "silu": True}
     assert_meets_rule(Spec.of("forward"), {"out": results[0]}, **arguments)
+
+
+def test_padding_gives_zeros_and_each_row_its_own_final_state():
+    x, weight = torch.arange(1.0, 9).repeat(3, 2, 1), torch.ones(2, 4)
+    x[..., 6:] = torch.nan
+    # One column more than the history, as a conv_state may have.
+    state = torch.tensor([99.0, -3, -2, -1]).repeat(3, 2, 1)
+    options = {"initial_states": state, "return_final_states": True}
+    y, final = causal_conv1d_fn(x, weight, lengths=torch.tensor([6, 1, 0]), **options)
+    assert y[:, 0].tolist() == [[-5, 0, 5, 10, 14, 18, 0, 0], [-5] + [0] * 7, [0] * 8]
+    assert final[:, 0].tolist() == [[4, 5, 6], [-2, -1, 1], [-3, -2, -1]]
+    y = causal_conv1d_fn(x[:1], weight, cu_seqlens=torch.tensor([0, 3, 6]))
+    assert y[0, 0].tolist() == [1, 3, 6, 4, 9, 15, 0, 0]

@@ -17,7 +17,7 @@ def normal(*shape, dtype="float32"):
     return random.standard_normal(shape).astype(dtype)
 
 
-def test_loading_imports_neither_tvm_nor_torch(artifact):
+def test_loading_needs_neither_tvm_nor_torch(artifact):
     program = """
         import sys
 
