@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -64,13 +65,22 @@ def canonical(what: str, given: object, choices: tuple[str, ...]) -> str:
 
 def whole(what: str, given: object, low: int = 1, high: int | None = None) -> int:
     """`given` as an int within the limits."""
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
-        raise InvalidTypeError(f"{what} is {given!r}; expected an integer.")
-    value: int = given.__index__()
+    try:
+        value = operator.index(None if isinstance(given, bool) else given)  # type: ignore[arg-type]
+    except (TypeError, RuntimeError):
+        raise InvalidTypeError(f"{what} is {given!r}; expected an integer.") from None
     if value < low or (high is not None and value > high):
         limits = f"at least {low}" if high is None else f"{low} to {high}"
         raise InvalidValueError(f"{what} is {value}; expected {limits}.")
     return value
+
+
+def truth(what: str, given: object) -> bool:
+    """`given` as Python's `if` takes it."""
+    try:
+        return bool(given)
+    except (ValueError, RuntimeError):
+        raise InvalidTypeError(f"{what} is {given!r}; expected True or False.") from None
 
 
 def _per_axis(what: str, given: Any, axes: int) -> list[Any]:
@@ -134,7 +144,7 @@ class Geometry:
                 f"groups is {groups}; expected a divisor of both {in_channels} input and "
                 f"{out_channels} output channels."
             )
-        return cls(*channels, kernel, stride, padding, dilation, groups, bool(flip))
+        return cls(*channels, kernel, stride, padding, dilation, groups, truth("flip", flip))
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
