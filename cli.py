@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import json
-import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -29,8 +29,8 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
         seconds = float(click.FLOAT.convert(value, param, ctx))
-        if not 0 < seconds < math.inf:
-            self.fail(f"{value} is not a positive number of seconds.", param, ctx)
+        if not 0 < seconds <= 10**6:
+            self.fail(f"{value} is not a positive number of seconds, up to a million.", param, ctx)
         return seconds
 
 
@@ -38,7 +38,8 @@ class _Path(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         _not_empty(ctx, param, value)
         try:
-            Path(value).exists()
+            with contextlib.suppress(FileNotFoundError):
+                Path(value).stat()
         except OSError as error:
             self.fail(f"{value}: {error.strerror}.", param, ctx)
         return super().convert(value, param, ctx)
@@ -173,7 +174,9 @@ def build(**options: Any) -> Any:
 @click.option("--budget", type=_Seconds(), help="Time for all kernels together.")
 @click.option("--trials", type=_COUNT, help="New trials for each kernel; 24 without a budget.")
 @_records
-@click.option("--rpc", metavar="HOST:PORT", help="Measure on this tracker's workers.")
+@click.option(
+    "--rpc", callback=_not_empty, metavar="HOST:PORT", help="Measure on this tracker's workers."
+)
 @click.option("--estimate", is_flag=True, help="For a GPU: rank by the cost model, with no GPU.")
 @_plot
 @_reports("tune")
@@ -291,7 +294,12 @@ def kit() -> None:
     show_default=True,
     help="For each kernel.",
 )
-@click.option("--wheels", metavar="PYTHON", help="Add the packages for this version, such as 3.12.")
+@click.option(
+    "--wheels",
+    callback=_not_empty,
+    metavar="PYTHON",
+    help="Add the packages for this version, such as 3.12.",
+)
 @_reports("Wrote {candidates} candidates ({bytes} bytes) for {target} to {path}".format_map)
 def kit_export(**options: Any) -> Any:
     """Compile candidates into a folder."""
@@ -328,9 +336,10 @@ def kit_import(**options: Any) -> Any:
 
 
 @main.command()
-@click.option("--rpc", metavar="HOST:PORT", required=True, help="The tracker.")
+@click.option("--rpc", callback=_not_empty, metavar="HOST:PORT", required=True, help="The tracker.")
 @click.option(
     "--host",
+    callback=_not_empty,
     default="127.0.0.1",
     show_default=True,
     help="Listen here. There is no authentication.",

@@ -14,6 +14,20 @@ from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, Spec
 from .shared import Report, build_with_progress, progress, selected
 
+_MAX_CHANNELS = 1 << 18
+
+
+def _require_checkable(selection: Selection) -> None:
+    """Before anything is built."""
+    from ..verify.cases import require_checkable
+
+    if selection.model and selection.model.channels > _MAX_CHANNELS:
+        raise InvalidValueError(
+            f"The model has {selection.model.channels} channels; expected at most {_MAX_CHANNELS}."
+        )
+    for spec in selection.exact:
+        require_checkable(spec)
+
 
 def compare(
     folder: Path | None,
@@ -25,6 +39,7 @@ def compare(
 ) -> Report:
     from ..verify import compare as comparing
 
+    _require_checkable(selection)
     inputs = comparing.read_inputs(source) if source else None
 
     def fitted(spec: Spec) -> Spec:
@@ -71,6 +86,7 @@ def bench(
 ) -> Report:
     from ..bench import run, workloads
 
+    _require_checkable(selection)
     artifact, specs = open_artifact(folder) if folder else None, None
     found = artifact.target if artifact else targets.resolve(target)
     targets.require_runnable(found)

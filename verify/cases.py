@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..artifacts.manifest import Schedule
+from ..core.errors import InvalidValueError
 from ..core.spec import DTYPES, LAST, Spec
 
 
@@ -87,6 +89,7 @@ _OPTIONS = {
 }
 # A formula has no such options, is not exact on integers, and may overflow on extremes.
 _UNFUSED = {"silu", "residual", "integers", "extremes"}
+_MAX_ELEMENTS = 1 << 25
 _DENSE = _sets("bias", "", "integers bias")
 _MEMORIES = ("tight", "sliced", "odd", "tight", "mixed", "pitched", "half")
 
@@ -147,7 +150,21 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
     return [case.for_spec(spec) for case in cases]
 
 
+def require_checkable(spec: Spec) -> None:
+    """Refuse a dense layer whose weight, or whose smallest padded input, would fill the memory."""
+    if g := spec.geometry:
+        axes = zip(g.kernel, g.dilation, g.padding, strict=True)
+        positions = math.prod(max(k * d, sum(sides)) + 32 for k, d, sides in axes)
+        size = max(math.prod(g.weight_shape), positions * max(g.in_channels, g.out_channels))
+        if size > _MAX_ELEMENTS:
+            raise InvalidValueError(
+                f"The channels, padding and dilation of {spec.name} need a tensor of {size} "
+                f"elements to check it; expected at most {_MAX_ELEMENTS}."
+            )
+
+
 def _dense_cases(spec: Spec, knobs: dict[str, int], seed: int) -> list[Case]:
+    require_checkable(spec)
     g = spec.geometry
     assert g
     least = [

@@ -26,7 +26,6 @@ from .inputs import make_arguments
 
 _CASE_SECONDS = 300
 # Of a model. Far more than any has, and few enough for the reference to fit in memory.
-_MAX_CHANNELS = 1 << 18
 # What reading a damaged file raises. A header can claim any size, and any kind of compression.
 _DAMAGE = (
     *(OSError, ValueError, KeyError, EOFError, MemoryError, RuntimeError),
@@ -136,10 +135,6 @@ def compare(
     target, results = artifact.target, []
     if emulate and target.backend != CUDA:
         raise InvalidValueError(f"--emulate is for GPU kernels; these are for {target.name}.")
-    if channels and channels > _MAX_CHANNELS:
-        raise InvalidValueError(
-            f"The model has {channels} channels; expected at most {_MAX_CHANNELS}."
-        )
     (targets.require_cpu if emulate else targets.require_runnable)(target)
     with nullcontext(checker) if checker else LightChild() as child:
 

@@ -1,0 +1,109 @@
+"""Whatever nonsense a command is given, it refuses clearly and leaves nothing behind."""
+
+import json
+import resource
+
+import click
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import cli
+
+from convsmith.cli import main
+
+WORDS = [
+    "",
+    " ",
+    "-1",
+    "0",
+    "1e999",
+    "nan",
+    "9" * 30,
+    "é\n",
+    "a" * 300,
+    "~nouser/x",
+    "/dev/null/x",
+    "{}",
+]
+WORDS += [
+    "[",
+    "null",
+    '{"op": 1}',
+    '{"op": "conv", "geometry": {"kernel": 3}}',
+    "conv(",
+    "a:b",
+    "file",
+]
+WORDS += [
+    '{"op": "update", "fuse": 3}',
+    '{"op": "update", "width": 1e9}',
+    '{"op": "conv", "geometry": 4}',
+]
+
+
+def commands(group, path=()):
+    for name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from commands(command, (*path, name))
+        elif command.params and not command.hidden and name not in ("list", "clear"):
+            yield pytest.param((*path, name), command, id=" ".join((*path, name)))
+
+
+@pytest.mark.parametrize(("path", "command"), list(commands(main)))
+@settings(max_examples=75, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_commands(path, command, artifact, tmp_path, monkeypatch, data):
+    """Every word is wrong for the flag that it is given to, or is a new path for it to write."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("not what was meant")
+    valued = [p for p in command.params if not getattr(p, "is_flag", False)]
+    parameter = data.draw(st.sampled_from(valued))
+    writes = parameter.name in ("out", "records", "host") or path == ("snapshot",)
+    word = data.draw(st.sampled_from(["", "a" * 300, "/dev/null/x"] if writes else WORDS))
+    if parameter.name == "host":
+        word = ""
+    needed = {
+        "folder": [artifact],
+        "source": ["file"],
+        "out": ["--out", "kit"],
+        "rpc": ["--rpc", "nowhere"],
+    }
+    words = [w for p in valued if p.required and p is not parameter for w in needed[p.name]]
+    flag = parameter.opts[:1] if isinstance(parameter, click.Option) else ["--"]
+    quick = ["--op", "update"] if path == ("build",) and parameter.name != "op" else []
+    result = CliRunner().invoke(main, [*path, *map(str, words), *quick, *flag, word])
+    assert result.exit_code == 2, (result.output, result.exception)
+    assert [entry.name for entry in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["kit", "export", "--out", "kit", "--candidates", 10**9], "candidates"),
+        (["tune", "--trials", 10**12], "trials"),
+        (["compare", "--model", "config.json"], "channels"),
+        (["build", "--spec", {"padding": 10**20}], "padding"),
+        (["compare", "--spec", {"in_channels": 10**7, "out_channels": 10**7}], "channels"),
+        (["compare", "--spec", {"padding": 10**9}], "padding"),
+    ],
+)
+def test_absurd_sizes_are_refused_within_4_gb(arguments, named, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba", "hidden_size": 100000000000}')
+    if isinstance(arguments[-1], dict):
+        geometry = {"in_channels": 4, "out_channels": 4, "kernel": 3} | arguments[-1]
+        arguments = [*arguments[:-1], json.dumps({"op": "conv", "geometry": geometry})]
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+
+    assert named in cli(*arguments, status=2, cwd=tmp_path, preexec_fn=cap)
+    assert [entry.name for entry in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_the_rule_allows_for_underflow(artifact, tmp_path):
+    random = np.random.default_rng(0)
+    x, weight = (random.standard_normal(shape, np.float32) for shape in ((1, 8, 90), (8, 4)))
+    np.savez(tmp_path / "tiny.npz", x=x * np.float32(1e-40), weight=weight)
+    assert cli("compare", artifact, "--input", tmp_path / "tiny.npz")["ok"]
