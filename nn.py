@@ -7,14 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core.errors import InvalidValueError
-from .core.spec import Spec, whole
+from .core.errors import InvalidTypeError, InvalidValueError
+from .core.spec import DTYPES, MAX_EXTENT, Spec, truth, whole
 from .ops.causal import causal_conv1d_fn
 from .ops.fused import Fused
 from .ops.update import causal_conv1d_update
 from .runtime.requests import is_silu
 
 __all__ = ["CausalConv1d"]
+
+
+def _empty(shape: tuple[int, ...], device: Any, dtype: Any) -> Tensor:
+    if dtype is not None and not any(dtype is getattr(torch, name) for name in DTYPES):
+        raise InvalidTypeError(f"dtype is {dtype!r}; expected torch's {', '.join(DTYPES)}.")
+    try:
+        torch.empty(0, device=device)
+    # PyTorch has a different error for each way in which a device can be wrong or missing.
+    except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidValueError(
+            f"device is {device!r}; expected one that PyTorch has here."
+        ) from error
+    return torch.empty(shape, device=device, dtype=dtype)
 
 
 class CausalConv1d(torch.nn.Module):
@@ -45,12 +58,11 @@ class CausalConv1d(torch.nn.Module):
             )
         self.fused = fuse if fuse is None or isinstance(fuse, Fused) else Fused(fuse)
         spec = Spec.of("forward", width=width, dilation=dilation)
-        self.channels, self.width = whole("channels", channels), spec.width
+        self.channels, self.width = whole("channels", channels, 1, MAX_EXTENT), spec.width
         self.activation, self.dilation = activation, spec.dilation
-        self.weight = torch.nn.Parameter(
-            torch.empty(channels, 1, width, device=device, dtype=dtype)
-        )
-        self.bias = torch.nn.Parameter(self.weight.new_empty(channels)) if bias else None
+        self.weight = torch.nn.Parameter(_empty((self.channels, 1, self.width), device, dtype))
+        biased = truth("bias", bias)
+        self.bias = torch.nn.Parameter(self.weight.new_empty(self.channels)) if biased else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..core.errors import InvalidValueError
-from ..core.spec import canonical
+from ..core.spec import canonical, truth
 from ..ops.provider import require_tensors
 from ..ops.serving import serve
 from ..runtime.requests import shape_of
 
 __all__ = ["npu_fused_causal_conv1d", "npu_fused_causal_conv1d_v2"]
+
+_NONE = ("None", "none")
 
 
 def _make(name: str, in_place: bool) -> Callable[..., Tensor]:
@@ -62,7 +64,7 @@ def _make(name: str, in_place: bool) -> Callable[..., Tensor]:
             conv_states.transpose(1, 2),
             weight.T,
             bias,
-            activation=None if activation in ("None", "none") else activation,
+            activation=None if isinstance(activation, str) and activation in _NONE else activation,
             query_start_loc=query_start_loc if ragged else None,
             cache_indices=cache_indices,
             num_accepted_tokens=num_accepted_tokens,
@@ -74,7 +76,7 @@ def _make(name: str, in_place: bool) -> Callable[..., Tensor]:
             pad_slot_id=pad_slot_id,
             right_aligned=True,
             zero_first=canonical("conv_mode", conv_mode, ("default", "pangu")) == "pangu",
-            residual=tokens if residual_connection else None,
+            residual=tokens if truth("residual_connection", residual_connection) else None,
             out=tokens if in_place else None,
         )
         return x if in_place else y[0].T if ragged else y.transpose(1, 2)

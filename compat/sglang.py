@@ -30,7 +30,7 @@ def causal_conv1d_fn(
     pad_slot_id: int | None = -1,
     validate_data: bool = False,
     block_table: Tensor | None = None,
-    output_split_size: int = 0,
+    output_split_size: int | None = 0,
     **kwargs: Any,
 ) -> Tensor:
     """Prefill x (D, total). With `output_split_size` S, the result is (D / S, total, S).
@@ -38,7 +38,8 @@ def causal_conv1d_fn(
     `seq_lens_cpu` and `block_table` only plan SGLang's launch, and are not needed.
     """
     tokens = ragged(x, query_start_loc)
-    size = whole_when_traced("output_split_size", output_split_size or 0, 0)
+    size = 0 if output_split_size is None else output_split_size
+    size = whole_when_traced("output_split_size", size, 0)
     if size < 0 or (size and x.shape[0] % size):
         raise InvalidValueError(
             f"output_split_size is {size}; expected 0, or a divisor of x's {x.shape[0]} channels."

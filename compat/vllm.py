@@ -55,7 +55,7 @@ def causal_conv1d_fn(
         block_idx_first_scheduled_token=first,
         block_idx_last_scheduled_token=last,
         initial_state_idx=initial_state_idx,
-        block_size=block_size_to_align or 0,
+        block_size=0 if block_size_to_align is None else block_size_to_align,
         pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
         null_block_id=-1 if null_block_id is None else null_block_id,
         start_empty=True,

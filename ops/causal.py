@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InvalidValueError
-from ..core.spec import whole
+from ..core.spec import truth, whole
 from ..runtime.plans import OPERATIONS
 from ..runtime.requests import float_dtype, is_silu, shape_of, width_of
 from .causal_rules import backward_op, differentiate_forward, forward, forward_op, remember_forward
@@ -50,7 +50,7 @@ def dispatch(
     and the final states. In eager mode it gets a function that does the work through `call`."""
     x, initial, target = tensors["x"], tensors["initial_states"], tensors["final_states_out"]
     require_tensors({"x": x, "weight": tensors["weight"]}, **tensors)
-    return_final_states = options["return_final_states"]
+    return_final_states = truth("return_final_states", options["return_final_states"])
     options = options | {"dilation": whole_when_traced("dilation", options["dilation"])}
     final_dtype = x.dtype if return_final_states else None
     if target is not None:
@@ -98,6 +98,7 @@ def newest(states: Any, weight: Any, dilation: Any) -> Any:
     tensors = states is not None and isinstance(states, Tensor) and isinstance(weight, Tensor)
     if not tensors or (states.ndim, weight.ndim) != (3, 2):
         return states
+    require_tensors({"initial_states": states, "weight": weight})
     spare = states.size(2) - (weight.size(1) - 1) * whole_when_traced("dilation", dilation)
     return states[..., spare:] if spare > 0 else states
 

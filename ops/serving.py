@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.errors import InvalidValueError
 from ..core.signatures import FLAGS, Argument
+from ..core.spec import truth
 from ..runtime.arrays import Arrays
 from ..runtime.calls import Caller, Plan, Provider, entry
 from ..runtime.plans import OPERATIONS
@@ -62,7 +63,8 @@ def _without_idle(fit: Callable[[Tensor], Tensor], requests: int) -> Callable[[T
     """A prefill's offsets may go on past its tables only for requests that have no tokens."""
 
     def checked(offsets: Tensor) -> Tensor:
-        if offsets.is_cpu and offsets.ndim == 1 and (offsets[requests:] != offsets[requests]).any():
+        spare = offsets[requests:] if offsets.is_cpu and offsets.ndim == 1 else None
+        if spare is not None and (spare != spare[:1]).any():
             raise InvalidValueError(
                 f"cache_indices or has_initial_state has {requests} rows; expected "
                 f"{len(offsets) - 1}, one for each request."
@@ -161,7 +163,11 @@ def _for_schema(name: str, value: Any) -> Any:
     default = _OPERATION.options[name]
     if default is None:
         return value
-    return bool(value) if isinstance(default, bool) else whole_when_traced(name, value, -(2**62))
+    return (
+        truth(name, value)
+        if isinstance(default, bool)
+        else whole_when_traced(name, value, -(2**62))
+    )
 
 
 # Takes x, conv_states, weight, bias and out, then the keywords of `Kernels.serving` and `engine`.

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.errors import InvalidTypeError, InvalidValueError
 from ..core.formula import POSITIONS, TOKENS, Operand, parse
 from ..core.signatures import Argument, signature
-from ..core.spec import DENSE_OPS, DTYPES, MASK_DTYPES, Geometry, Spec, whole
+from ..core.spec import DENSE_OPS, DTYPES, MASK_DTYPES, Geometry, Spec, truth, whole
 from .arrays import Allocator, Arrays, library
 from .calls import Operation, Plan, Provider
 from .dense import dense_need, geometry_of, memory_order, result_shape
@@ -82,11 +82,12 @@ def _lay_out_like_x(plan: Plan, arrays: Arrays, x: Any, name: str, array: Any) -
 def _forward(provide: Provider, arrays: Arrays, call: Any) -> Plan:
     numbers = {"silu": int(is_silu(call.activation))}
     final = optional_dtype("final_states_out", call.final_states_out)
-    if call.return_final_states and final is None:
+    both = truth("return_final_states", call.return_final_states)
+    if both and final is None:
         final = float_dtype("x", call.x)
     state = optional_dtype("initial_states", call.initial_states)
     kernel = provide(_causal_need("forward", call, state, final))
-    plan = Plan(kernel, ("out", "final_states_out") if call.return_final_states else "out", numbers)
+    plan = Plan(kernel, ("out", "final_states_out") if both else "out", numbers)
     if final and call.final_states_out is None:
         plan.allocate["final_states_out"] = _states(arrays, call, kernel.spec.history, final)
     if call.out is None:
@@ -139,9 +140,9 @@ def _serving(provide: Provider, arrays: Arrays, call: Any) -> Plan:
         "block_size": whole("block_size", call.block_size, 0, 2**31),
         "pad_slot_id": whole("pad_slot_id", call.pad_slot_id, -(2**62), 2**62),
         "null_block_id": whole("null_block_id", call.null_block_id, -(2**62), 2**62),
-        "right_aligned": bool(call.right_aligned),
-        "start_empty": bool(call.start_empty),
-        "zero_first": bool(call.zero_first),
+        "right_aligned": truth("right_aligned", call.right_aligned),
+        "start_empty": truth("start_empty", call.start_empty),
+        "zero_first": truth("zero_first", call.zero_first),
     }
     plan = _step("serving", float_dtype("conv_states", call.conv_states), provide, arrays, call)
     plan.numbers |= numbers
