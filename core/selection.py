@@ -87,7 +87,7 @@ class Selection:
             for op, dtype, width, layout, fuse in itertools.product(*axes, self.formulas or [None]):
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
                 specs.append(Spec.of(op, dtype, width, layout, geometry=geometry, fuse=fuse))
-                if self.model and not geometry and DTYPES[dtype].itemsize == 2:
+                if self.model and not self.dtypes and not geometry and DTYPES[dtype].itemsize == 2:
                     # Under autocast, a model's weights stay float32.
                     specs.append(
                         Spec.of(op, dtype, width, layout, weight_dtype="float32", fuse=fuse)

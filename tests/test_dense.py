@@ -254,7 +254,7 @@ def test_gradients_keep_their_bits_and_the_rule_on_any_number_of_threads():
         (lambda x, w: convsmith.conv(x, w, groups=3), "groups is 3"),
         (lambda x, w: convsmith.conv(x, w, stride=0), "stride is 0"),
         (lambda x, w: convsmith.conv(x, w, padding=(1, 2, 3)), r"padding is \(1, 2, 3\)"),
-        (lambda x, w: convsmith.conv(x, w, padding="same"), "padding is 'same'"),
+        (lambda x, w: convsmith.conv(x, w, padding="full"), "padding is 'full'"),
         (lambda x, w: convsmith.conv(x, w, strides=1), "strides is not an option"),
         (
             lambda x, w: convsmith.conv_backward_data(x[:, :2], w, x.shape),

@@ -7,7 +7,12 @@ from torch import nn
 
 import convsmith
 from convsmith.artifacts import builder
+from convsmith.core import targets
+from convsmith.core.selection import Selection
+from convsmith.core.spec import Spec
 from convsmith.ops import provider
+from convsmith.records import lookup
+from convsmith.records.format import shipped
 from convsmith.runtime import calls
 
 
@@ -61,3 +66,15 @@ def test_a_call_that_compiles_says_so_once(fetched, monkeypatch, caplog):
     for length in (5, 4):
         convsmith.causal_conv1d_fn(x[..., :length], weight)
     assert caplog.messages == ["convsmith is compiling forward-float32-w4-channel-first, once."]
+
+
+def test_a_models_selection_has_the_kernels_that_autocast_needs():
+    specs = Selection.parse([], [], [], [], "lfm2", []).specs(targets.resolve("x86-64-v4"))
+    for op in ("forward", "update", "backward"):
+        assert Spec.of(op, "bfloat16", 3, weight_dtype="float32") in specs
+    mixed = Spec.of("forward", "bfloat16", 3, weight_dtype="float32")
+    borrowed, own = (
+        [s.knobs for s in lookup.schedules_for(spec, targets.resolve("x86-64-v4"), [shipped()])]
+        for spec in (mixed, mixed.plain)
+    )
+    assert borrowed == own != [{}]

@@ -135,7 +135,7 @@ class Program:
 
     @contextmanager
     def _cpu_function(self, name: str, *parameters: Any) -> Iterator[None]:
-        trace = Trace(hide_integers=True)
+        trace = Trace(hides_values=True)
         fields = tirx.Var("fields", pointer_type("int64"))
         with trace.activate():
             trace.memo[Arithmetic] = self.arithmetic

@@ -18,8 +18,8 @@ class Trace:
 
     _active: list[Trace] = []  # noqa: RUF012
 
-    def __init__(self, hide_integers: bool = False) -> None:
-        self.hide_integers = hide_integers
+    def __init__(self, hides_values: bool = False) -> None:
+        self.hides_values = hides_values
         self.prologue: list[Any] = []
         self.scopes: list[list[Any]] = [[]]
         self.memo: dict[object, Any] = {}
@@ -51,8 +51,8 @@ def declare(dtype: str, count: int, name: str, scope: str) -> Any:
 
 
 def _through_memory(expr: Any, dtype: str) -> Any:
-    """Hide `expr` from TVM's LLVM back end, which would substitute it into every later index and
-    take ten times as long. LLVM removes the detour."""
+    """Hide `expr` from TVM's LLVM back end, which would substitute it into every later use, in time
+    that grows exponentially. LLVM removes the detour."""
     if isinstance(expr, ir.TensorLoad):
         return expr
     cell, zero = declare(dtype, 1, "named", "local"), [tirx.const(0, "int64")]
@@ -97,7 +97,8 @@ class Value:
         """Evaluate here, once."""
         names = [tirx.Var(name, self.type) for _ in self.items]
         for var, item in zip(names, self.items, strict=True):
-            if Trace.current().hide_integers and "float" not in self.dtype:
+            opaque = "float" in self.dtype and isinstance(item, ir.Call)
+            if Trace.current().hides_values and not opaque:
                 item = _through_memory(item, self.type)
             emit(tirx.Bind(var, item))
         return Value(names, self.dtype, self.lanes)
