@@ -145,8 +145,8 @@ class Cpu(Arithmetic):
             return high if lane else low
         if self._is_parted(low):
             even, odd = zip(self._halves(low), self._halves(high), strict=True)
-            first, second = (odd, even) if lane % 2 else (even, odd)
-            return self._joined(self.align(*first, lane // 2), self.align(*second, (lane + 1) // 2))
+            one, other = (odd, even) if lane % 2 else (even, odd)
+            return self._joined(self.align(*one, lane // 2), self.align(*other, (lane + 1) // 2))
         if not self._wide(low):
             return shuffle(bundle([low, high]), range(lane, lane + low.lanes))
         # valignd has no intrinsic. For floats LLVM would choose vpermt2ps, whose index registers
