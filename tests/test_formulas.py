@@ -53,9 +53,10 @@ def test_that_formula_has_every_function():
     assert all(f"{name}(" in EVERYTHING for name in FUNCTIONS)
 
 
-def test_dilation_and_operands_of_other_dtypes():
+@pytest.mark.parametrize(("op", "target"), [("backward", "cpu"), ("forward", "h100")])
+def test_dilation_and_operands_of_other_dtypes(op, target):
     formula, dtypes = "conv(x * m[t]) * s[d] + n[t]", ["int64", "float32", "float16"]
-    assert_correct(Spec.of("backward", "bf16", 3, "first", 2, fuse=formula, operand_dtypes=dtypes))
+    assert_correct(Spec.of(op, "bf16", 3, "first", 2, fuse=formula, operand_dtypes=dtypes), target)
 
 
 def terms(*leaves):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...core.spec import DTYPES
 from ...tracing.statements import Variable, choose, otherwise, when
 from ...tracing.tensors import Channels, Row, Tensor
 from ...tracing.values import Condition, Int, Value, bundle, constant, select
@@ -15,6 +14,8 @@ from .isa import gpu
 from .ptx import ptx, pure
 
 ACCESS_BYTES = 16
+# How an operand `name[t]` that holds no floats is loaded, one element at a time.
+_MASKS = {"bool": ("u8", "uint32"), "int32": ("s32", "int32"), "int64": ("s64", "int64")}
 Later = Callable[[], Value]
 
 
@@ -76,10 +77,10 @@ def realign(words: Sequence[Value], skipped: Value, tensor: Tensor, size: int) -
 def fetch(tensor: Tensor, address: Value, count: int, wanted: Condition = True) -> Later:
     """Start loading `count` adjacent elements. Unless `wanted`, they are zeros."""
     size, total = access_bytes(tensor, count), count * tensor.itemsize
-    if tensor.dtype not in DTYPES or tensor.itemsize > 4:
-        offset = (address - tensor.address) >> (tensor.itemsize.bit_length() - 1)
-        found = choose(wanted, lambda: bundle(tensor.load(offset + i) for i in range(count)), 0.0)
-        return lambda: found
+    if tensor.dtype in _MASKS:
+        kind, register = _MASKS[tensor.dtype]
+        (mask,) = _if(wanted, f"{_load(tensor)}.{kind} %0, [%1]", [register], address)
+        return lambda: mask.cast("float32")
     if size < 4:
         text = f"{_load(tensor)}.b16 %0, [%1]"
         halves = [_if(wanted, text, ["uint16"], address + i)[0] for i in range(0, total, 2)]
