@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._functorch.config
 from torch import Tensor
 
 from ..core.backends import CUDA, Backend
@@ -15,6 +14,7 @@ from ..core.errors import MachineError
 from ..core.signatures import signature
 from ..core.spec import CAUSAL_OPS
 from ..core.targets import Target
+from ..ops import internals
 from ..verify.accuracy import judge
 from ..verify.reference import expected
 from .contests import contest
@@ -109,7 +109,7 @@ def measure(
     """With `stock_for`, the plain causal workloads get the contender `tvm`."""
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
-    torch._functorch.config.donated_buffer = False
+    internals.keep_saved_tensors()
     # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name), may_build)

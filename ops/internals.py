@@ -5,6 +5,7 @@ Each has no public equal, or one that takes a good part of a decode step's few m
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -45,3 +46,8 @@ def constant_when_compiled(function: Callable[..., Any]) -> None:
 
 
 constant_when_compiled(transform_takes_gradients)
+
+
+def keep_saved_tensors() -> None:
+    """Stop a compiled backward pass from reusing its inputs' memory, so that it can run again."""
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]

@@ -180,7 +180,7 @@ def test_a_named_artifact_is_hashed_and_opened_once_until_it_changes(own_artifac
 
 def test_private_pytorch_names_stand_in_one_place():
     private = re.compile(r"torch[\w.]*\._[A-Za-z]|from torch\S* import .*\b_\w|forward_ad\._")
-    parts = ("runtime", "ops", "compat", "dropin/causal_conv1d")
+    parts = ("runtime", "ops", "compat", "bench", "tuning", "dropin/causal_conv1d")
     paths = [*ROOT.glob("*.py"), *(path for part in parts for path in (ROOT / part).rglob("*.py"))]
     assert [path for path in paths if private.search(path.read_text())] == [
         ROOT / "ops/internals.py"

@@ -1,5 +1,6 @@
 """ONNX Runtime on an exported model agrees with the kernels."""
 
+import onnxruntime
 import pytest
 import torch
 from test_fuse import CONFORMER
@@ -8,9 +9,6 @@ from test_transformers import make
 
 import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
-
-onnxruntime = pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
 
 ints = torch.tensor
 
