@@ -22,6 +22,10 @@ class Forward:
             cost=program.spec.history,
         )
 
+    @property
+    def per_token(self) -> list[Tensor]:
+        return [*self.filter.per_token, self.out, self.filter.residual]
+
     def _final_state(self, n: Value, channels: Channels, _: Value) -> None:
         """Column by column, so that it may overwrite the initial state as it goes."""
         reader = self.batch.reader()

@@ -133,6 +133,10 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         Case(2, wide, min(lengths[-1], 40), options[2]),
         Case(1, 16, 1024 + 64, options[4], "sliced"),
     ]
+    if short := knobs.get("short"):
+        # Short rows have a schedule of their own.
+        cases += [replace(c, length=c.length + short) for c in cases if c.length <= short]
+        cases += [Case(2, 515, 21, options[4]), Case(1, 19, short, options[2], "sliced")]
     if spec.op in ("update", "serving"):
         cases += [
             Case(3, channels[-1 - i % 2], 1, option, seed=i) for i, option in enumerate(options)

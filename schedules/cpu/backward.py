@@ -111,7 +111,7 @@ class _Gradients:
         backward, convolver, cell = self.backward, self.convolver, block.cell
         load, taps = convolver.loader(cell, block.load, self.inputs), self.walk.taps
         u = backward.filter.input(load)
-        window = convolver.line.push(cell, u)
+        window = convolver.push(cell, u)
 
         def preactivation() -> Value:
             return convolver.preactivation(cell, u, window)

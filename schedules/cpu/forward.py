@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
 from ...tracing.program import Program
-from ...tracing.statements import Variable, loop, otherwise, until, when
+from ...tracing.statements import Variable, first_of, loop, otherwise, until, when
 from ...tracing.values import Value, maximum, minimum, select
 from .. import unscheduled
 from ..forward import Forward
 from ..space import Knobs, Space
+from . import short_rows
 from .isa import cpu
 from .lines import Convolver, cell_vectors
 from .runs import Runs
@@ -21,26 +24,31 @@ _TOKEN_QUANTUM = 32
 
 
 def space(spec: Spec, target: Target) -> Space:
-    return walk_space(spec, target, spec.layout == LAST)
+    found = walk_space(spec, target, spec.layout == LAST)
+    if spec.layout != LAST and "taps" not in found:
+        # The longest rows that count as short.
+        found["short"] = (128, 64, 256, 512)
+    return found
 
 
 def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
     walk = Walk.of_layout(program.spec, knobs, cell_vectors(program.spec))
     runs = Runs(forward.batch, forward.filter)
     rows, count, length = forward.batch.tokens()
+    threads, special = rows * count * length // knobs["grain"], {}
+    if "short" in knobs:
+        special["short_rows"] = (length <= knobs["short"]) & walk.is_dense(forward.per_token)
     with when(runs.scan()):
-        program.parallel(
-            f"forward{program.variant}",
-            rows * count * length // knobs["grain"],
-            lambda part, parts: _worker(forward, walk, runs, part, parts),
-        )
+        for name in first_of(special, f"forward{program.variant}"):
+            work = short_rows.worker if name in special else partial(_worker, walk)
+            program.parallel(name, threads, partial(work, forward, runs))
         run_stage(program, forward.final_states, cpu().lanes if walk.across_channels else 1)
     with otherwise():
         for stage in unscheduled.stages(program):
             run_stage(program, stage)
 
 
-def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value) -> None:
+def _worker(walk: Walk, forward: Forward, runs: Runs, part: Value, parts: Value) -> None:
     x, convolver = forward.filter.x, Convolver(walk, forward.filter)
     rows, count, length = forward.batch.tokens()
     # Share the axis that is further apart in memory, if it is long enough.
@@ -51,10 +59,8 @@ def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value)
     )
     channels = share(count, select(by_token, 0, part), select(by_token, 1, parts), walk.quantum)
 
-    tensors = [*forward.filter.per_token, forward.out, forward.filter.residual]
-
     def step(block: Block) -> None:
-        block.store(forward.out, convolver.output(block))
+        block.store(forward.out, convolver.convolve(block.cell, block.load))
 
     # Channel-first rows are finished one by one, unless they are interleaved by channel.
     by_row = False if walk.across_channels else x.stride(0) > x.stride(1)
@@ -71,7 +77,7 @@ def _worker(forward: Forward, walk: Walk, runs: Runs, part: Value, parts: Value)
                 with when(begin < stop):
                     runs.seed(convolver.line, strip, run, begin)
                     span = Span(run.row, begin, stop, run.label >= 0)
-                    walk.march(strip, span, tensors, step)
+                    walk.march(strip, span, forward.per_token, step)
     walk.finish()
 
 

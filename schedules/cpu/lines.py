@@ -15,7 +15,7 @@ from ...tracing.values import Condition, Int, Value, bundle
 from ..filter import Filter, Source, Tap
 from .isa import cpu
 from .vectors import Bank, aligned
-from .walk import Block, Strip, Walk
+from .walk import Strip, Walk
 
 Put = Callable[[Int, Value], None]
 
@@ -166,8 +166,14 @@ class Convolver:
     def _setter(self, cell: Int) -> Put:
         return lambda k, value: self.bank.set(cell, k, value)
 
+    def held(self, cell: Int, index: Int) -> Value:
+        return self.bank.get(cell, index)
+
+    def push(self, cell: Int, fresh: Value) -> Source:
+        return self.line.push(cell, fresh)
+
     def weights(self, cell: Int) -> Source:
-        return lambda tap: self.bank.get(cell, tap.index)
+        return lambda tap: self.held(cell, tap.index)
 
     def loader(self, cell: Int, load: Load, early: Sequence[Tensor]) -> Load:
         """Per-channel operands come from the bank. `early` tensors are loaded here, once."""
@@ -175,17 +181,18 @@ class Convolver:
 
         def operand(tensor: Tensor) -> Value:
             if tensor.name in self.places:
-                return self.bank.get(cell, self.places[tensor.name])
+                return self.held(cell, self.places[tensor.name])
             return loaded[tensor.name] if tensor.name in loaded else load(tensor)
 
         return operand
 
     def preactivation(self, cell: Int, like: Value, sample: Source) -> Value:
-        bias = self.bank.get(cell, self.width).like(like)
+        bias = self.held(cell, self.width).like(like)
         return self.filter.preactivation(self.walk.taps, bias, self.weights(cell), sample)
 
-    def output(self, block: Block, audible: Condition = True) -> Value:
-        load = self.loader(block.cell, block.load, self.filter.per_token)
+    def convolve(self, cell: Int, load: Load, audible: Condition = True) -> Value:
+        """The output for the next tokens, which `load` gives."""
+        load = self.loader(cell, load, self.filter.per_token)
         u = self.filter.input(load)
-        z = self.preactivation(block.cell, u, self.line.push(block.cell, u))
+        z = self.preactivation(cell, u, self.push(cell, u))
         return self.filter.output(z, load, audible)

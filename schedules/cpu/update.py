@@ -78,7 +78,7 @@ def _serve(step: Step, convolver: Convolver, strip: Strip, request: Request) -> 
 
     def march(block: Block) -> None:
         audible = block.t >= request.start + request.muted if block.edge else True
-        block.store(step.out, convolver.output(block, audible))
+        block.store(step.out, convolver.convolve(block.cell, block.load, audible))
 
     with when(request.live):
         done = _one_token(step, convolver, strip, request) if walk.narrow and history else 0

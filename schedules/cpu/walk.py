@@ -7,6 +7,7 @@ vectors hold one token of many channels; channel-first vectors hold many tokens 
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -320,6 +321,12 @@ class Walk:
             )
             yield Strip(first, (last - first).let(), self.lanes)
 
+    def is_dense(self, tensors: Sequence[Tensor]) -> Value:
+        """Whether a vector's elements are adjacent in each of them."""
+        axis = "D" if self.across_channels else "L"
+        each = (t.dense_along(t.axes.index(axis)) for t in tensors if axis in t.axes)
+        return functools.reduce(Value.__and__, each)
+
     def march(
         self,
         strip: Strip,
@@ -330,11 +337,7 @@ class Walk:
         from_cell: Int = 0,
     ) -> None:
         """`step` on each block of each cell, in order of time. It accesses only `tensors`."""
-        plain = span.live
-        for tensor in tensors:
-            if (axis := "D" if self.across_channels else "L") in tensor.axes:
-                plain = tensor.dense_along(tensor.axes.index(axis)) & plain
-        size = self.rows * self.unit
+        plain, size = self.is_dense(tensors) & span.live, self.rows * self.unit
         earliest = maximum(span.start + self.lag * self.unit, span.guarded_until).let()
         position = Variable(span.start)
         with until(position, span.stop + self.lag * self.unit) as t:
