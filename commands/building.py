@@ -53,6 +53,8 @@ def inspect(folder: Path, selection: Selection, show: str | None, length: int | 
     artifact = open_artifact(folder)
     entries = selected(artifact, selection)
     report: Report = _describe(artifact, entries) | {"show": show}
+    measured = {s.measured_on["device"] for e in entries for s in e.schedules if s.measured_on}
+    report["other_devices"] = sorted(measured - {lookup.local_device(artifact.target)})
     kernels = zip(entries, report["kernels"], strict=True)
     if show == "cost":
         from ..tuning.cost import costs, workload

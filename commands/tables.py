@@ -88,6 +88,9 @@ def artifact(report: Report) -> None:
             + (kernel.get("listing") or "\n".join(map(knobs, kernel["schedules"])))
         )
     _say(f"{len(report['kernels'])} kernel(s) for {report['target']} in {report['path']}")
+    if others := report.get("other_devices"):
+        _say(f"Tuned on another chip: {'; '.join(others)}.")
+        _say("`convsmith tune`, and a new build, may gain more on this one.")
     if report["note"]:
         _say(report["note"])
 

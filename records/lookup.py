@@ -83,6 +83,14 @@ def _from_nearest_device(records: Sequence[Record], target: targets.Target) -> l
     return sorted(chosen, key=lambda record: record.min_bytes)
 
 
+def _portable(record: Record, target: targets.Target) -> dict[str, int]:
+    """Streaming stores gain a tenth on one CPU and lose more on the next. Users' own records are
+    for the machine that they deploy on, which need not be this one."""
+    if record.knobs.get("stream") and record.measured_on["device"] != local_device(target):
+        return record.knobs | {"stream": 0} if record in shipped() else record.knobs
+    return record.knobs
+
+
 def schedules_for(
     spec: Spec, target: targets.Target, ranked: Sequence[Sequence[Record]]
 ) -> tuple[Schedule, ...]:
@@ -99,7 +107,7 @@ def schedules_for(
                 return tuple(
                     Schedule(
                         record.min_bytes if i else 0,
-                        record.knobs,
+                        _portable(record, target),
                         record.measured_on if tuned else None,
                         record.measured_on if estimated else None,
                     )

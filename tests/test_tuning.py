@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -139,6 +140,31 @@ def test_the_users_records_come_first_then_the_nearest_device(tmp_path):
     (borrowed,) = lookup.schedules_for(Spec.of("forward", weight_dtype="float16"), target, [[here]])
     assert (borrowed.knobs, borrowed.measured_on) == ({"rows": 2}, None)
     assert lookup.schedules_for(spec, targets.resolve("h100"), [[here]])[0].measured_on is None
+
+
+def test_shipped_streaming_stores_stay_on_their_own_chip(monkeypatch):
+    record = next(r for r in shipped() if r.knobs.get("stream"))
+    target, own = targets.resolve(record.target), replace(record, best_us=1.0)
+
+    def streams(record, here):
+        monkeypatch.setattr(lookup, "local_device", lambda target: here)
+        (schedule,) = lookup.schedules_for(record.spec, target, [[record]])
+        assert schedule.measured_on == record.measured_on
+        return schedule.knobs["stream"]
+
+    assert streams(record, record.measured_on["device"]) == streams(own, "another make") == 1
+    assert streams(record, "another make") == 0
+
+
+@pytest.mark.parametrize(("device", "others"), [(cpu_name(), []), ("Z80", ["Z80"])])
+def test_inspect_names_the_other_chips_that_records_come_from(tmp_path, device, others):
+    spec, out = Spec.of("update", width=2).tuned_as, tmp_path / "out"
+    record = Record(spec, targets.host_cpu().name, 0, {}, 1, 2, {"device": device})
+    add_records(tmp_path / "own.json", [record])
+    cli("build", *UPDATE, "--records", tmp_path / "own.json", "--out", out)
+    report = cli("inspect", out)
+    assert (report["other_devices"], report["kernels"][0]["tuned"]) == (others, True)
+    assert ("another chip: Z80" in run(*CLI, "inspect", out).stdout) == bool(others)
 
 
 def test_fused_kernels_borrow_knobs_and_keep_records_of_their_own(tmp_path):
