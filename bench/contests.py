@@ -1,6 +1,7 @@
 """Each workload's tensors and contenders.
 
 `convsmith` is the public call, allocation included; `kernel` is the runtime's, with `out=` given.
+`library` is the shared library's entry point alone, and `adapter` is vLLM's signature.
 `baseline` is convsmith on the workload that this one is compared with.
 """
 
@@ -13,11 +14,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import tvm_ffi
 from torch import Tensor
 
+from ..compat import vllm
 from ..core.spec import LAST, Spec
 from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
+from ..runtime.arrays import library
+from ..runtime.requests import Need
 from . import peers
 from .dense import dense
 from .fused import fused
@@ -47,6 +52,28 @@ def _forward(t: Tensors, may_build: bool) -> Contest:
         )
         unchecked["baseline"] = single.forward(single.tokens(sliced=True))
     return Contest(calls, t.arguments | {"x": x}, unchecked=unchecked)
+
+
+def _library(t: Tensors, x: Tensor) -> Call:
+    spec, out = t.spec, torch.empty_like(x)
+    device = library("x", x).device("x", x)
+    kernel = kernels._provide(
+        Need("forward", device, spec.dtype, spec.width, spec.layout, 1, spec.dtype)
+    )
+    tensors = {"x": x, "weight": t.weight, "bias": t.bias, "out": out}
+    given = {name: tvm_ffi.from_dlpack(v) for name, v in tensors.items() if v is not None}
+    given["silu"] = int(t.model.silu)
+    values = [given.get(argument.name) for argument in kernel.arguments[: kernel.workspace_at]]
+    return lambda: kernel.run_brief(*values) or out
+
+
+def _short(t: Tensors, may_build: bool) -> Contest:
+    found = _forward(t, may_build=False)
+    found.calls["library"] = _library(t, found.arguments["x"])
+    if t.spec.layout != LAST:
+        last = Tensors(replace(t.workload, spec=replace(t.spec, layout=LAST)), t.device)
+        found.unchecked["baseline"] = _library(last, last.tokens())
+    return found
 
 
 def _with_option(t: Tensors, may_build: bool) -> Contest:
@@ -146,13 +173,20 @@ def _update(t: Tensors, may_build: bool) -> Contest:
             out=torch.empty_like(x),
         ),
     }
+    unchecked = peers.copies(x.numel() * x.itemsize + state.nbytes, 2, t.device)
+    if t.workload.variant == "engine":
+        # Slot 0 is vLLM's null block, and its states hold only the history, channels innermost.
+        pool = start[..., 1:].repeat(2, 1, 1).mT.contiguous().mT
+        token, slots = x[..., 0].clone(), torch.arange(len(x), 2 * len(x), dtype=torch.int32)
+        unchecked["adapter"] = lambda: vllm.causal_conv1d_update(
+            token, pool, weight, bias, activation, conv_state_indices=slots
+        )
     if spec == spec.plain:
         calls |= {"torch": lambda: _multiply_and_sum(t, shifted()), "torch-conv1d": conv1d}
         for name, module in (
             peers.installed_kernels(x.is_cuda).items() if 2 <= spec.width <= 4 else ()
         ):
             calls[name] = partial(module.causal_conv1d_update, x, state, weight, bias, activation)
-    unchecked = peers.copies(x.numel() * x.itemsize + state.nbytes, 2, t.device)
     return Contest(
         calls,
         t.arguments | {"x": x, "conv_state": start},
@@ -198,9 +232,6 @@ def contest(workload: Workload, device: torch.device, may_build: bool) -> Contes
     """Without `may_build`, only the workload's own kernel is used."""
     torch.manual_seed(0)
     by_op = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
-    make = (
-        _with_option
-        if workload.variant in (*OPTIONS, "long")
-        else by_op.get(workload.spec.op, dense)
-    )
+    by_variant = dict.fromkeys((*OPTIONS, "long"), _with_option) | {"short": _short}
+    make = by_variant.get(workload.variant) or by_op.get(workload.spec.op, dense)
     return (fused if workload.spec.fuse else make)(Tensors(workload, device), may_build)

@@ -34,6 +34,13 @@ def dense(t: Tensors, may_build: bool) -> Contest:
     calls: dict[str, Call] = {"convsmith": partial(ours, **options)}
     if not g.flip and len(spec.dtypes) == 1:
         calls["torch"] = _torch_dense(spec, x, weight, dout)
+    if spec.op == "conv" and "torch" in calls and g.groups > 1 and len(g.kernel) == 1:
+        padded = (
+            F.pad(x.mT, (0, 0, *g.padding[0])).mT if spec.layout == LAST else F.pad(x, g.padding[0])
+        )
+        calls["torch-conv1d"] = partial(
+            F.conv1d, padded, weight, None, g.stride, 0, g.dilation, g.groups
+        )
     return Contest(calls, {"x": x, "weight": weight, "dout": dout}, result)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.backends import CPU, CUDA, Backend
+from ..core.spec import LAST
 from .workloads import LARGE_ELEMENTS, OPTIONS
 
 Case = dict[str, Any]
@@ -46,6 +47,17 @@ def over_peers(case: Case) -> float:
     return float(best / case["us"]["convsmith"])
 
 
+@dataclass(frozen=True)
+class _Time:
+    """One contender's time over another's."""
+
+    contender: str
+    other: str
+
+    def __call__(self, case: Case) -> float:
+        return float(case["us"][self.contender] / case["us"][self.other])
+
+
 def ratio_of(ratio: Callable[[Case], float], case: Case) -> float | None:
     """None where the case lacks one of the contenders."""
     try:
@@ -77,6 +89,10 @@ def _long(case: Case, op: str, halves: bool) -> bool:
 
 def _large(case: Case, op: str) -> bool:
     return _plain(case, op) and math.prod(case["shape"]) > LARGE_ELEMENTS // 2
+
+
+def _short(case: Case) -> bool:
+    return bool(case["variant"] == "short")
 
 
 def _gradient(case: Case) -> bool:
@@ -124,7 +140,7 @@ _CPU = (
         to_copy,
         1.3,
     ),
-    Goal("float32 backward, time / copy", lambda c: _long(c, "backward", False), to_copy, 1.6),
+    Goal("float32 backward, time / copy", lambda c: _long(c, "backward", False), to_copy, 1.4),
     Goal(
         "speed-up over PyTorch eager",
         lambda c: _plain(c, "forward", "backward"),
@@ -174,7 +190,24 @@ _CPU = (
         over_torch,
         10.0,
     ),
-    Goal("dense gradients, speed-up over PyTorch", _gradient, over_torch, 0.0, 1.0),
+    Goal("short call, time / its library's", _short, _Time("convsmith", "library"), 1.5),
+    Goal(
+        "short channel-first rows, time / channel-last", _short, _Time("library", "baseline"), 1.5
+    ),
+    Goal(
+        "decode step through an adapter, time / update",
+        lambda c: c["variant"] == "engine",
+        _Time("adapter", "convsmith"),
+        1.2,
+    ),
+    Goal(
+        "depthwise conv, channel-last, speed-up over F.conv1d",
+        lambda c: c["op"] == "conv" and c["layout"] == LAST,
+        lambda c: c["us"]["torch-conv1d"] / c["us"]["convsmith"],
+        4.0,
+    ),
+    Goal("conv, speed-up over PyTorch", lambda c: c["op"] == "conv", over_torch, 1.0),
+    Goal("dense gradients, speed-up over PyTorch", _gradient, over_torch, 1.0),
     Goal(
         "the same, with at most 16 input channels",
         lambda c: _gradient(c) and c["shape"][1] <= 16,
@@ -223,7 +256,8 @@ def verdicts(cases: Sequence[Case], backend: Backend) -> list[dict[str, Any]]:
         ratios = [r for case in fitting if (r := ratio_of(goal.ratio, case))]
         if not ratios:
             continue
-        mean, is_time = statistics.geometric_mean(ratios), goal.ratio in (to_copy, to_baseline)
+        mean = statistics.geometric_mean(ratios)
+        is_time = goal.ratio in (to_copy, to_baseline) or isinstance(goal.ratio, _Time)
         held = sum(ratio <= goal.each if is_time else ratio >= goal.each for ratio in ratios)
         wants = [f"each {'≤' if is_time else '≥'} {goal.each:.3g}"] * bool(goal.each)
         wants += [f"mean ≥ {goal.mean:g}"] * bool(goal.mean)

@@ -23,7 +23,7 @@ from .tensors import Contest
 from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
 
-_OURS = ("convsmith", "kernel")
+_OURS = ("convsmith", "kernel", "library")
 # Channels are independent, so the float64 reference is computed for this many of them.
 _CHECKED_CHANNELS = 48
 # The first two axes of each dense tensor. The result's are sampled, and the third is summed over.

@@ -24,7 +24,8 @@ _GPU_BATCH = 64
 @dataclass(frozen=True)
 class Workload:
     """`size` is the length, or a dense input's spatial size. `variant` is one of `OPTIONS`, `long`
-    (beside a tenth of the length), or `ragged` or `decode` for serving."""
+    (beside a tenth of the length), `short` (beside the library alone), `engine` (beside an
+    adapter), or `ragged` or `decode` for serving."""
 
     spec: Spec
     model: Model
@@ -124,8 +125,15 @@ def _special() -> Iterator[Workload]:
     for width in (7, 128):
         wide = replace(mamba, name=f"width-{width}", width=width, row=None)
         yield from _causal(wide, "forward backward", single, [(1, 2048)])
+    narrow = replace(mamba, name="2048-channels", channels=2048, row=None)
+    yield from _causal(narrow, "forward", _DTYPES[:2], [(1, 16)], "short")
+    yield from _causal(narrow, "update", _DTYPES[:2], [(1, 1)], "engine")
     yield from _serving(mamba, _DTYPES[:2])
     yield from _fused(_DTYPES[:2])
+    geometry = Geometry.of(1024, 1024, 31, padding=15, groups=1024)
+    for layout in LAYOUTS:
+        spec = Spec.of("conv", layout=layout, geometry=geometry)
+        yield Workload(spec, Model("depthwise-31", 1024, silu=False, bias=False), 1, (1500,))
     yield from _dense(LAYOUTS)
 
 
