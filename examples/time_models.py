@@ -1,10 +1,12 @@
 """Whole-model times, patched against stock, at real width with random weights.
 
-Run it with `python examples/time_models.py`. It prints a Markdown table.
+Run it with `python examples/time_models.py [NAME ...]`. It prints a Markdown table.
 """
 
 import copy
+import itertools
 import statistics
+import sys
 import time
 
 import torch
@@ -12,7 +14,9 @@ import transformers
 
 import convsmith
 
-LAYERS, PROMPT, STEPS, ROUNDS = 2, 64, 8, 11
+LAYERS, PROMPT, FRAMES = 2, 64, 250
+# Rounds go on until a ratio's standard error is this small, or its seconds are spent.
+ERROR, SECONDS, LEAST_ROUNDS = 0.01, 20, 10
 COMMON = {"vocab_size": 1024, "num_hidden_layers": LAYERS}
 CONFIGS = {
     "Mamba-130m": transformers.MambaConfig(hidden_size=768, **COMMON),
@@ -32,43 +36,100 @@ CONFIGS = {
         layer_types=["linear_attention", "full_attention"],
         **COMMON,
     ),
+    "Conformer": transformers.Wav2Vec2ConformerConfig(
+        hidden_size=512,
+        intermediate_size=2048,
+        num_attention_heads=8,
+        position_embeddings_type="rotary",
+        layerdrop=0.0,
+        **COMMON,
+    ),
 }
 
 
-def measure(model, tokens):
-    """Seconds for a prefill, for one decode step and for a training step."""
-    marks = [time.perf_counter()]
-    with torch.no_grad():
-        output = model.eval()(tokens, use_cache=True)
-        cache = {
-            name: output[name] for name in ("cache_params", "past_key_values") if name in output
-        }
-        marks.append(time.perf_counter())
-        for _ in range(STEPS):
-            model(tokens[:, -1:], use_cache=True, **cache)
-        marks.append(time.perf_counter())
-    model.train()(tokens, labels=tokens, use_cache=False).loss.backward()
-    marks.append(time.perf_counter())
-    return marks[1] - marks[0], (marks[2] - marks[1]) / STEPS, marks[3] - marks[2]
+def build(config, dtype):
+    """The model and its input."""
+    if isinstance(config, transformers.Wav2Vec2ConformerConfig):
+        encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder
+        return encoder, torch.randn(1, FRAMES, config.hidden_size, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return model, torch.randint(config.vocab_size, (1, PROMPT))
+
+
+def phases(model, inputs):
+    """A prefill, a training step and, for a language model, a decode step."""
+    prefill = torch.no_grad()(lambda: model.eval()(inputs))
+
+    def train():
+        model.zero_grad()
+        model.train()(inputs)[0].float().mean().backward()
+
+    if inputs.is_floating_point():
+        return {"Prefill": prefill, "Training step": train}
+    output = prefill()
+    cache = {name: output[name] for name in ("cache_params", "past_key_values") if name in output}
+    decode = torch.no_grad()(lambda: model(inputs[:, -1:], **cache))
+    return {"Prefill": prefill, "Decode step": decode, "Training step": train}
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(stock, patched):
+    """Each round is stock, patched, patched, stock, which cancels both drift and order."""
+    stock(), patched()
+    ratios, times, deadline = [], [], time.monotonic() + SECONDS
+    while True:
+        a, b, c, d = map(seconds, (stock, patched, patched, stock))
+        ratios.append((a + d) / (b + c))
+        times += [b, c]
+        if len(ratios) >= LEAST_ROUNDS:
+            low, middle, high = statistics.quantiles(ratios)
+            error = 0.93 * (high - low) / len(ratios) ** 0.5  # That of a median.
+            if error < ERROR or time.monotonic() > deadline:
+                return f"{middle:.2f} ± {error:.2f} ({statistics.median(times) * 1e3:.1f} ms)"
+
+
+def convolution_us(model, decode):
+    """The convolution's own time inside a decode step, where the other layers empty the caches."""
+    spent = []
+
+    def timed(forward):
+        def call(*arguments, **keywords):
+            start = time.perf_counter()
+            result = forward(*arguments, **keywords)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    # transformers keeps each function that can be replaced as a module in this table.
+    tables = (vars(layer).get("_kernel_funcs", {}) for layer in model.modules())
+    for slot in {table.get("causal_conv1d_update") for table in tables} - {None}:
+        slot.forward = timed(slot.forward)
+    for _ in range(50):
+        decode()
+    return f"{statistics.median(spent) * 1e6:.0f}"
 
 
 def main():
-    print("| Model | dtype | Prefill | Decode step | Training step |\n|---|---|---|---|---|")
-    for name, config in CONFIGS.items():
-        for dtype in ("float32", "bfloat16"):
-            stock = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=getattr(torch, dtype)
-            )
-            patched, tokens = copy.deepcopy(stock), torch.randint(1024, (1, PROMPT))
-            convsmith.patch(patched)
-            rounds = [(measure(stock, tokens), measure(patched, tokens)) for _ in range(1 + ROUNDS)]
-            cells = []
-            for phase in range(3):
-                before, after = (
-                    statistics.median(r[i][phase] for r in rounds[1:]) * 1e3 for i in (0, 1)
-                )
-                cells.append(f"{before:.1f} → {after:.1f} ms ({before / after:.2f}×)")  # noqa: RUF001
-            print(f"| {name} | {dtype} | {' | '.join(cells)} |", flush=True)
+    columns = ["Prefill", "Decode step", "Its convolution, µs", "Training step"]
+    print(f"| Model | dtype | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
+    for name, dtype in itertools.product(sys.argv[1:] or CONFIGS, ("float32", "bfloat16")):
+        stock, inputs = build(CONFIGS[name], getattr(torch, dtype))
+        patched = copy.deepcopy(stock)
+        convsmith.patch(patched)
+        before, after = phases(stock, inputs), phases(patched, inputs)
+        cells = {}
+        for phase in before:
+            cells[phase] = race(before[phase], after[phase])
+            if phase == "Decode step":
+                each = convolution_us(stock, before[phase]), convolution_us(patched, after[phase])
+                cells[columns[2]] = " → ".join(each)
+        print(f"| {name} | {dtype} | {' | '.join(cells.get(c, '') for c in columns)} |", flush=True)
 
 
 if __name__ == "__main__":
