@@ -11,7 +11,7 @@ from ..core.errors import InvalidValueError
 from ..definitions.dense import AXES
 from ..tracing.arithmetic import arithmetic
 from ..tracing.program import Program
-from ..tracing.reader import Reader
+from ..tracing.reader import Load, Reader
 from ..tracing.statements import Variable, choose, loop, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Condition, Int, Value, constant
@@ -156,10 +156,10 @@ class Gather(Dense):
     def add(self, total: Value, factor: Value, sample: Value) -> Value:
         return Reader(self.program, {"factor": factor, "window": sample}).add("total", total)
 
-    def finish(self, total: Value, channel: Int) -> Value:
-        """The results for some whole sums of one channel."""
-        reader = Reader(self.program, {"total": total}, lambda t: t.load(t.offset(channel)))
-        return reader.read("result")
+    def finish(self, total: Value, channel: Int, load: Load | None = None) -> Value:
+        """The results for some whole sums of one channel, or of those whose bias `load` gives."""
+        load = load or (lambda tensor: tensor.load(tensor.offset(channel)))
+        return Reader(self.program, {"total": total}, load).read("result")
 
 
 class WeightGradient(Dense):

@@ -68,8 +68,8 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     artifact = builder.kernel(spec, found, [Schedule(0, knobs or {})])
     emulate = found.backend == CUDA
     results = compare(artifact, artifact.kernels, emulate, checker=_CHECKER, **options)
-    assert len(results) > 5
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
+    assert len(results) > 5
     return artifact
 
 

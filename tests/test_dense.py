@@ -25,6 +25,7 @@ AWKWARD = Geometry.of(
 )
 CAUSAL = Geometry.of(70, 5, 3, padding="causal", dilation=8)
 FAR_APART = Geometry.of(2, 3, (2, 3), stride=(1, 3), padding=(40, (300, 7)), dilation=(64, 200))
+DEPTHWISE = Geometry.of(300, 300, 5, stride=2, padding=2, groups=300)
 EVEN = Geometry.of(32, 72, (3, 3), padding=1)
 
 
@@ -50,6 +51,22 @@ def subject(spec, target, schedules=None):
 def test_a_sample_of_each_search_space(op, target, dtype, layout, geometry):
     spec = Spec.of(op, dtype, layout=layout, geometry=geometry)
     assert_correct(spec, target, *sample_space(spec, target, 1))
+
+
+@pytest.mark.parametrize("op", DENSE_OPS)
+@pytest.mark.parametrize(
+    ("target", "dtype", "layout", "geometry"),
+    [
+        ("cpu", "bfloat16", "last", AWKWARD),
+        ("cpu", "float32", "first", AWKWARD),
+        ("cpu", "float32", "last", DEPTHWISE),
+        ("x86-64-v3", "float32", "last", Geometry.of(3, 70, (3, 3), stride=2, padding=1)),
+    ],
+)
+def test_vectors_across_the_channels(op, target, dtype, layout, geometry):
+    if targets.lacks(targets.resolve(target)):
+        pytest.skip(f"this machine cannot run {target}")
+    assert_correct(Spec.of(op, dtype, layout=layout, geometry=geometry), target, {"tile": 256})
 
 
 @pytest.mark.parametrize("op", DENSE_OPS)
@@ -217,11 +234,12 @@ def test_a_huge_dilation_needs_no_memory_for_the_gaps():
     torch.testing.assert_close((y, *ours), (want, *theirs))
 
 
-def test_gradients_keep_their_bits_and_the_rule_on_any_number_of_threads():
+@pytest.mark.parametrize("outputs", [5, 20])
+def test_gradients_keep_their_bits_and_the_rule_on_any_number_of_threads(outputs):
     x, weight, dout = (
         torch.full((3, 70, 9000), 0.1),
-        torch.full((5, 70, 3), 0.1),
-        torch.rand(3, 5, 9000),
+        torch.full((outputs, 70, 3), 0.1),
+        torch.rand(3, outputs, 9000),
     )
     x[0, 0, -1] = torch.inf
     options, usual, runs = {"padding": "causal", "dilation": 8}, torch.get_num_threads(), []
@@ -235,9 +253,8 @@ def test_gradients_keep_their_bits_and_the_rule_on_any_number_of_threads():
         )
     torch.set_num_threads(usual)
     assert all(map(torch.equal, *runs))
-    assert_meets_rule(
-        Spec.of("conv-backward-weight", geometry=CAUSAL), {"dweight": runs[0][1]}, x=x, dout=dout
-    )
+    spec = Spec.of("conv-backward-weight", geometry=replace(CAUSAL, out_channels=outputs))
+    assert_meets_rule(spec, {"dweight": runs[0][1]}, x=x, dout=dout)
 
 
 @pytest.mark.parametrize(

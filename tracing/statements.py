@@ -112,6 +112,10 @@ class Memory:
         (Trace.current().scopes[-1] if into is None else into).append(declaration)
         return cls(buffer, dtype)
 
+    def after(self, offset: Int) -> Memory:
+        """A view that begins at `offset`."""
+        return Memory.at(self.pointer(offset), self.dtype, "rest")
+
     def _index(self, offset: Int, lanes: int) -> list[Any]:
         first = constant(offset).expr
         return [first if lanes == 1 else tirx.Ramp(first, tirx.const(1, "int64"), lanes)]

@@ -1,83 +1,120 @@
 """Dense convolution and its backward-data on a CPU: a register tile of channels by positions.
 
-With a stride, backward-data splits the positions into phases, each with its own taps.
+Its vectors lie across the channels, where they are aligned and no lane falls in a gap, or, if there
+are few channels, along the positions. With a stride, backward-data splits the positions into
+phases, each with its own taps.
 """
 
 from __future__ import annotations
 
-from ...core.spec import DTYPES, Spec
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from ...core.spec import DTYPES, LAST, Spec
 from ...core.targets import Target
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
-from ...tracing.statements import Memory, Variable, choose, loop, when
-from ...tracing.values import Int, Value, bundle, ceil_div, clamp, constant, minimum
+from ...tracing.statements import Memory, Variable, loop, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Int, Value, ceil_div, clamp, constant, minimum
 from ..dense import Gather
 from ..space import Knobs, Space
-from .isa import cpu
+from .isa import cpu, native_lanes
 from .panels import Line, Reach, Tile, Tiling
+from .products import (
+    GRAIN,
+    accumulate,
+    channel_tiles,
+    chunks,
+    even_parts,
+    load_vectors,
+    own_memory,
+    registers,
+)
 from .stages import share
-
-# Multiply-adds that make a thread worth waking.
-GRAIN = 1 << 18
+from .vectors import load_some
 
 
-def registers(target: Target) -> int:
-    return 16 if target.machine == "x86_64" and target.vector_bytes < 64 else 32
+def _side_by_side(spec: Spec) -> int:
+    """How many groups of a channel-last depthwise layer are taken as one."""
+    g = spec.geometry
+    assert g
+    depthwise = g.in_channels == g.out_channels == g.groups and spec.layout == LAST
+    return max(n for n in range(1, 257) if g.groups % n == 0) if depthwise else 1
 
 
 def space(spec: Spec, target: Target) -> Space:
-    many = registers(target) == 32
-    return {
+    many, g = registers(target) == 32, spec.geometry
+    assert g
+    found: Space = {
+        # The tile's rows: channels or, with `across`, positions.
         "channels": (6, 4, 3, 8) if many else (4, 3, 6),
         "accumulators": (24, 16, 28) if many else (12, 8),
         "tile": (512, 128, 256, 1024, 2048),
         # Terms summed in registers at a time: it bounds both the cache footprint and the error.
         "depth": (128, 64, 96),
     }
+    produced = (g.out_channels if spec.op == "conv" else g.in_channels) // g.groups
+    if 2 * produced * _side_by_side(spec) > native_lanes(spec, target):
+        found["across"] = (1, 0)
+    return found
 
 
 def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
-    plan, variant = _Plan(gather, knobs), program.variant
+    plan, variant = (
+        (_AcrossChannels if knobs.get("across") else _Plan)(gather, knobs),
+        program.variant,
+    )
     tiling, dtype = plan.tiling(), program.spec.compute_dtype
     tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
-    work = tasks * tiling.flat * plan.terms * gather.produced_channels
+    work = tasks * tiling.flat * plan.terms * plan.produced
     parts = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
     program.scratch("terms", "int64", 4 * plan.terms + plan.phases + 1)
     program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
-    program.scratch("panels", dtype, parts * plan.room(tiling))
+    program.scratch("panels", dtype, parts * sum(plan.room(tiling)))
     plan.list_terms(tiling)
     program.parallel(f"factors{variant}", plan.terms * plan.padded >> 15, plan.pack_factors)
     program.parallel(f"gather{variant}", parts, plan.worker)
 
 
 class _Plan:
+    """A group's produced channels are cut into `tiles` of `channels`."""
+
+    across = False
+
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
         self.gather, self.program, self.knobs = gather, gather.program, knobs
         forward = gather.forward
         reach, rank = Reach.of_input if forward else Reach.of_output, len(gather.geometry.kernel)
         self.reaches = [reach(axis, rank) for axis in gather.axes]
         self.steps = [1 if forward else axis.stride for axis in gather.axes]
-        self.phases, self.groups = self.steps[0] * self.steps[1], gather.geometry.groups
+        self.phases = self.steps[0] * self.steps[1]
+        self.merged = _side_by_side(self.program.spec) if self.across else 1
+        self.groups = gather.geometry.groups // self.merged
+        self.gathered = gather.gathered_channels * self.merged
+        self.produced = gather.produced_channels * self.merged
         self.terms = gather.gathered_channels * gather.geometry.taps
-        self.tiles = -(-gather.produced_channels // knobs["channels"])
-        self.channels = -(-gather.produced_channels // self.tiles)
+        rows, accumulators = knobs["channels"], knobs["accumulators"]
+        if self.across:
+            self.tiles, self.vectors, self.rows = channel_tiles(self.produced, rows, accumulators)
+            self.channels, self.block = self.vectors * cpu().lanes, self.rows
+        else:
+            self.tiles, self.channels = even_parts(self.produced, rows)
+            self.vectors = min(accumulators // self.channels, 8)
+            self.block = self.vectors * cpu().lanes
         self.padded = self.tiles * self.channels
-        self.vectors = min(knobs["accumulators"] // self.channels, 8)
 
     def tiling(self) -> Tiling:
-        extents = (ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2))
-        planes = self.reaches[0].planes * self.reaches[1].planes
-        per_position = self.gather.gathered_channels * planes + self.padded
+        extents = [ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2)]
+        per_position = self.gathered * self.reaches[0].planes * self.reaches[1].planes + self.padded
         fitting = (1 << 20) // (per_position * DTYPES[arithmetic().dtype].itemsize)
-        size, block = min(self.knobs["tile"], fitting), self.vectors * cpu().lanes
-        return Tiling(self.reaches, next(extents), next(extents), size, block)
+        size = min(self.knobs["tile"], fitting)
+        pixels = self.across and self.program.spec.layout == LAST
+        return Tiling(self.reaches, extents, size, self.block, self.gathered, pixels)
 
-    def _panel_size(self, tiling: Tiling) -> Value:
-        return self.gather.gathered_channels * tiling.planes * tiling.plane
-
-    def room(self, tiling: Tiling) -> Value:
+    def room(self, tiling: Tiling) -> list[Value]:
         """One thread's panel, and its results."""
-        return self._panel_size(tiling) + self.padded * tiling.flat
+        return [tiling.panel_size, self.padded * tiling.flat]
 
     def _table(self, column: int, index: Int) -> Value:
         """Columns 0 to 3 have each term's panel offset, channel and two taps, sorted by phase;
@@ -103,79 +140,109 @@ class _Plan:
         for tile in loop(end, begin):
             for term in loop(self.terms):
                 link = [self._table(column, term) for column in (1, 2, 3)]
-                for m in range(self.channels):
-                    own = minimum(
-                        tile % self.tiles * self.channels + m, self.gather.produced_channels - 1
-                    )
-                    factor = self.gather.factor(tile // self.tiles, own, *link)
+                for m in loop(self.channels):
+                    group = tile // self.tiles
+                    own = minimum(tile % self.tiles * self.channels + m, self.produced - 1)
+                    which = (group * self.merged + own, 0) if self.merged > 1 else (group, own)
+                    factor = self.gather.factor(*which, *link)
                     factors.store((tile * self.terms + term) * self.channels + m, factor)
 
     def worker(self, part: Value, parts: Value) -> None:
-        gather, tiling, dtype = self.gather, self.tiling(), arithmetic().dtype
-        everyone, start = self.program.memory("panels", dtype), part * self.room(tiling)
-        panel = Memory.at(everyone.pointer(start), dtype, "panel")
-        sums = Memory.at(everyone.pointer(start + self._panel_size(tiling)), dtype, "sums")
+        gather, tiling, lanes = self.gather, self.tiling(), cpu().lanes
+        panel, sums = own_memory(self.program, part, self.room(tiling))
         begin, end = share(gather.produced.size(0) * tiling.per_image * self.groups, part, parts)
         # Lanes in the gaps read whatever is here, and subnormal leftovers would be slow.
-        for i in loop(self._panel_size(tiling) // cpu().lanes):
-            panel.store(i * cpu().lanes, arithmetic().zero().spread(cpu().lanes))
+        for i in loop(0 if self.across and self.merged == 1 else tiling.panel_size // lanes):
+            panel.store(i * lanes, arithmetic().zero().spread(lanes))
         for task in loop(end, begin):
             tile, group = tiling.tile(task // self.groups), (task % self.groups).let()
-            channels = gather.gathered_channels
-            tiling.pack(gather.gathered, tile, group * channels, channels, panel)
+            tiling.pack(gather.gathered, tile, group * self.gathered, panel)
             for phase in loop(self.phases):
-                self._multiply(tiling, tile, group, phase, panel, sums)
-                self._unpack(tiling, tile, group, phase, sums)
+                self.produce(tiling, tile, group, phase, panel, sums)
 
-    def _multiply(
-        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
-    ) -> None:
-        maths, lanes, depth = arithmetic(), cpu().lanes, self.knobs["depth"]
-        factors = self.program.memory("factors", maths.dtype)
-        first, last = self._table(4, phase), self._table(4, phase + 1)
-        offsets = [v * lanes for v in range(self.vectors)]
-        chunks = ceil_div(clamp(last - first, 1, self.terms), depth).let()
-        for block in loop(ceil_div(tiling.length(tile), self.vectors * lanes)):
-            position = (block * (self.vectors * lanes)).let()
-            for chunk in loop(chunks):
-                begin, end = (
-                    (first + (last - first) * i // chunks).let() for i in (chunk, chunk + 1)
-                )
-                for number in loop(self.tiles):
-                    totals = [
-                        Variable(maths.zero().spread(lanes, self.vectors))
-                        for _ in range(self.channels)
-                    ]
-                    row = ((group * self.tiles + number) * self.terms).let()
-                    for term in loop(end, begin):
-                        at = (self._table(0, term) + position).let()
-                        samples = bundle(panel.load(at + offset, lanes) for offset in offsets)
-                        for m, total in enumerate(totals):
-                            factor = factors.load((row + term) * self.channels + m)
-                            total.set(self.gather.add(total.get(), factor, samples))
-                    for m, total in enumerate(totals):
-                        at = ((number * self.channels + m) * tiling.flat + position).let()
-                        value = total.get()
-                        value = choose(
-                            chunk > 0,
-                            lambda: value + bundle(sums.load(at + o, lanes) for o in offsets),
-                            value,
-                        )
-                        for offset, vector in zip(offsets, value, strict=True):
-                            sums.store(at + offset, vector)
+    def chunks(self, phase: Value) -> Iterator[tuple[Value, Value, Value]]:
+        return chunks(self._table(4, phase), self._table(4, phase + 1), self.knobs["depth"])
 
-    def _unpack(self, tiling: Tiling, tile: Tile, group: Value, phase: Value, sums: Memory) -> None:
-        gather, (down, across) = self.gather, self.steps
-        first = (group * gather.produced_channels).let()
+    def lines(
+        self, tile: Tile, phase: Value, first: Value, channels: Int
+    ) -> Iterator[tuple[Value, Line]]:
+        """Each row of the tile that is in the produced image, for some of its channels."""
+        produced, (down, across) = self.gather.produced, self.steps
         for i in loop(tile.rows):
             row = ((tile.top + i) * down + phase // across).let()
             column = (tile.left * across + phase % across).let()
+            with when(produced.has(0, row)):
+                yield i, Line(produced, tile.image, first, channels, row, column, across)
 
-            def sample(channel: Int, j: Value) -> Value:
-                total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
-                return gather.finish(total, first + channel)
+    def produce(
+        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+    ) -> None:
+        gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
 
-            with when(gather.produced.has(0, row)):
-                channels = constant(gather.produced_channels)
-                line = Line(gather.produced, tile.image, first, channels, row, column, across)
-                line.write(tile.columns, sample)
+        def term(k: Value) -> Callable[[int, Value], Value]:
+            samples = load_vectors(panel, self._table(0, k) + position, self.vectors)
+            at = (row + k) * self.channels
+            return lambda m, total: gather.add(total, factors.load(at + m), samples)
+
+        for block in loop(ceil_div(tiling.length(tile), self.block)):
+            position = (block * self.block).let()
+            for chunk in self.chunks(phase):
+                for number in loop(self.tiles):
+                    row = ((group * self.tiles + number) * self.terms).let()
+                    own = (number * self.channels + m for m in range(self.channels))
+                    places = [channel * tiling.flat + position for channel in own]
+                    accumulate(chunk, term, sums, places, self.vectors)
+        first = (group * self.produced).let()
+
+        def sample(i: Value, channel: Int, j: Value) -> Value:
+            total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
+            return gather.finish(total, first + channel)
+
+        for i, line in self.lines(tile, phase, first, constant(self.produced)):
+            line.write(tile.columns, partial(sample, i))
+
+
+class _AcrossChannels(_Plan):
+    across = True
+
+    def room(self, tiling: Tiling) -> list[Value]:
+        return [tiling.panel_size + self.channels, self.channels * tiling.flat]
+
+    def produce(
+        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+    ) -> None:
+        gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
+        table, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
+        count = tiling.list_places(tile, table)
+
+        def term(k: Value) -> Callable[[int, Value], Value]:
+            weights = load_vectors(factors, (row + k) * self.channels, self.vectors)
+            at = self._table(0, k)
+
+            def samples(m: int) -> Value:
+                if self.merged == 1:
+                    return starts[m].load(at)
+                return load_vectors(starts[m], at + number * self.channels, self.vectors)
+
+            return lambda m, total: gather.add(total, weights, samples(m))
+
+        def sample(i: Value, j: Value, channel: Value, some: Value) -> Value:
+            def bias(tensor: Tensor) -> Value:
+                offset = tensor.offset(first + channel)
+                return load_some(tensor, offset, tensor.stride(0), some, lanes)
+
+            total = sums.load((i * tile.columns + j) * self.channels + channel, lanes)
+            return gather.finish(total, first + channel, bias)
+
+        for number in loop(self.tiles):
+            row = ((group * self.tiles + number) * self.terms).let()
+            for chunk in self.chunks(phase):
+                for block in loop(ceil_div(count, self.rows)):
+                    positions = [block * self.rows + m for m in range(self.rows)]
+                    starts = [panel.after(table.load(minimum(p, count - 1))) for p in positions]
+                    places = [position * self.channels for position in positions]
+                    accumulate(chunk, term, sums, places, self.vectors)
+            first = (group * self.produced + number * self.channels).let()
+            channels = minimum(self.produced - number * self.channels, self.channels).let()
+            for i, line in self.lines(tile, phase, first, channels):
+                line.write_pixels(tile.columns, partial(sample, i))

@@ -1,5 +1,7 @@
 """Dense backward-weight on a CPU: a register tile of dot products along the positions.
 
+It serves layers with few output channels in a group; `dense_weight_across.py` has the others.
+
 Threads share the output channels, and each sums its tiles in order, so the thread count does not
 change the result.
 """
@@ -11,18 +13,22 @@ from ...core.targets import Target
 from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.statements import Memory, Variable, loop, when
-from ...tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle, unravel
+from ...tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle
 from ..dense import Sum, WeightGradient
 from ..space import Knobs, Space
-from .dense_gather import GRAIN, registers
-from .isa import cpu
+from . import dense_weight_across
+from .isa import cpu, native_lanes
 from .panels import Line, Reach, Tile, Tiling, mark_positions
+from .products import GRAIN, even_parts, own_memory, registers
 from .stages import share
 from .vectors import add_lanes
 
 
 def space(spec: Spec, target: Target) -> Space:
-    many = registers(target) == 32
+    many, g = registers(target) == 32, spec.geometry
+    assert g
+    if g.out_channels // g.groups >= native_lanes(spec, target):
+        return dense_weight_across.space(target)
     return {
         "channels": (4, 3, 5, 6) if many else (3, 2, 4),
         "accumulators": (24, 16, 20) if many else (9, 8, 12),
@@ -34,18 +40,16 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    if "block" not in knobs:
+        dense_weight_across.schedule(program, backward, knobs)
+        return
     plan = _Plan(backward, knobs)
     tiling, dout = plan.tiling(), backward.result
     work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
     parts = clamp(minimum(work // GRAIN, plan.units), 1, program.threads()).let()
-    program.scratch("terms", "int64", plan.columns * plan.width)
     program.scratch("totals", "float64", plan.units * plan.unit_size)
-    program.scratch("panels", program.spec.compute_dtype, parts * plan.room(tiling))
-    for term in loop(plan.columns * plan.width):
-        last = minimum(term, backward.terms - 1).let()
-        c, *taps = unravel(last, *(axis.kernel for axis in backward.axes[::-1]))[::-1]
-        places = [axis.source(0, k) for axis, k in zip(backward.axes, taps, strict=True)]
-        program.memory("terms", "int64").store(term, tiling.offset(c, taps, places))
+    program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
+    dense_weight_across.list_terms(backward, tiling, plan.columns * plan.width)
     program.parallel(f"dweight{program.variant}", parts, plan.worker)
 
 
@@ -65,8 +69,7 @@ class _Plan:
 
     def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program, self.knobs = backward, backward.program, knobs
-        self.per_group = -(-backward.outputs // knobs["channels"])
-        self.height = -(-backward.outputs // self.per_group)
+        self.per_group, self.height = even_parts(backward.outputs, knobs["channels"])
         self.width = min(knobs["accumulators"] // self.height, backward.terms, 8)
         self.units = self.per_group * backward.geometry.groups
         self.columns = -(-backward.terms // self.width)
@@ -80,22 +83,16 @@ class _Plan:
         dout, rank = self.backward.result, len(self.backward.geometry.kernel)
         reaches = [Reach.of_input(axis, rank) for axis in self.backward.axes]
         size = self.knobs["tile"] * self.lanes
-        return Tiling(reaches, dout.extent(0), dout.extent(1), size, self.lanes)
+        extents = dout.extent(0), dout.extent(1)
+        return Tiling(reaches, extents, size, self.lanes, self.backward.inputs)
 
-    def _panel_size(self, tiling: Tiling) -> Value:
-        return self.backward.inputs * tiling.planes * tiling.plane
-
-    def room(self, tiling: Tiling) -> Value:
+    def room(self, tiling: Tiling) -> list[Value]:
         """One thread's panel of x, its mask, and its panel of dout."""
-        return self._panel_size(tiling) + (2 + self.block * self.height) * tiling.flat
+        return [tiling.panel_size, 2 * tiling.flat, self.block * self.height * tiling.flat]
 
     def worker(self, part: Value, parts: Value) -> None:
-        backward, tiling, dtype = self.backward, self.tiling(), arithmetic().dtype
-        everyone, start = self.program.memory("panels", dtype), part * self.room(tiling)
-        x, mask, dout = (
-            Memory.at(everyone.pointer(start + offset), dtype, "panel")
-            for offset in (0, self._panel_size(tiling), self._panel_size(tiling) + 2 * tiling.flat)
-        )
+        backward, tiling = self.backward, self.tiling()
+        x, mask, dout = own_memory(self.program, part, self.room(tiling))
         totals = self.program.memory("totals", "float64")
         begin, end = share(self.units, part, parts)
         for i in loop(end * self.unit_size, begin * self.unit_size):
@@ -105,7 +102,7 @@ class _Plan:
             low, high = (clamp(unit - base, 0, self.per_group).let() for unit in (begin, end))
             for number in loop(backward.result.size(0) * tiling.per_image):
                 tile = tiling.tile(number)
-                tiling.pack(backward.source, tile, group * backward.inputs, backward.inputs, x)
+                tiling.pack(backward.source, tile, group * backward.inputs, x)
                 mark_positions(tiling, tile, mask)
                 for i in loop(ceil_div(high - low, self.block)):
                     first = (low + i * self.block).let()

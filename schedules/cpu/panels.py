@@ -4,6 +4,8 @@ A panel holds one cache-sized tile: per channel, a plane for each residue of the
 halo and padding. Rows of a plane follow each other at one pitch, so a vector may run across rows;
 the lanes that fall in the gaps are discarded. Each input is held once, not once per tap. Only taps
 that lie far apart get a plane each, since the halo between them would be mostly unused.
+
+A panel of *pixels* has the same planes, with all channels side by side at each place.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ...core.spec import LAST
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, choose, loop, when
 from ...tracing.values import (
@@ -84,13 +87,22 @@ class Tile:
 
 
 class Tiling:
-    """Cuts `rows` by `columns` positions into even tiles of about `size`, in blocks of `block`."""
+    """Cuts `extents` positions into even tiles of about `size`, in blocks of `block`, for a panel
+    of `channels`."""
 
     def __init__(
-        self, reaches: Sequence[Reach], rows: Value, columns: Value, size: int, block: int
+        self,
+        reaches: Sequence[Reach],
+        extents: Sequence[Value],
+        size: int,
+        block: int,
+        channels: int,
+        pixels: bool = False,
     ) -> None:
-        self.reaches, self.extents, lanes = reaches, (rows, columns), cpu().lanes
-        down, across = reaches
+        self.reaches, self.extents, self.channels, self.pixels = reaches, extents, channels, pixels
+        (down, across), (rows, columns), lanes = reaches, extents, cpu().lanes
+        # From one place to the next.
+        self.step = pixel_size(channels) if pixels else 1
         size = max(size // block, 1) * block
         even = ceil_div(columns, maximum(ceil_div(columns, size), 1))
         self.width = clamp(ceil_div(even, block) * block, 1, maximum(columns, 1)).let("width")
@@ -105,6 +117,10 @@ class Tiling:
             return ((ceil_div(self.pitch * rows + block + lanes, lanes) | 1) * lanes).let()
 
         self.plane, self.flat = padded(self.height + down.halo), padded(self.height)
+
+    @property
+    def panel_size(self) -> Value:
+        return self.planes * self.plane * (self.step if self.pixels else self.channels)
 
     @property
     def per_image(self) -> Value:
@@ -124,22 +140,38 @@ class Tiling:
     def length(self, tile: Tile) -> Value:
         return ((tile.rows - 1) * self.pitch + tile.columns).let()
 
+    def list_places(self, tile: Tile, table: Memory) -> Value:
+        """Write each position's distance in the panel from position 0, and return their count."""
+        for row in loop(tile.rows):
+            for column in loop(tile.columns):
+                table.store(row * tile.columns + column, (row * self.pitch + column) * self.step)
+        return (tile.rows * tile.columns).let()
+
     def offset(self, channel: Value, taps: Sequence[Value], positions: Sequence[Value]) -> Value:
         """Where in the panel a tap of tile position 0 finds its sample."""
-        down, across = self.reaches
+        across = self.reaches[1]
         (row_plane, row), (column_plane, column) = map(Reach.find, self.reaches, taps, positions)
-        plane = (channel * down.planes + row_plane) * across.planes + column_plane
-        return plane * self.plane + row * self.pitch + column
+        place = (row_plane * across.planes + column_plane) * self.plane + row * self.pitch + column
+        return place * self.step + channel * (1 if self.pixels else self.planes * self.plane)
 
-    def pack(self, image: Image, tile: Tile, first: Value, channels: int, panel: Memory) -> None:
+    def pack(self, image: Image, tile: Tile, first: Value, panel: Memory) -> None:
         down, across = self.reaches
         for plane in loop(self.planes):
             column = (tile.left * across.step + across.origin(plane % across.planes)).let()
             for i in loop(tile.rows + down.halo):
                 row = ((tile.top + i) * down.step + down.origin(plane // across.planes)).let()
-                line = Line(image, tile.image, first, channels, row, column, across.step)
-                start = plane * self.plane + i * self.pitch
-                line.read(tile.columns + across.halo, panel, start.let(), self.planes * self.plane)
+                line = Line(image, tile.image, first, self.channels, row, column, across.step)
+                start = ((plane * self.plane + i * self.pitch) * self.step).let()
+                if self.pixels:
+                    line.read_pixels(tile.columns + across.halo, panel, start, self.step)
+                else:
+                    line.read(tile.columns + across.halo, panel, start, self.planes * self.plane)
+
+
+def pixel_size(channels: int) -> int:
+    """An odd number of vectors spreads over the cache sets."""
+    lanes = cpu().lanes
+    return channels if channels < lanes else (-(-channels // lanes) | 1) * lanes
 
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:
@@ -149,6 +181,12 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
         pairs = [bundle([rows[i], rows[i + size // 2]]) for i in range(size // 2)]
         rows = [shuffle(pair, half) for pair in pairs for half in (zipped[:size], zipped[size:])]
     return rows
+
+
+def _transpose_in_place(square: Memory) -> None:
+    lanes = cpu().lanes
+    for j, vector in enumerate(transpose([square.load(i * lanes, lanes) for i in range(lanes)])):
+        square.store(j * lanes, vector)
 
 
 @dataclass(frozen=True)
@@ -181,7 +219,7 @@ class Line:
         blocks = (
             constant(self.channels) // lanes * self.tensor.stride(1).eq(1).cast("int64")
         ).let()
-        if self.tensor.program.spec.layout != "channel-last":
+        if self.tensor.program.spec.layout != LAST:
             return iter(()), loop(self.channels)
         return (i * lanes for i in loop(blocks)), loop(self.channels, blocks * lanes)
 
@@ -205,11 +243,64 @@ class Line:
             for v in loop(ceil_div(begin, lanes)):
                 panel.store(base + v * lanes, zero)
             for i, some in _vectors(begin, end):
-                panel.store(
-                    base + i, load_some(tensor, self._at(c, i), self._stride(), some, lanes)
-                )
+                panel.store(base + i, self._columns(c, i, some))
             for i, _ in _vectors(end, count):
                 panel.store(base + i, zero)
+
+    def read_pixels(self, count: Value, panel: Memory, start: Value, spacing: int) -> None:
+        """Write `count` pixels, in order, each with zeros up to a whole vector."""
+        lanes, tensor, (begin, end) = cpu().lanes, self.tensor, self._valid(count)
+
+        def clear(low: Int, high: Value) -> None:
+            for i in loop(high, low):
+                for c, _ in _vectors(0, constant(self.channels)):
+                    panel.store(start + i * spacing + c, arithmetic().zero().spread(lanes))
+
+        clear(0, begin)
+        if tensor.program.spec.layout == LAST:
+            for i in loop(end, begin):
+                for c, some in _vectors(0, constant(self.channels)):
+                    pixel = load_some(tensor, self._at(c, i), tensor.stride(1), some, lanes)
+                    panel.store(start + i * spacing + c, pixel)
+        else:
+            for c, channels in _vectors(0, constant(self.channels)):
+                for i, some in _vectors(begin, end):
+                    counts = [select(channels > j, some, 0).let() for j in range(lanes)]
+                    rows = [self._columns(c + j, i, n) for j, n in enumerate(counts)]
+                    for j, pixel in enumerate(transpose(rows)):
+                        with when(some > j):
+                            panel.store(start + (i + j) * spacing + c, pixel)
+        clear(end, count)
+
+    def write_pixels(self, count: Value, sample: Callable[[Value, Value, Value], Value]) -> None:
+        """Store the first `count` pixels; `sample(i, channel, some)` gives a vector of one."""
+        lanes, tensor, (_, end) = cpu().lanes, self.tensor, self._valid(count)
+        if tensor.program.spec.layout == LAST:
+            for i in loop(end):
+                for c, some in _vectors(0, constant(self.channels)):
+                    store_some(tensor, self._at(c, i), tensor.stride(1), some, sample(i, c, some))
+            return
+        staging = Memory.allocate(arithmetic().dtype, lanes * lanes)
+        for c, channels in _vectors(0, constant(self.channels)):
+            for i, some in _vectors(0, end):
+                for j in loop(some):
+                    staging.store(j * lanes, sample(i + j, c, channels))
+                _transpose_in_place(staging)
+                for j in loop(channels):
+                    row = staging.load(j * lanes, lanes)
+                    store_some(tensor, self._at(c + j, i), self._stride(), some, row)
+
+    def _columns(self, channel: Value, i: Value, some: Value) -> Value:
+        lanes, tensor, at = cpu().lanes, self.tensor, self._at(channel, i).let()
+        if self.step != 2:
+            return load_some(tensor, at, self._stride(), some, lanes)
+        # Two loads and a shuffle take a fraction of a gather's time.
+        pitch, counts = tensor.pitch(1), (clamp(2 * some - 1 - j, 0, lanes) for j in (0, lanes))
+        halves = (
+            load_some(tensor, at + j * lanes * pitch, pitch, count.let(), lanes)
+            for j, count in enumerate(counts)
+        )
+        return shuffle(bundle(halves), range(0, 2 * lanes, 2))
 
     def write(self, count: Value, sample: Callable[[Int, Value], Value]) -> None:
         """Store the first `count` samples; `sample(channel, i)` gives a vector of them."""

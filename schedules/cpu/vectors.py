@@ -53,7 +53,9 @@ def store_some(tensor: Tensor, offset: Value, stride: Value, count: Value, value
     memory, offset, lanes = tensor.memory, offset.let(), value.lanes
     stored = Variable(arithmetic().narrow(value, tensor.dtype)).get()
     # AVX2 has masked stores too, but on AMD they are slower than the loop.
-    with when(stride.eq(1) & (count.eq(lanes) | cpu().avx512)):
+    # Where LLVM can tell that one 16-bit lane is left, it makes a masked store write 32 bits.
+    masked = (count > 1 if tensor.itemsize == 2 else True) if cpu().avx512 else False
+    with when(stride.eq(1) & (count.eq(lanes) | masked)):
         if cpu().avx512:
             arguments = stored.expr, memory.pointer(offset), first_lanes(lanes, count).expr
             emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
