@@ -14,6 +14,18 @@ static void after_fork(void) {
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork); }
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* Whether this CPU has AVX512_BF16, which no target requires. */
+__attribute__((visibility("hidden"))) int32_t cs_has_bfloat16;
+
+__attribute__((constructor)) static void find_bfloat16(void) {
+  unsigned flags, b, c, d;
+  cs_has_bfloat16 = __get_cpuid_count(7, 1, &flags, &b, &c, &d) && flags >> 5 & 1;
+}
+#endif
+
 int64_t cs_threads(Call *call) { return lost_pool ? 1 : omp_get_max_threads(); }
 
 void cs_parallel(Call *call, int64_t worker, int64_t parts) {

@@ -10,11 +10,23 @@ from tvm import tirx
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
 from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients, itemsize
-from ...tracing.statements import Memory, extern
+from ...tracing.statements import Memory, choose, extern
 from ...tracing.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
 
 CACHE_LINE = 64
 _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
+# LLVM would refuse the intrinsic for a target that does not require the instruction.
+_CONVERT = """
+@cs_has_bfloat16 = external hidden global i32
+define i32 @cs_can_convert() alwaysinline {
+  %r = load i32, ptr @cs_has_bfloat16, !invariant.load !{}
+  ret i32 %r
+}
+define <32 x i16> @cs_convert(<16 x float> %a, <16 x float> %b) alwaysinline {
+  %r = call <32 x i16> asm sideeffect "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v"
+    (<16 x float> %a, <16 x float> %b) nounwind memory(inaccessiblemem: readwrite)
+  ret <32 x i16> %r
+}"""
 
 
 def native_lanes(spec: Spec, target: Target) -> int:
@@ -110,6 +122,21 @@ class Cpu(Arithmetic):
             for first, second in ((even >> 16, odd & 0xFFFF0000), (even & 0xFFFF, odd << 16))
         )
         return select((low | (high & 1)) > 0x8000, high + 1, high)
+
+    def narrow_result(self, value: Value, dtype: str) -> Value:
+        """`narrow` by AVX512_BF16, on a CPU that turns out to have it. That flushes subnormals,
+        which the accuracy rule allows of a computed result, but not of a state or an operand."""
+        if dtype != "bfloat16" or not (self.avx512 and self._is_parted(value)):
+            return self.narrow(value, dtype)
+        self.imports["cs_convert"] = _CONVERT
+
+        def converted() -> Value:
+            pairs = zip(*self._halves(value), strict=True)
+            stored = bundle(extern("uint16x32", "cs_convert", *pair) for pair in pairs)
+            return self.in_order(Value(stored.items, "uint16", 32))
+
+        present = extern("int32", "cs_can_convert").ne(0)
+        return choose(present, converted, lambda: self.narrow(value, dtype))
 
     def rounded(self, value: Value, dtype: str) -> Value:
         if dtype != "bfloat16" or value.dtype != "float32":

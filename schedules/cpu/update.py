@@ -31,7 +31,7 @@ def space(spec: Spec, target: Target) -> Space:
     found = walk_space(spec, target, across_channels=True)
     if spec.op == "update":
         # These only matter for long inputs, which are forward's job.
-        for name in ("rows", "prefetch", "prefetch_level", "prefetch_output", "stream"):
+        for name in ("rows", "prefetch", "prefetch_level", "prefetch_output", "stream", "convert"):
             if name in found:
                 found[name] = found[name][:1]
     if "taps" not in found:

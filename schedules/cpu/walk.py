@@ -67,8 +67,10 @@ def walk_space(spec: Spec, target: Target, across_channels: bool) -> Space:
         "stream": (0, 1),
         "grain": (1 << 14, 1 << 12, 1 << 16),
     }
+    if spec.dtype == "bfloat16" and "avx512f" in target.requires:
+        space["convert"] = (0, 1)
     if across_channels:
-        space["strip"] = (2048, 256, 512, 1024, 4096)
+        space["strip"] = (2048, 256, 512, 1024, 4096, 8192)
         space["prefetch"] = (_NEXT_BLOCK, 0, 256, 512, 1024)
     return space
 
@@ -180,7 +182,8 @@ class _Interior(Block):
 
     def store(self, tensor: Tensor, value: Value) -> None:
         offsets, memory = self._offsets(tensor, self.lagged), tensor.memory
-        stored = list(zip(offsets, cpu().narrow(value, tensor.dtype), strict=True))
+        narrow = cpu().narrow_result if self.walk.knobs.get("convert") else cpu().narrow
+        stored = list(zip(offsets, narrow(value, tensor.dtype), strict=True))
 
         def cached() -> None:
             if self.walk.knobs.get("prefetch_output"):
