@@ -8,6 +8,7 @@ import itertools
 import statistics
 import sys
 import time
+from types import MethodType
 
 import torch
 import transformers
@@ -98,7 +99,7 @@ def convolution_us(model, decode):
     spent = []
 
     def timed(forward):
-        def call(*arguments, **keywords):
+        def call(slot, *arguments, **keywords):
             start = time.perf_counter()
             result = forward(*arguments, **keywords)
             spent.append(time.perf_counter() - start)
@@ -109,7 +110,7 @@ def convolution_us(model, decode):
     # transformers keeps each function that can be replaced as a module in this table.
     tables = (vars(layer).get("_kernel_funcs", {}) for layer in model.modules())
     for slot in {table.get("causal_conv1d_update") for table in tables} - {None}:
-        slot.forward = timed(slot.forward)
+        slot.forward = MethodType(timed(slot.forward), slot)
     for _ in range(50):
         decode()
     return f"{statistics.median(spent) * 1e6:.0f}"

@@ -18,7 +18,7 @@ from ...tracing.statements import Memory, Variable, loop, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, ceil_div, clamp, constant, minimum
 from ..dense import Gather
-from ..space import Knobs, Space
+from ..space import Knobs, Space, choices
 from .isa import cpu, native_lanes
 from .panels import Line, Reach, Tile, Tiling
 from .products import (
@@ -50,7 +50,7 @@ def space(spec: Spec, target: Target) -> Space:
         # The tile's rows: channels or, with `across`, positions.
         "channels": (6, 4, 3, 8) if many else (4, 3, 6),
         "accumulators": (24, 16, 28) if many else (12, 8),
-        "tile": (512, 128, 256, 1024, 2048),
+        "tile": choices(2048 if g.in_channels == g.groups else 512, 128, 256, 512, 1024, 2048),
         # Terms summed in registers at a time: it bounds both the cache footprint and the error.
         "depth": (128, 64, 96),
     }
