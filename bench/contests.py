@@ -61,8 +61,8 @@ def _library(t: Tensors, x: Tensor) -> Call:
         Need("forward", device, spec.dtype, spec.width, spec.layout, 1, spec.dtype)
     )
     tensors = {"x": x, "weight": t.weight, "bias": t.bias, "out": out}
-    given = {name: tvm_ffi.from_dlpack(v) for name, v in tensors.items() if v is not None}
-    given["silu"] = int(t.model.silu)
+    arrays = {name: tvm_ffi.from_dlpack(v) for name, v in tensors.items() if v is not None}
+    given = {**arrays, "silu": int(t.model.silu)}
     values = [given.get(argument.name) for argument in kernel.arguments[: kernel.workspace_at]]
     return lambda: kernel.run_brief(*values) or out
 
