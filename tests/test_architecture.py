@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "ops": {"artifacts", "runtime", "torch"},
     "compat": {"ops", "runtime", "torch"},
     "verify": {"artifacts", "runtime", "codegen"},
-    "bench": {"artifacts", "runtime", "ops", "verify", "torch"},
+    "bench": {"artifacts", "runtime", "ops", "compat", "verify", "torch"},
     "tuning": {"artifacts", "records", "schedules", "verify", "bench", "tvm"}
     | {"ops", "compat", "torch"},
 }

@@ -188,8 +188,8 @@ def test_shipped_records_are_points_of_todays_spaces():
     assert {record.target for record in shipped()} >= {"x86-64-v3", "x86-64-v4", "sm_80", "sm_90"}
     for record in shipped():
         space = catalog.space(record.spec, targets.resolve(record.target))
-        assert record.knobs.keys() == space.keys()
-        assert all(value in space[name] for name, value in record.knobs.items())
+        # A knob that is newer than the record takes its default.
+        assert all(value in space.get(name, ()) for name, value in record.knobs.items())
 
 
 def test_a_kit_round_trip(tmp_path):
