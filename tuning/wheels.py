@@ -11,7 +11,7 @@ from pathlib import Path
 from ..core.errors import MachineError
 
 FOLDER = "wheels"
-_NEEDED = ("click>=8.2", "filelock", "ml_dtypes", "platformdirs", "rich")
+_NEEDED = ("click>=8.2", "filelock", "ml_dtypes!=0.7.0", "platformdirs", "rich")
 _GLIBCS = ("2_17", "2_24", "2_27", "2_28")
 
 
