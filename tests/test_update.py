@@ -1,9 +1,7 @@
-import resource
-
 import numpy as np
 import pytest
 import torch
-from support import ROOT, cli, close, plain_conv, qwen_step, run
+from support import ROOT, cli, close, plain_conv, python, qwen_step, run
 from tvm_ffi import libinfo
 
 import convsmith
@@ -121,18 +119,21 @@ def test_padding_rows(index_dtype, size, picks):
 
 
 def test_memory_is_flat_over_a_million_steps():
-    x, pool, weight, slots = (
-        torch.randn(1, 16),
-        torch.randn(2, 16, 4),
-        torch.randn(16, 4),
-        torch.tensor([1]),
-    )
+    # In a process of its own: Linux may at any time back other tests' heap with huge pages.
+    growth = python("""
+        import resource, torch
+        from convsmith import causal_conv1d_update
 
-    def resident_after(steps):
-        for _ in range(steps):
-            causal_conv1d_update(x, pool, weight, conv_state_indices=slots)
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * resource.getpagesize()
+        x, pool, weight = torch.randn(1, 16), torch.randn(2, 16, 4), torch.randn(16, 4)
+        slots = torch.tensor([1])
 
-    start = resident_after(1000)
-    assert resident_after(1_000_000) - start < 4 << 20
+        def resident_after(steps):
+            for _ in range(steps):
+                causal_conv1d_update(x, pool, weight, conv_state_indices=slots)
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * resource.getpagesize()
+
+        start = resident_after(1000)
+        print(resident_after(1_000_000) - start)
+    """)
+    assert int(growth) < 4 << 20
