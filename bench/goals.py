@@ -41,10 +41,9 @@ def over_compile(case: Case) -> float:
 
 
 def over_peers(case: Case) -> float:
-    best = min(
-        [case["us"][peer] for peer in PEERS if peer in case["us"]] or [case["us"]["compile"]]
-    )
-    return float(best / case["us"]["convsmith"])
+    """Eager counts too: with no fast path for a dtype, every peer can be far slower than it."""
+    times = [case["us"][peer] for peer in PEERS if peer in case["us"]] or [case["us"]["compile"]]
+    return float(min(*times, case["us"].get("torch", math.inf)) / case["us"]["convsmith"])
 
 
 @dataclass(frozen=True)

@@ -49,3 +49,9 @@ def test_a_gpu_gets_large_cases_at_an_odd_length_too():
     }
     ops = "forward", "backward"
     assert large == {(op, layout, odd) for op in ops for layout in LAYOUTS for odd in (0, 1)}
+
+
+def test_the_best_peer_is_never_slower_than_eager():
+    times = {"convsmith": 10, "torch": 150, "onednn": 1200}
+    assert goals.over_peers({"us": times}) == 15
+    assert goals.over_peers({"us": times | {"compile": 40}}) == 4
