@@ -7,6 +7,7 @@ phases, each with its own taps.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -46,16 +47,24 @@ def _side_by_side(spec: Spec) -> int:
 def space(spec: Spec, target: Target) -> Space:
     many, g = registers(target) == 32, spec.geometry
     assert g
+    lanes, accumulators = native_lanes(spec, target), (24, 16, 28) if many else (12, 8)
+    produced = (g.out_channels if spec.op == "conv" else g.in_channels) // g.groups
+    produced *= _side_by_side(spec)
+
+    def padded(rows: int) -> int:
+        return math.prod(even_parts(-(-produced // lanes), accumulators[0] // rows))
+
+    rows = (6, 4, 3, 8) if many else (4, 6, 3)
     found: Space = {
-        # The tile's rows: channels or, with `across`, positions.
-        "channels": (6, 4, 3, 8) if many else (4, 3, 6),
-        "accumulators": (24, 16, 28) if many else (12, 8),
+        # The tile's rows: channels or, with `across`, positions. The default wastes fewest lanes.
+        "channels": choices(min(rows[:2], key=padded), *rows),
+        "accumulators": accumulators,
         "tile": choices(2048 if g.in_channels == g.groups else 512, 128, 256, 512, 1024, 2048),
         # Terms summed in registers at a time: it bounds both the cache footprint and the error.
         "depth": (128, 64, 96),
+        "unroll": (4, 2, 1),
     }
-    produced = (g.out_channels if spec.op == "conv" else g.in_channels) // g.groups
-    if 2 * produced * _side_by_side(spec) > native_lanes(spec, target):
+    if 2 * produced > lanes:
         found["across"] = (1, 0)
     return found
 
@@ -191,7 +200,7 @@ class _Plan:
                     row = ((group * self.tiles + number) * self.terms).let()
                     own = (number * self.channels + m for m in range(self.channels))
                     places = [channel * tiling.flat + position for channel in own]
-                    accumulate(chunk, term, sums, places, self.vectors)
+                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
         first = (group * self.produced).let()
 
         def sample(i: Value, channel: Int, j: Value) -> Value:
@@ -241,7 +250,7 @@ class _AcrossChannels(_Plan):
                     positions = [block * self.rows + m for m in range(self.rows)]
                     starts = [panel.after(table.load(minimum(p, count - 1))) for p in positions]
                     places = [position * self.channels for position in positions]
-                    accumulate(chunk, term, sums, places, self.vectors)
+                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
             first = (group * self.produced + number * self.channels).let()
             channels = minimum(self.produced - number * self.channels, self.channels).let()
             for i, line in self.lines(tile, phase, first, channels):

@@ -42,6 +42,7 @@ def space(target: Target) -> Space:
         # Positions summed in registers, and in float32: together they bound the error.
         "depth": (96, 64),
         "tile": (1024, 256, 512),
+        "unroll": (4, 2, 1),
     }
 
 
@@ -158,7 +159,8 @@ class _Plan:
             for column in loop(minimum(last, self.columns), first):
                 terms = [column * self.rows + m for m in range(self.rows)]
                 starts = [x.after(offsets.load(number)) for number in terms]
-                accumulate(chunk, term, sums, [n * self.channels for n in terms], self.vectors)
+                places = [number * self.channels for number in terms]
+                accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
             with when(self.backward.dbias.given & (last > self.columns)):
                 place = constant(self.columns * self.cell)
                 accumulate(chunk, bias_term, sums, [place], self.vectors)

@@ -58,6 +58,7 @@ def accumulate(
     sums: Memory,
     places: Sequence[Value],
     vectors: int,
+    unroll: int = 1,
 ) -> None:
     """Sum a chunk in registers, and add it to the earlier chunks' sums, with a row at each place.
 
@@ -65,10 +66,19 @@ def accumulate(
     """
     (number, begin, end), lanes = chunk, cpu().lanes
     totals = [Variable(arithmetic().zero().spread(lanes, vectors)) for _ in places]
-    for k in loop(end, begin):
+
+    def add_term(k: Value) -> None:
         add = term(k)
         for row, total in enumerate(totals):
             total.set(add(row, total.get()))
+
+    steps = ((end - begin) // unroll).let()
+    for step in loop(steps):
+        for i in range(unroll):
+            add_term(begin + step * unroll + i)
+    if unroll > 1:
+        for k in loop(end, begin + steps * unroll):
+            add_term(k)
     for place, total in zip(places, totals, strict=True):
         at, value = place.let(), total.get()
         value = choose(number > 0, lambda: value + load_vectors(sums, at, vectors), value)
