@@ -4,12 +4,12 @@ The public API is `__all__`, `convsmith.nn`, and `vllm`, `sglang` and `npu` in `
 Every other module is private.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import Error
+from .core.installation import import_lazily
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Error",
     "causal_conv1d_fn",
@@ -20,6 +20,7 @@ __all__ = [
     "fuse",
     "load",
     "patch",
+    "served",
     "unpatch",
     "warmup",
 ]
@@ -27,7 +28,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import compat as compat
     from . import nn as nn
-    from .compat._patch import patch, unpatch
+    from .compat._patch import patch, served, unpatch
     from .ops.causal import causal_conv1d_fn
     from .ops.dense import conv, conv_backward_data, conv_backward_weight
     from .ops.fused import fuse
@@ -43,14 +44,14 @@ _HOMES = {
     "fuse": "ops.fused",
     "warmup": "ops.warmup",
     **dict.fromkeys(("conv", "conv_backward_data", "conv_backward_weight"), "ops.dense"),
-    **dict.fromkeys(("patch", "unpatch"), "compat._patch"),
+    **dict.fromkeys(("patch", "served", "unpatch"), "compat._patch"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in ("nn", "compat"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return import_lazily(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_lazily(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]

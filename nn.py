@@ -1,4 +1,4 @@
-"""PyTorch modules."""
+"""PyTorch modules. Importing this also registers every operator that an exported program names."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from .core.errors import InvalidTypeError, InvalidValueError
 from .core.spec import DTYPES, MAX_EXTENT, Spec, truth, whole
+from .ops import dense, serving  # noqa: F401  # For their operators.
 from .ops.causal import causal_conv1d_fn
 from .ops.fused import Fused
+from .ops.provider import whole_when_traced
 from .ops.update import causal_conv1d_update
 from .runtime.requests import is_silu
 
@@ -81,7 +83,9 @@ class CausalConv1d(torch.nn.Module):
 
     def new_state(self, batch: int) -> Tensor:
         """The state of `batch` sequences that have not begun."""
-        return self.weight.new_zeros(batch, self.channels, (self.width - 1) * self.dilation)
+        return self.weight.new_zeros(
+            whole_when_traced("batch", batch, 0), self.channels, (self.width - 1) * self.dilation
+        )
 
     def step(self, x: Tensor, state: Tensor, **options: Any) -> Tensor:
         """Continue from `state`, which changes in place. `options` go to `causal_conv1d_update`."""

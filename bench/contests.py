@@ -21,8 +21,8 @@ from ..compat import vllm
 from ..core.spec import LAST, Spec
 from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
-from ..runtime.arrays import library
 from ..runtime.requests import Need
+from ..runtime.sources import ENVIRONMENT
 from . import peers
 from .dense import dense
 from .fused import fused
@@ -56,9 +56,8 @@ def _forward(t: Tensors, may_build: bool) -> Contest:
 
 def _library(t: Tensors, x: Tensor) -> Call:
     spec, out = t.spec, torch.empty_like(x)
-    device = library("x", x).device("x", x)
-    kernel = kernels._provide(
-        Need("forward", device, spec.dtype, spec.width, spec.layout, 1, spec.dtype)
+    kernel = ENVIRONMENT.provide(
+        Need("forward", x.device.index, spec.dtype, spec.width, spec.layout, 1, spec.dtype)
     )
     tensors = {"x": x, "weight": t.weight, "bias": t.bias, "out": out}
     arrays = {name: tvm_ffi.from_dlpack(v) for name, v in tensors.items() if v is not None}

@@ -64,7 +64,7 @@ class _Llvm:
 
     def link_inputs(self, folder: Path) -> list[str]:
         """What the linker needs besides the host's object. Files for it go into `folder`."""
-        return ["-fopenmp", "-lm"]
+        return ["-l:libgomp.so.1", "-lm"]
 
     def listing(self, form: str) -> str:
         text = self.host_module().inspect_source("ll" if form == "source" else "asm")

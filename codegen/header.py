@@ -26,7 +26,7 @@ def _argument(argument: Argument, fields: Fields) -> str:
     names, exact = list(fields.arguments), argument.kind not in (INDEX, FLAGS, NUMBER)
     dtype = tvm_ffi.dtype(argument.kind if exact else "int64")
     return braces(
-        _string(argument.label or argument.name),
+        _string(argument.shown_as),
         "EXACT" if exact else argument.kind.upper(),
         dtype.type_code,
         dtype.bits,
@@ -36,7 +36,7 @@ def _argument(argument: Argument, fields: Fields) -> str:
         argument.optional,
         argument.written,
         argument.may_drop_axis,
-        argument.may_repeat,
+        argument.may_slide,
         sum(1 << names.index(name) for name in argument.may_be),
         names.index(argument.spared_by) if argument.spared_by else -1,
     )

@@ -1,111 +1,168 @@
 """Routing a depthwise `torch.nn.Conv1d` to convsmith.
 
 Only the step that convolves is replaced, on that instance. The layer's `forward` still runs and
-still reads its `weight`, so hooks, parametrisations and the state dict do not notice.
+still reads its `weight`, so hooks, parametrisations and the state dict do not notice. A call that
+no kernel serves goes to PyTorch's own step, with a warning.
+
+Pickles of patched models name `_Convolve`.
 """
 
 from __future__ import annotations
 
-import dis
-import inspect
-import itertools
-from collections.abc import Iterator
-from types import CodeType
+import logging
+import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Conv1d, Module
 
-from ..core.spec import DTYPES, MAX_WIDTH
+from ..core.spec import DTYPES, MAX_EXTENT, MAX_WIDTH
 from ..ops.dense import conv
-from ..ops.internals import CONVOLVING_METHOD
+from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
+from ..ops.provider import PLAIN_TYPES
 
 # From a stride of 4 on, PyTorch's CPU kernel is about as fast, and faster on short inputs.
 _MAX_STRIDE = 3
+# All that PyTorch's step reads of a layer.
+_GEOMETRY = ("stride", "padding", "dilation", "groups", "padding_mode", PADDING_ATTRIBUTE)
+_DTYPES = tuple(getattr(torch, name) for name in DTYPES)
+
+
+def _single(size: Any) -> Any:
+    """PyTorch takes a number in place of a tuple of one."""
+    return size[0] if isinstance(size, (tuple, list)) and len(size) == 1 else size
+
+
+def _why_not_geometry(layer: Any, width: int) -> str | None:
+    stride, dilation, padding = map(_single, (layer.stride, layer.dilation, layer.padding))
+    if not 1 <= width <= MAX_WIDTH:
+        return f"its width is {width}, and the kernels stop at {MAX_WIDTH}"
+    if type(stride) is int and stride > _MAX_STRIDE:
+        return f"at its stride of {stride}, convsmith can be slower"
+    steps_fit = all(type(step) is int and 1 <= step <= MAX_EXTENT for step in (stride, dilation))
+    padding_fits = padding in ("same", "valid") or (type(padding) is int and padding >= 0)
+    if not (steps_fit and padding_fits):
+        return f"it has stride {stride!r}, dilation {dilation!r} and padding {padding!r}"
+    return None
+
+
+def _why_not_tensor(tensor: Tensor) -> str | None:
+    if tensor.dtype not in _DTYPES or (tensor.dtype == torch.float64 and tensor.is_cuda):
+        return f"there is no kernel for {tensor.dtype} on {tensor.device.type}"
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        return f"there is no kernel for {tensor.device.type}"
+    return None
+
+
+def _is_ordinary(tensor: object) -> bool:
+    """Other subclasses, and the proxies of `torch.fx`, know PyTorch's convolution and not ours."""
+    if not isinstance(tensor, Tensor):
+        return False
+    if type(tensor) in PLAIN_TYPES:
+        return tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor", "DTensor")
+
+
+def _under_autocast(tensor: Tensor) -> Tensor:
+    """As autocast converts an argument of PyTorch's convolution."""
+    device = tensor.device.type
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _why_not_call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
+    for tensor in tensors:
+        if reason := _why_not_tensor(tensor):
+            return reason
+    if any((tensor.dtype, tensor.device) != (x.dtype, x.device) for tensor in tensors):
+        return "its tensors differ in dtype or device"
+    if x.dim() not in (2, 3) or weight.dim() != 3 or weight.shape[:2] != (layer.groups, 1):
+        return f"an input of {x.dim()} dimensions and a weight of {weight.shape} are not depthwise"
+    # While torch.jit traces, a size is a tensor.
+    return _why_not_geometry(layer, int(weight.shape[2]))
 
 
 class _Convolve:
-    def __init__(self, layer: Conv1d) -> None:
-        self.layer = layer
+    """Stands in for the layer's method, and has its parameters."""
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        layer, device = self.layer, x.device.type
-        if x.dim() == 2:
-            return self(x[None], weight, bias)[0]
-        autocast = not x.is_meta and torch.is_autocast_enabled(device)
-        if autocast and weight.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device)
-            x, weight, bias = (
-                x.to(dtype),
-                weight.to(dtype),
-                bias if bias is None else bias.to(dtype),
-            )
-        padding: Any = layer.padding
-        if isinstance(padding, str):
-            total = (weight.shape[2] - 1) * layer.dilation[0] if padding == "same" else 0
-            padding = total // 2, total - total // 2
+    def __init__(self, layer: Conv1d) -> None:
+        self.__setstate__({"layer": layer})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The layer holds this, so a strong reference would keep both until the collector runs.
+        self._layer = weakref.ref(state["layer"])
+        # For a shallow copy that outlives the layer. While unpickling, the layer is empty.
+        known = vars(state["layer"])
+        self._geometry = state.get("geometry") or {n: known[n] for n in _GEOMETRY if n in known}
+        self._warned = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layer": self._layer() or Module(), "geometry": self._geometry}
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        layer = self._layer()
+        if layer is None:
+            layer = SimpleNamespace(**self._geometry)
+        given = [tensor for tensor in (input, weight, bias) if tensor is not None]
+        if odd := [tensor for tensor in given if not _is_ordinary(tensor)]:
+            reason: str | None = f"it got a {type(odd[0]).__name__} that is not a plain tensor"
         else:
-            padding = padding[0], padding[0]
-        if layer.padding_mode != "zeros":
-            x, padding = torch.nn.functional.pad(x, padding, layer.padding_mode), 0
-        geometry = {
-            "stride": layer.stride[0],
-            "dilation": layer.dilation[0],
-            "groups": layer.groups,
-        }
-        # PyTorch's output is contiguous whatever its input is, and a model may count on that.
-        return conv(x.contiguous(), weight, bias, padding=padding, **geometry)
+            x, taps = _under_autocast(input), _under_autocast(weight)
+            shift = None if bias is None else _under_autocast(bias)
+            if not (reason := _why_not_call(layer, x, taps, shift)):
+                return _convolve(layer, x, taps, shift)
+        if not torch.compiler.is_dynamo_compiling() and not self._warned:
+            self._warned = True
+            logging.getLogger("convsmith").warning(
+                "convsmith leaves a call of a patched layer to PyTorch: %s.", reason
+            )
+        result: Tensor = getattr(Conv1d, CONVOLVING_METHOD)(layer, input, weight, bias)
+        return result
+
+
+def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dim() == 2:
+        return _convolve(layer, x[None], weight, bias)[0]
+    padding = _single(layer.padding)
+    if layer.padding_mode != "zeros":
+        x = torch.nn.functional.pad(x, getattr(layer, PADDING_ATTRIBUTE), layer.padding_mode)
+        padding = 0
+    # PyTorch's output is contiguous whatever its input is, and a model may count on that.
+    return conv(
+        x.contiguous(),
+        weight,
+        bias,
+        stride=_single(layer.stride),
+        padding=padding,
+        dilation=_single(layer.dilation),
+        groups=layer.groups,
+    )
 
 
 def is_depthwise(layer: Module) -> bool:
     return isinstance(layer, Conv1d) and layer.groups == layer.in_channels == layer.out_channels
 
 
-def _methods(layer: Module) -> Iterator[CodeType]:
-    """The code of the methods that a layer's classes add to PyTorch's, but for `__init__`."""
-    for kind in type(layer).__mro__:
-        if not kind.__module__.startswith("torch."):
-            for name, method in vars(kind).items():
-                if name != "__init__" and inspect.isfunction(method):
-                    yield inspect.unwrap(method).__code__
-
-
-def _only_reads(parent: Module, name: str) -> bool:
-    """Whether `parent` uses its child only as in `self.child.weight`, and never calls it."""
-    attributes = [
-        following.argval if following.opname == "LOAD_ATTR" else None
-        for code in _methods(parent)
-        for step, following in itertools.pairwise(dis.get_instructions(code))
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == name
-    ]
-    uses_forward = any(attribute in (None, "forward", "__call__") for attribute in attributes)
-    return "weight" in attributes and not uses_forward
-
-
-def is_called(parent: Module | None, name: str, layer: Module) -> bool:
-    """Whether the layer's own convolution runs, as far as its code and its parent's tell."""
-    if parent is not None and _only_reads(parent, name):
-        return False
-    own = inspect.unwrap(type(layer).forward).__code__.co_names
-    convolves = not {"forward", CONVOLVING_METHOD}.isdisjoint(own)
-    return convolves and getattr(type(layer), CONVOLVING_METHOD) is getattr(
-        Conv1d, CONVOLVING_METHOD
-    )
+def is_served(layer: Module) -> bool:
+    return isinstance(vars(layer).get(CONVOLVING_METHOD), _Convolve)
 
 
 def why_not(layer: Any) -> str | None:
     """The reason to leave a depthwise layer alone, if there is one."""
-    weight = next(layer.parameters())
-    if layer.kernel_size[0] > MAX_WIDTH:
-        return f"its width is {layer.kernel_size[0]}, and the kernels stop at {MAX_WIDTH}"
-    if layer.stride[0] > _MAX_STRIDE:
-        return f"at its stride of {layer.stride[0]}, convsmith can be slower"
-    if str(weight.dtype).removeprefix("torch.") not in DTYPES:
-        return f"there is no kernel for {weight.dtype}"
-    if weight.device.type not in ("cpu", "cuda", "meta"):
-        return f"there is no kernel for {weight.device.type}"
-    return None
+    replaced = CONVOLVING_METHOD in vars(layer) and not is_served(layer)
+    if replaced or getattr(type(layer), CONVOLVING_METHOD) is not getattr(
+        Conv1d, CONVOLVING_METHOD
+    ):
+        return "it convolves in a way of its own"
+    # Reading `layer.weight` would run its parametrisation, which may change a buffer.
+    stored = next(iter([*layer.parameters(), *layer.buffers()]), None)
+    reason = None if stored is None else _why_not_tensor(stored)
+    return reason or _why_not_geometry(layer, _single(layer.kernel_size))
 
 
 def serve(layer: Any) -> None:
@@ -113,5 +170,5 @@ def serve(layer: Any) -> None:
 
 
 def restore(layer: Module) -> None:
-    if isinstance(vars(layer).get(CONVOLVING_METHOD), _Convolve):
+    if is_served(layer):
         del vars(layer)[CONVOLVING_METHOD]

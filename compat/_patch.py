@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `served` and `unpatch`."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ def patch(model: Module) -> int:
     """Serve the model's depthwise convolutions with convsmith. Returns the number of layers."""
     modules = dict(_modules(model))
     mixers = [module for module in modules.values() if _transformers.calls_functions(module)]
-    plain = {}
-    for path, layer in modules.items():
-        above, _, name = path.rpartition(".")
-        parent = modules[above] if path else None
-        separate = _depthwise.is_depthwise(layer) and parent not in mixers
-        if separate and _depthwise.is_called(parent, name, layer):
-            plain[path or "the model"] = layer
+    # A mixer reads its layer's weight, and convolves through transformers' functions.
+    inside_mixers = {child for mixer in mixers for child in mixer.children()}
+    plain = {
+        path or "the model": layer
+        for path, layer in modules.items()
+        if _depthwise.is_depthwise(layer) and layer not in inside_mixers
+    }
     if not mixers and not plain:
         raise InvalidValueError(
             f"model is a {type(model).__name__} with nothing to patch; expected a depthwise "
-            "torch.nn.Conv1d that it calls, or layers that call transformers' causal_conv1d_fn."
+            "torch.nn.Conv1d, or layers that call transformers' causal_conv1d_fn."
         )
     for mixer in mixers:
         _transformers.serve(mixer)
@@ -43,6 +43,15 @@ def patch(model: Module) -> int:
             _depthwise.serve(layer)
             count += 1
     return count
+
+
+def served(model: Module) -> list[str]:
+    """The names of the layers that `patch` has routed, as `model.named_modules()` has them."""
+    return [
+        path
+        for path, module in _modules(model)
+        if _transformers.is_served(module) or _depthwise.is_served(module)
+    ]
 
 
 def unpatch(model: Module) -> None:

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.errors import UnsupportedError
+from ..core.errors import InvalidValueError, UnsupportedError
 from ..ops.causal import causal_conv1d_fn
-from ..ops.provider import needs_gradient
-from ..ops.transforms import differentiating
+from ..ops.internals import assert_at_run_time
+from ..ops.provider import differentiating, needs_gradient
 from ..ops.update import causal_conv1d_update
 from ._depthwise import is_depthwise
 
@@ -40,6 +40,28 @@ def _unfused(y: Tensor, activation: str) -> Tensor:
     return result
 
 
+def _sequence_ids(name: str, offsets: Tensor, x: Tensor, width: int) -> Tensor:
+    """For each token of x, from offsets that count through its rows.
+
+    The cache may have put up to `width` columns in front of each row. They go with its first token.
+    """
+    batch, _, length = x.shape
+    offsets = offsets.to(x.device, torch.int64)
+    tokens_per_row = offsets[-1] // batch
+    history = length - tokens_per_row
+    covers = (offsets[0] == 0) & (offsets[-1] % batch == 0) & (history >= 0) & (history <= width)
+    if not x.is_cpu or torch.compiler.is_compiling():
+        assert_at_run_time(covers)
+    elif not covers:
+        raise InvalidValueError(
+            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to the number of tokens, "
+            f"which is at most {batch * length}."
+        )
+    within_row = (torch.arange(length, device=x.device) - history).clamp(min=0)
+    positions = within_row + torch.arange(batch, device=x.device)[:, None] * tokens_per_row
+    return torch.searchsorted(offsets, positions, right=True)
+
+
 def _whole(
     slot: Any,
     hidden_states: Tensor,
@@ -48,8 +70,12 @@ def _whole(
     activation: str | None = None,
     dilation: int = 1,
     seq_idx: Tensor | None = None,
-    **ignored: Any,
+    **others: Any,
 ) -> Tensor:
+    for name in ("cu_seqlens", "cu_seq_lens_q"):
+        if seq_idx is None and others.get(name) is not None:
+            width = (weight.shape[-1] - 1) * dilation + 1
+            seq_idx = _sequence_ids(name, others[name], hidden_states, width)
     if activation not in _FUSED:
         return _unfused(
             _whole(slot, hidden_states, weight, bias, None, dilation, seq_idx), activation
@@ -164,11 +190,26 @@ def serve(layer: Module) -> None:
         slot.forward = MethodType(_ROUTES[name], slot)
 
 
+def is_served(layer: Module) -> bool:
+    routed = (_is_routed(name, slot) for name, slot in _own_slots(layer).items())
+    return _HOOKS in vars(layer) or any(routed)
+
+
+def _is_routed(name: str, slot: Any) -> bool:
+    return getattr(slot.forward, "__func__", None) is _ROUTES[name]
+
+
 def restore(layer: Module) -> None:
-    for hook in vars(layer).pop(_HOOKS, ()):
-        hook.remove()
+    if hooks := vars(layer).pop(_HOOKS, ()):
+        for hook in hooks:
+            hook.remove()
+        # Any other patched layer wraps them again when it is next called.
+        scope = _globals(layer)
+        for name in _ROUTES.keys() & scope.keys():
+            if isinstance(scope[name], _Switch):
+                scope[name] = scope[name].original
     for name, slot in _own_slots(layer).items():
-        if getattr(slot.forward, "__func__", None) is _ROUTES[name]:
+        if _is_routed(name, slot):
             del slot.forward
             if earlier := vars(slot).pop(_REPLACED, None):
                 slot.forward = earlier

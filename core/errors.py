@@ -45,6 +45,12 @@ class MachineError(Error, RuntimeError):
     exit_status = 3
 
 
+class MissingPackageError(Error, AttributeError):
+    """This name of convsmith needs a package that is not installed."""
+
+    exit_status = 3
+
+
 class CrashError(Error, RuntimeError):
     """A child process died or stopped answering."""
 

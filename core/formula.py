@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +17,16 @@ from typing import Any, NoReturn
 from .errors import InvalidTypeError, InvalidValueError
 
 MAX_LENGTH, MAX_DEPTH, MAX_CALL_DEPTH, MAX_OPERANDS = 500, 32, 5, 8
+
+
+def _at_least(m: Any, v: Any, low: Any) -> Any:
+    """NaN if either is. Only a NaN fails `low <= low`, so a constant bound pays nothing for it."""
+    return m.where(low <= low, m.where(v < low, low, v), low)
+
+
+def _at_most(m: Any, v: Any, high: Any) -> Any:
+    return m.where(high <= high, m.where(v > high, high, v), high)
+
 
 # Each function, in terms of the primitives `m`. Kernels and their gradients follow from a row.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -26,13 +38,30 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gelu": lambda m, v: v * (m.erf(v * 0.5**0.5) * 0.5 + 0.5),
     "gelu_tanh": lambda m, v: v * m.sigmoid(v * (v * v * 0.07135481627260025 + 1.5957691216057308)),
     "softplus": lambda m, v: m.where(v > 0, v, 0) + m.log1p(m.exp(m.where(v > 0, -v, v))),
-    "clamp": lambda m, v, low, high: m.where((a := m.where(v < low, low, v)) > high, high, a),
+    "clamp": lambda m, v, low, high: _at_most(m, _at_least(m, v, low), high),
+}
+# The derivative of each primitive but `where`, from its argument and its result.
+SLOPES: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "sigmoid": lambda m, v, y: y - y * y,
+    "exp": lambda m, v, y: y,
+    "tanh": lambda m, v, y: 1 - y * y,
+    "erf": lambda m, v, y: m.exp(-v * v) * (2 / math.sqrt(math.pi)),
+    "log1p": lambda m, v, y: 1 / (1 + v),
 }
 
 # An operand's axes, by its subscript.
 TOKENS, CHANNELS, POSITIONS = ("B", "D", "L"), ("D",), ("B", "L")
 _SUBSCRIPTS = {"d": CHANNELS, "t": POSITIONS}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+# As a paper or a word processor has them.
+_TYPESET = str.maketrans(
+    "\N{MINUS SIGN}\N{EN DASH}\N{MULTIPLICATION SIGN}\N{ASTERISK OPERATOR}\N{DOT OPERATOR}"
+    "\N{CIRCLED DOT OPERATOR}\N{DIVISION SIGN}",
+    "--****/",
+)
+# What may stand before a function's name, as it does in a PyTorch model.
+_MODULES = ("", "torch", "F", "nn.functional", "torch.nn.functional")
+_NUMBER = re.compile(r"(?<!\w)(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][+-]?\d+)?")
 # Operands are passed by keyword, beside these arguments.
 _TAKEN = """self weight bias out dout activation residual dilation seq_idx cu_seqlens lengths
 initial_states return_final_states final_states_out dfinal_states conv_state cache_seqlens
@@ -80,7 +109,7 @@ class Formula:
 class _Parser:
     def __init__(self, text: str) -> None:
         # Spacing does not matter, so line breaks are spaces too.
-        self.text = "".join(" " if c.isspace() else c for c in text).strip()
+        self.text = "".join(" " if c.isspace() else c for c in text).strip().translate(_TYPESET)
         self.operands = {"x": Operand("x", "x", TOKENS)}
         self.before: Term | None = None
         self.convolutions = 0
@@ -136,8 +165,8 @@ class _Parser:
                 return Term("*", (Term("number", value=-1.0), *inner(value)))
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
                 return Term(_OPERATORS[type(operator)], inner(left, right))
-            case ast.Call(ast.Name(name)):
-                self.check_call(node, name)
+            case ast.Call(ast.Name() | ast.Attribute()):
+                name = self.function(node)
                 if name != "conv":
                     return Term(name, inner(*node.args))
                 (self.before,) = inner(*node.args)
@@ -147,15 +176,21 @@ class _Parser:
         found = ast.get_source_segment(self.text, node)
         self.refuse(node, f"{found!r}; expected a number, a name, + - * / or a function call")
 
-    def check_call(self, node: ast.Call, name: str) -> None:
-        if name != "conv" and name not in FUNCTIONS:
-            self.refuse(node, f"the function {name!r}; expected conv, {', '.join(FUNCTIONS)}")
+    def function(self, node: ast.Call) -> str:
+        """The name of the function that `node` calls. The tree gets it in this spelling."""
+        written = ast.unparse(node.func)
+        module, _, name = written.rpartition(".")
+        name = name.lower()
+        if module not in _MODULES or (name != "conv" and name not in FUNCTIONS):
+            self.refuse(node, f"the function {written!r}; expected conv, {', '.join(FUNCTIONS)}")
+        node.func = ast.Name(name)
         count = 1 if name == "conv" else FUNCTIONS[name].__code__.co_argcount - 1
         if node.keywords or len(node.args) != count:
             self.refuse(node, f"a bad call of {name}; expected {count} positional argument(s)")
         self.convolutions += name == "conv"
         if self.convolutions > 1:
             self.refuse(node, "a second conv(…); expected exactly one")
+        return name
 
     def operand(self, node: ast.expr, label: str, axes: tuple[str, ...]) -> Term:
         if label == "conv" or label in FUNCTIONS:
@@ -171,17 +206,25 @@ class _Parser:
         return Term("operand", value=operand.name)
 
 
+def _check_length(text: str) -> None:
+    """A number counts as one character, since its canonical spelling may be longer."""
+    if (length := len("".join(_NUMBER.sub("0", text).split()))) > MAX_LENGTH:
+        raise InvalidValueError(
+            f"The formula has {length} characters besides spaces, with each number as one; "
+            f"expected at most {MAX_LENGTH}."
+        )
+
+
 @functools.lru_cache(maxsize=256)
 def _parse(text: str) -> Formula:
-    return _Parser(text).parse()
+    _check_length(text)
+    formula = _Parser(text).parse()
+    # Every later call parses this text, in which Python may have spelt out a name's ligatures.
+    _check_length(formula.text)
+    return formula
 
 
 def parse(text: object) -> Formula:
     if not isinstance(text, str):
         raise InvalidTypeError(f"The formula is {type(text).__name__}; expected a str.")
-    # Without spaces, so that the limit holds for the formula's canonical text too.
-    if (length := len("".join(text.split()))) > MAX_LENGTH:
-        raise InvalidValueError(
-            f"The formula has {length} characters besides spaces; expected at most {MAX_LENGTH}."
-        )
     return _parse(text)

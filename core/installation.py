@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
+import importlib
+from types import ModuleType
 
-from .errors import MachineError
+from .errors import MachineError, MissingPackageError
 
 _NO_COMPILER = (
     "This needs convsmith's compiler, which convsmith-slim leaves out. Run `pip install .` in "
@@ -22,7 +23,9 @@ _REMEDIES = {
 @functools.cache
 def has_compiler() -> bool:
     # An engine may bring another project's `tvm` module, so importing that would prove nothing.
-    return any(importlib.metadata.distributions(name="apache-tvm"))
+    from importlib import metadata
+
+    return any(metadata.distributions(name="apache-tvm"))
 
 
 def require_compiler() -> None:
@@ -33,3 +36,11 @@ def require_compiler() -> None:
 def explained(error: ModuleNotFoundError) -> MachineError:
     package = str(error.name).partition(".")[0]
     return MachineError(_REMEDIES.get(package, f"This needs a package that is missing: {error}."))
+
+
+def import_lazily(module: str) -> ModuleType:
+    """For a module's `__getattr__`, which `hasattr` calls too."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingPackageError(str(explained(error))) from None

@@ -133,7 +133,7 @@ def _from_config(path: Path) -> Model:
     config = {**config, **{new: config[old] for old, new in family.legacy if old in config}}
     silu = family.activation
     if isinstance(silu, str):
-        silu = config.get(silu, "silu") in ("silu", "swish")
+        silu = str(config.get(silu, "silu")).strip().lower() in ("silu", "swish")
 
     def size(key: str, default: int, high: int | None = None) -> int:
         value = config.get(key, default)

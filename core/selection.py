@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -98,5 +99,6 @@ class Selection:
 def _json(text: str) -> object:
     try:
         return json.loads(text)
-    except ValueError as error:
-        raise InvalidValueError(f"spec is {text!r}; expected a JSON object ({error}).") from None
+    except (ValueError, RecursionError) as error:
+        shown = reprlib.repr(text)
+        raise InvalidValueError(f"spec is {shown}; expected a JSON object ({error}).") from None

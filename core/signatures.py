@@ -31,11 +31,16 @@ class Argument:
     may_be: tuple[str, ...] = ()
     # When the named output is given, it is written in place of this one.
     spared_by: str | None = None
-    # This output may overlap itself, where the caller knows that the values agree.
-    may_repeat: bool = False
+    # This output may be a sliding window, in which a step on axis 1 is a step on axis 3. The
+    # elements that then share memory get the same value.
+    may_slide: bool = False
     later: bool = False
     # What messages call it, if not `name`. It is the user's text.
     label: str | None = None
+
+    @property
+    def shown_as(self) -> str:
+        return self.label or self.name
 
 
 def _numbers(*names: str) -> list[Argument]:
@@ -158,7 +163,7 @@ def _serving(spec: Spec) -> list[Argument]:
             Argument("retrieve_next_sibling", INDEX, ("N", "T")),
             Argument("retrieve_parent_token", INDEX, ("N", "T"), written=True),
             Argument(
-                "intermediate_conv_window", spec.state_dtype, windows, written=True, may_repeat=True
+                "intermediate_conv_window", spec.state_dtype, windows, written=True, may_slide=True
             ),
             Argument("intermediate_state_indices", INDEX, ("N",)),
         ),

@@ -91,6 +91,28 @@ def _per_axis(what: str, given: Any, axes: int) -> list[Any]:
     return list(given)
 
 
+def _padding(
+    given: Any, spans: Sequence[int], stride: Sequence[int]
+) -> tuple[tuple[int, int], ...]:
+    """Before and after each axis. On each, the last tap is `spans` positions from the first."""
+    if isinstance(given, str):
+        name = canonical("padding", given, ("causal", "same", "valid"))
+        if name == "same" and max(stride) > 1:
+            raise InvalidValueError(f"stride is {stride}; expected 1 with padding='same'.")
+        given = {
+            "causal": [(span, 0) for span in spans],
+            "same": [(span // 2, span - span // 2) for span in spans],
+            "valid": 0,
+        }[name]
+    elif len(spans) == 1 and isinstance(given, (tuple, list)) and len(given) == 2:
+        given = [given]
+    sides = [_per_axis("padding", entry, 2) for entry in _per_axis("padding", given, len(spans))]
+    return tuple(
+        (whole("padding", before, 0, MAX_PADDING), whole("padding", after, 0, MAX_PADDING))
+        for before, after in sides
+    )
+
+
 @dataclass(frozen=True)
 class Geometry:
     """A dense convolution's channels and kernel, with one tuple entry per spatial axis."""
@@ -124,16 +146,8 @@ class Geometry:
         dilation = tuple(
             whole("dilation", d, 1, MAX_EXTENT) for d in _per_axis("dilation", dilation, axes)
         )
-        if isinstance(padding, str):
-            canonical("padding", padding, ("causal",))
-            padding = [((k - 1) * d, 0) for k, d in zip(kernel, dilation, strict=True)]
-        elif axes == 1 and isinstance(padding, (tuple, list)) and len(padding) == 2:
-            padding = [padding]
-        sides = [_per_axis("padding", p, 2) for p in _per_axis("padding", padding, axes)]
-        padding = tuple(
-            (whole("padding", a, 0, MAX_PADDING), whole("padding", b, 0, MAX_PADDING))
-            for a, b in sides
-        )
+        spans = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
+        padding = _padding(padding, spans, stride)
         groups = whole("groups", groups)
         channels = (
             whole("in_channels", in_channels, 1, MAX_EXTENT),

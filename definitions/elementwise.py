@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 
 from tvm import ir, tirx
 
-from ..core.formula import FUNCTIONS, Term, parse
+from ..core.formula import FUNCTIONS, SLOPES, Term, parse
 from ..tracing.blocks import Blocks, Expr, select, where
 
 Leaves = Mapping[str, Expr]
@@ -18,14 +17,6 @@ Leaves = Mapping[str, Expr]
 _PRIMITIVES = SimpleNamespace(
     where=select, sigmoid=tirx.sigmoid, exp=tirx.exp, tanh=tirx.tanh, erf=tirx.erf, log1p=tirx.log1p
 )
-# The derivative of each, from its argument and its result.
-_SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "sigmoid": lambda v, y: y - y * y,
-    "exp": lambda v, y: y,
-    "tanh": lambda v, y: 1 - y * y,
-    "erf": lambda v, y: tirx.exp(-v * v) * (2 / math.sqrt(math.pi)),
-    "log1p": lambda v, y: 1 / (1 + v),
-}
 _OPERATORS = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul, "/": tirx.Div}
 
 
@@ -75,15 +66,17 @@ def _pass_back(expr: Expr, g: Expr) -> list[tuple[Expr, Expr]]:
         return [(expr.a, g), (expr.b, g)]
     if isinstance(expr, tirx.Sub):
         return [(expr.a, g), (expr.b, -g)]
+    # Python's operators would fold g * 0, though g may be NaN, and refuse to divide by 0.
     if isinstance(expr, tirx.Mul):
-        return [(expr.a, g * expr.b), (expr.b, g * expr.a)]
+        return [(expr.a, tirx.Mul(g, expr.b)), (expr.b, tirx.Mul(g, expr.a))]
     if isinstance(expr, tirx.Div):
-        return [(expr.a, g / expr.b), (expr.b, -g / expr.b * expr)]
+        return [(expr.a, tirx.Div(g, expr.b)), (expr.b, tirx.Mul(tirx.Div(-g, expr.b), expr))]
     if isinstance(expr, tirx.Select):
         test = expr.condition
         return [(expr.true_value, select(test, g, 0)), (expr.false_value, select(test, 0, g))]
     if isinstance(expr, ir.Call):
-        return [(expr.args[0], g * _SLOPES[expr.op.name.rpartition(".")[2]](expr.args[0], expr))]
+        (argument,), slope = expr.args, SLOPES[expr.op.name.rpartition(".")[2]]
+        return [(argument, g * slope(_PRIMITIVES, argument, expr))]
     return []
 
 

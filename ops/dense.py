@@ -2,220 +2,301 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.dense import form_of, memory_order, result_shape
-from ..runtime.plans import OPERATIONS
+from ..runtime.dense import geometry_of, memory_order, result_shape
+from ..runtime.plans import operation
 from . import onnx
-from .direct import direct
+from .calls import TorchCall
+from .direct import public_entry
+from .dispatch import dispatch
+from .duals import plus
+from .functions import Function, Operator, kernel
 from .internals import constant_when_compiled
-from .provider import kernels, require_tensors
-from .transforms import Function, one_by_one, refuse_tangents, save, transformable
+from .provider import Tensors
 
 
-def _encode(weight_shape: tuple[int, ...], options: dict[str, Any]) -> tuple[int, ...]:
-    """Operators take the geometry as integers: groups, flip, then four for each axis."""
-    g = form_of(weight_shape, options)
-    axes = zip(g.stride, g.dilation, g.padding, strict=True)
-    return (
-        g.groups,
-        g.flip,
-        *(n for stride, dilation, sides in axes for n in (stride, dilation, *sides)),
-    )
+@dataclass(frozen=True)
+class Options:
+    # As integers: groups, flip, and for each axis its stride, dilation and two paddings.
+    geometry: Sequence[int]
+    # Of the result of a gradient function, and the dtypes of a weight gradient's two results.
+    shape: Sequence[int] = ()
+    dtype: torch.dtype | None = None
+    bias_dtype: torch.dtype | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The geometry, as `conv` takes it."""
+        code = self.geometry
+        return {
+            "groups": code[0],
+            "flip": code[1],
+            "stride": code[2::4],
+            "dilation": code[3::4],
+            "padding": list(zip(code[4::4], code[5::4], strict=True)),
+        }
+
+
+def _encode(weight_shape: tuple[int, ...], keywords: Mapping[str, Any]) -> tuple[int, ...]:
+    g = geometry_of(weight_shape, keywords)
+    code = [g.groups, int(g.flip)]
+    for stride, dilation, (before, after) in zip(g.stride, g.dilation, g.padding, strict=True):
+        code += [stride, dilation, before, after]
+    return tuple(code)
 
 
 constant_when_compiled(_encode)
 
 
-def _decode(code: Sequence[int]) -> dict[str, Any]:
-    padding = list(zip(code[4::4], code[5::4], strict=True))
-    return {
-        "groups": code[0],
-        "flip": code[1],
-        "stride": code[2::4],
-        "dilation": code[3::4],
-        "padding": padding,
-    }
-
-
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Sequence[int]) -> Tensor:
-    refuse_tangents()
-    y: Tensor = kernels.conv(x, weight, bias, **_decode(geometry))
-    return y
-
-
-def _backward_data(
-    dout: Tensor, weight: Tensor, shape: Sequence[int], geometry: Sequence[int]
-) -> Tensor:
-    refuse_tangents()
-    dx: Tensor = kernels.conv_backward_data(dout, weight, shape, **_decode(geometry))
-    return dx
-
-
-def _new_gradients(
-    x: Tensor,
-    dout: Tensor,
-    shape: Sequence[int],
-    geometry: Sequence[int],
-    dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(shape, dtype=dtype), x.new_empty(
-        shape[0] if bias_dtype else 0, dtype=bias_dtype
-    )
-
-
-def _backward_weight(
-    x: Tensor,
-    dout: Tensor,
-    shape: Sequence[int],
-    geometry: Sequence[int],
-    dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    refuse_tangents()
-    dweight, dbias = _new_gradients(x, dout, shape, geometry, dtype, bias_dtype)
-    kernels._entry("conv-backward-weight")(
-        x, dout, dweight, dbias if bias_dtype else None, geometry=_decode(geometry), shape=shape
-    )
-    return dweight, dbias
-
-
-conv_op = torch.library.custom_op("convsmith::conv", _conv, mutates_args=())
-data_op = torch.library.custom_op("convsmith::conv_backward_data", _backward_data, mutates_args=())
-weight_op = torch.library.custom_op(
-    "convsmith::conv_backward_weight", _backward_weight, mutates_args=()
-)
-
-
 def _image(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, memory_order(like), dtype=like.dtype, device=like.device)
+    order = memory_order(like.shape, like.stride())
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
-@conv_op.register_fake
-def _conv_shape(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Sequence[int]) -> Tensor:
-    return _image(x, result_shape(x.shape, form_of([*map(int, weight.shape)], _decode(geometry))))
+def _flops(out_shape: Sequence[int], weight_shape: Sequence[int]) -> int:
+    return int(2 * math.prod(out_shape) * math.prod(weight_shape[1:]))
 
 
-data_op.register_fake(lambda dout, weight, shape, geometry: _image(dout, shape))
-weight_op.register_fake(_new_gradients)
+# Each of the three functions is bilinear, and its derivatives are the other two.
 
 
-# Each of the three is bilinear, and its derivatives are the other two.
+def _out(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    tensors = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
+    return _conv(tensors, Options(options.geometry))["out"]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    save(ctx, *inputs[:2])
-    ctx.rest = inputs[2:]
+def _dx(dout: Tensor, weight: Tensor, shape: Sequence[int], options: Options) -> Tensor:
+    return _data({"dout": dout, "weight": weight}, Options(options.geometry, shape))["dx"]
 
 
-def _remember_conv(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    x, weight, bias, ctx.geometry = inputs
-    save(ctx, x, weight)
-    ctx.bias_dtype = None if bias is None else bias.dtype
+def _dweight(
+    x: Tensor, dout: Tensor, weight: Tensor, bias: Tensor | None, options: Options
+) -> Tensors:
+    """By the names of `weight` and `bias`, whose shapes and dtypes they have."""
+    bias_dtype = None if bias is None else bias.dtype
+    wanted = Options(options.geometry, weight.shape, weight.dtype, bias_dtype)
+    results = _weight({"x": x, "dout": dout}, wanted)
+    return {name.removeprefix("d"): gradient for name, gradient in results.items()}
 
 
-def _differentiate_conv(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    dx = dweight = dbias = None
-    if ctx.needs_input_grad[0]:
-        dx = _data(dout, weight, x.shape, ctx.geometry)
-    if any(ctx.needs_input_grad[1:3]):
-        dweight, dbias = _weight(x, dout, weight.shape, ctx.geometry, weight.dtype, ctx.bias_dtype)
-    return dx, dweight, dbias if ctx.bias_dtype else None, None
+def _or_zeros(values: Tensors, name: str, like: Tensor) -> Tensor:
+    return values[name] if name in values else torch.zeros_like(like)
 
 
-def _differentiate_data(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
-    (dout, weight), (_, geometry) = ctx.saved_tensors, ctx.rest
-    dweight, _ = _weight(ddx, dout, weight.shape, geometry, weight.dtype, None)
-    return _output(ddx, weight, None, geometry), dweight, None, None
+class _Conv(Function[Options]):
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return conv_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return ["out"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        return {"out": kernel("conv")(**tensors, geometry=options.keywords)}
+
+    def _out_shape(self, tensors: Tensors, options: Options) -> Sequence[int]:
+        geometry = geometry_of([*map(int, tensors["weight"].shape)], options.keywords)
+        return result_shape(tensors["x"].shape, geometry)
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        return {"out": _image(tensors["x"], self._out_shape(tensors, options))}
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return _flops(self._out_shape(tensors, options), tensors["weight"].shape)
+
+    def gradients(
+        self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
+    ) -> Tensors:
+        if "out" not in incoming:
+            return {}
+        x, weight, dout = tensors["x"], tensors["weight"], incoming["out"]
+        found = {}
+        if "x" in wanted:
+            found["x"] = _dx(dout, weight, x.shape, options)
+        if "weight" in wanted or "bias" in wanted:
+            found |= _dweight(x, dout, weight, tensors.get("bias"), options)
+        return found
+
+    def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
+        x, weight = tensors["x"], tensors["weight"]
+        tangent = _out(_or_zeros(steps, "x", x), weight, steps.get("bias"), options)
+        if "weight" in steps:
+            tangent = tangent + _out(x, steps["weight"], None, options)
+        return {"out": tangent}
+
+    def mapped(
+        self, tensors: Tensors, options: Options, names: Collection[str], size: int
+    ) -> Tensors:
+        """A mapped axis of x alone becomes more rows of its batch."""
+        if list(names) != ["x"]:
+            return super().mapped(tensors, options, names, size)
+        x = tensors["x"]
+        out = _out(x.flatten(0, 1), tensors["weight"], tensors.get("bias"), options)
+        return {"out": out.unflatten(0, x.shape[:2])}
 
 
-def _differentiate_weight(ctx: Any, ddweight: Tensor, ddbias: Tensor) -> tuple[Tensor | None, ...]:
-    (x, dout), (_, geometry, _, bias_dtype) = ctx.saved_tensors, ctx.rest
-    ddout = _output(x, ddweight, ddbias if bias_dtype else None, geometry)
-    return _data(dout, ddweight, x.shape, geometry), ddout, None, None, None, None
+class _BackwardData(Function[Options]):
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return data_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return ["dx"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        run = kernel("conv-backward-data")
+        return {"dx": run(**tensors, geometry=options.keywords, shape=options.shape)}
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        return {"dx": _image(tensors["dout"], options.shape)}
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return _flops(tensors["dout"].shape, tensors["weight"].shape)
+
+    def gradients(
+        self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
+    ) -> Tensors:
+        if "dx" not in incoming:
+            return {}
+        dout, weight, ddx = tensors["dout"], tensors["weight"], incoming["dx"]
+        return {"dout": _out(ddx, weight, None, options)} | _dweight(
+            ddx, dout, weight, None, options
+        )
+
+    def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
+        tangent = None
+        for name, step in steps.items():
+            tangent = plus(tangent, self(tensors | {name: step}, options)["dx"])
+        return {"dx": tangent}
+
+    def mapped(
+        self, tensors: Tensors, options: Options, names: Collection[str], size: int
+    ) -> Tensors:
+        """A mapped axis of dout alone becomes more rows of its batch."""
+        if list(names) != ["dout"]:
+            return super().mapped(tensors, options, names, size)
+        rows = tensors["dout"].flatten(0, 1)
+        dx = _dx(rows, tensors["weight"], (len(rows), *options.shape[1:]), options)
+        return {"dx": dx.unflatten(0, tensors["dout"].shape[:2])}
 
 
-def _conv_tangent(ctx: Any, tx: Tensor, tweight: Tensor, tbias: Tensor | None, _: Any) -> Any:
-    x, weight = ctx.saved_tensors
-    return _output(tx, weight, tbias, ctx.geometry) + _output(x, tweight, None, ctx.geometry)
+class _BackwardWeight(Function[Options]):
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return weight_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return ["dweight"] if options.bias_dtype is None else ["dweight", "dbias"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        results = self.empty_results(tensors, options)
+        run = kernel("conv-backward-weight")
+        run(**tensors, **results, geometry=options.keywords, shape=options.shape)
+        return results
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        x = tensors["x"]
+        results = {"dweight": x.new_empty(options.shape, dtype=options.dtype)}
+        if options.bias_dtype is not None:
+            results["dbias"] = x.new_empty(options.shape[0], dtype=options.bias_dtype)
+        return results
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return _flops(tensors["dout"].shape, options.shape)
+
+    def gradients(
+        self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
+    ) -> Tensors:
+        x, dout = tensors["x"], tensors["dout"]
+        ddweight = incoming.get("dweight")
+        if ddweight is None:
+            ddweight = x.new_zeros(options.shape, dtype=options.dtype)
+        return {
+            "x": _dx(dout, ddweight, x.shape, options),
+            "dout": _out(x, ddweight, incoming.get("dbias"), options),
+        }
+
+    def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
+        results = self(tensors | {"dout": _or_zeros(steps, "dout", tensors["dout"])}, options)
+        if "x" in steps:
+            moved = self(tensors | {"x": steps["x"]}, options)
+            results["dweight"] = results["dweight"] + moved["dweight"]
+        return results
 
 
-def _data_tangent(ctx: Any, tdout: Tensor, tweight: Tensor, *_: Any) -> Any:
-    dout, weight = ctx.saved_tensors
-    return _data(tdout, weight, *ctx.rest) + _data(dout, tweight, *ctx.rest)
+_conv = _Conv()
+_data = _BackwardData()
+_weight = _BackwardWeight()
 
-
-def _weight_tangents(ctx: Any, tx: Tensor, tdout: Tensor, *_: Any) -> Any:
-    x, dout = ctx.saved_tensors
-    dweight, dbias = _weight(x, tdout, *ctx.rest)
-    return dweight + _weight(tx, dout, *ctx.rest)[0], dbias
-
-
-def _as_batch(call: Function, size: int, dims: Any, inputs: tuple[Any, ...]) -> Any:
-    """A mapped axis of the first input alone becomes more rows of its batch."""
-    if dims[0] is None or any(isinstance(dim, int) for dim in dims[1:]):
-        return one_by_one(call, size, dims, inputs)
-    image = inputs[0].movedim(dims[0], 0)
-    return call(image.flatten(0, 1), *inputs[1:]).unflatten(0, image.shape[:2]), 0
-
-
-def _map_conv(info: Any, dims: Any, *inputs: Any) -> Any:
-    return _as_batch(_output, info.batch_size, dims, inputs)
-
-
-def _map_data(info: Any, dims: Any, *inputs: Any) -> Any:
-    def call(dout: Tensor, weight: Tensor, shape: Sequence[int], geometry: Any) -> Any:
-        return _data(dout, weight, (dout.shape[0], *shape[1:]), geometry)
-
-    return _as_batch(call, info.batch_size, dims, inputs)
-
-
-def _map_weight(info: Any, dims: Any, *inputs: Any) -> Any:
-    return one_by_one(_weight, info.batch_size, dims, inputs)
-
-
-def _conv_for_onnx(x: Tensor, weight: Tensor, bias: Any, geometry: Sequence[int]) -> Tensor:
-    return onnx.conv(x, weight, bias, _decode(geometry))
-
-
-_output: Function = transformable(
-    conv_op, _remember_conv, _differentiate_conv, _conv_tangent, _map_conv, _conv_for_onnx
+conv_operator = Operator(
+    "conv",
+    "(Tensor x, Tensor weight, Tensor? bias, SymInt[] geometry) -> Tensor",
+    ["out"],
+    _conv,
+    Options,
 )
-_data: Function = transformable(data_op, _remember, _differentiate_data, _data_tangent, _map_data)
-_weight: Function = transformable(
-    weight_op, _remember, _differentiate_weight, _weight_tangents, _map_weight
+data_operator = Operator(
+    "conv_backward_data",
+    "(Tensor dout, Tensor weight, SymInt[] shape, SymInt[] geometry) -> Tensor",
+    ["dx"],
+    _data,
+    Options,
+)
+weight_operator = Operator(
+    "conv_backward_weight",
+    "(Tensor x, Tensor dout, SymInt[] shape, SymInt[] geometry, ScalarType dtype, "
+    "ScalarType? bias_dtype) -> (Tensor, Tensor)",
+    ["dweight", "dbias"],
+    _weight,
+    Options,
 )
 
 
-def _constant(shape: Sequence[int]) -> tuple[int, ...]:
-    """A kernel is built for one weight shape, so under torch.compile that is not dynamic."""
-    return tuple([range(size).stop for size in shape]) if torch.compiler.is_compiling() else shape  # type: ignore[return-value]
+def _geometry(call: TorchCall, weight_shape: Sequence[int]) -> tuple[int, ...]:
+    if torch.compiler.is_compiling():
+        # A kernel is built for one weight shape. `range` makes Dynamo take a size for a constant.
+        weight_shape = tuple([range(size).stop for size in weight_shape])
+    return _encode(weight_shape, call.options["geometry"])  # type: ignore[arg-type]
 
 
-def _dispatch_conv(x: Tensor, weight: Tensor, bias: Any, geometry: Any, **unused: Any) -> Any:
-    require_tensors({"x": x, "weight": weight}, bias=bias)
-    return _output(x, weight, bias, _encode(_constant(weight.shape), geometry))
+def _run_conv(call: TorchCall) -> Tensors:
+    options = Options(_geometry(call, call.tensors["weight"].shape))
+    if onnx.exporting():
+        return onnx.conv(call.tensors, options.keywords)
+    return _conv(call.tensors, options)
 
 
-def _dispatch_data(dout: Tensor, weight: Tensor, shape: Any, geometry: Any, **unused: Any) -> Any:
-    require_tensors({"dout": dout, "weight": weight})
-    return _data(dout, weight, shape, _encode(_constant(weight.shape), geometry))
+def _run_data(call: TorchCall) -> Tensors:
+    onnx.refuse("conv_backward_data")
+    geometry = _geometry(call, call.tensors["weight"].shape)
+    return _data(call.tensors, Options(geometry, call.options["shape"]))
 
 
-def _dispatch_weight(x: Tensor, dout: Tensor, shape: Any, geometry: Any, **unused: Any) -> Any:
-    require_tensors({"x": x, "dout": dout})
-    return _weight(x, dout, shape, _encode(_constant(shape), geometry), x.dtype, None)[0]
+def _run_weight(call: TorchCall) -> Tensors:
+    onnx.refuse("conv_backward_weight")
+    shape = call.options["shape"]
+    return _weight(call.tensors, Options(_geometry(call, shape), shape, call.tensors["x"].dtype))
 
 
-_call_conv = direct(OPERATIONS["conv"], _dispatch_conv)
-_call_data = direct(OPERATIONS["conv-backward-data"], _dispatch_data)
-_call_weight = direct(OPERATIONS["conv-backward-weight"], _dispatch_weight)
+def _dispatch_conv(**arguments: Any) -> Tensor:
+    return dispatch("conv", arguments, _run_conv)["out"]
+
+
+def _dispatch_data(**arguments: Any) -> Tensor:
+    return dispatch("conv-backward-data", arguments, _run_data)["dx"]
+
+
+def _dispatch_weight(**arguments: Any) -> Tensor:
+    return dispatch("conv-backward-weight", arguments, _run_weight)["dweight"]
+
+
+_call_conv = public_entry(operation("conv"), _dispatch_conv)
+_call_data = public_entry(operation("conv-backward-data"), _dispatch_data)
+_call_weight = public_entry(operation("conv-backward-weight"), _dispatch_weight)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Any) -> Tensor:

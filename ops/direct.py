@@ -2,82 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.signatures import FLAGS, INDEX, Argument
-from ..runtime.arrays import Allocator, Arrays, Torch
-from ..runtime.calls import Caller, Function, Operation, entry
+from ..runtime.arrays import Allocator, Array, Library, Torch
+from ..runtime.calls import Caller, Generated, entry
+from ..runtime.plans import Operation
+from ..runtime.sources import ENVIRONMENT
 from . import internals
-from .provider import WATCHERS, kernels
+from .provider import WATCHERS
+
+# Source that is true of a tensor whose values do not lie at its address. A storage has no address
+# on meta, in autograd's zero tensors, and in a sharded parameter that has not been gathered.
+_NO_PLAIN_MEMORY = "_is_neg({0}) or not _address(_storage({0}))"
+_SUBCLASS = "type({0}) is not _Tensor and type({0}) is not _Parameter"
 
 
 class _Tensors(Torch):
-    def _like(self, sample: Tensor) -> Allocator:
+    def _empty_like(self, sample: Tensor) -> Allocator:
         if not sample.is_cpu:
-            return super()._like(sample)
-        return partial(internals.empty_on_cpu, tuple(sample.shape), sample.stride(), sample.dtype)
+            return super()._empty_like(sample)
+        return functools.partial(
+            internals.empty_on_cpu, tuple(sample.shape), sample.stride(), sample.dtype
+        )
 
 
-def _if_distinct(operation: Operation, argument: Argument) -> str:
-    """Source that passes over a tensor that is absent, or is another one."""
-    others = [] if operation.requires(argument) else ["None", *argument.may_be[:1]]
-    return "".join(f"{argument.name} is not {other} and " for other in others)
+def _any_tensor(operation: Operation, condition: str, among: Sequence[Argument]) -> str:
+    """Source for whether `condition` holds of any of these arguments, which it calls {0}."""
+
+    def test(argument: Argument) -> str:
+        # One that is absent, or that is an input again, needs no test.
+        others = [] if operation.requires(argument) else ["None", *argument.may_be[:1]]
+        distinct = [f"{argument.name} is not {other}" for other in others]
+        return " and ".join([*distinct, f"({condition.format(argument.name)})"])
+
+    return " or ".join(map(test, among))
 
 
 class _PlainTensors(Caller):
-    """Serves plain tensors that nothing is watching, and hands any other call to `otherwise`."""
+    """Serves PyTorch's tensors, unless one of `reasons` holds. Then `otherwise` gets the call."""
 
-    def __init__(self, otherwise: Function, differentiable: bool) -> None:
-        self._otherwise, self._differentiable, self._tensors = otherwise, differentiable, _Tensors()
+    def __init__(self, reasons: Sequence[str], otherwise: Callable[..., object]) -> None:
+        self._reasons = reasons
+        self._tensors = _Tensors()
         self.names = {
             **{f"_watcher{number}": watcher for number, watcher in enumerate(WATCHERS)},
             "_otherwise": otherwise,
             "_Tensor": Tensor,
             "_Parameter": torch.nn.Parameter,
             "_is_neg": Tensor.is_neg,
+            "_storage": Tensor.untyped_storage,
+            "_address": torch.UntypedStorage.data_ptr,
             "_grad_enabled": torch.is_grad_enabled,
             "_wrote": internals.increment_versions,
         }
 
-    def library(self, name: str, array: Any) -> Arrays:
+    def library(self, name: str, array: Array) -> Library:
         return self._tensors
 
-    def facts(self, name: str, shaped: bool, placed: bool) -> list[str]:
+    def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
         # Dynamo's TensorGuards reads these in a third of the time, but aborts the process when it
         # meets a nested tensor.
-        place = [f"{name}.stride()", f"{name}.is_cpu or {name}.device"]
-        return [f"{name}.dtype", *[f"{name}.shape"] * shaped, *place * placed]
+        facts = [f"{name}.dtype"]
+        if shaped:
+            facts.append(f"{name}.shape")
+        if placed:
+            facts += [f"{name}.stride()", f"{name}.is_cpu or {name}.device"]
+        return facts
 
-    def preface(self, operation: Operation, named: str) -> list[str]:
-        def any_tensor(condition: str, kinds_left_out: Sequence[str] = ()) -> str:
-            return " or ".join(
-                _if_distinct(operation, argument) + f"({condition.format(argument.name)})"
-                for argument in operation.tensors
-                if argument.kind not in kinds_left_out
-            )
-
-        reasons = [
-            *(f"_watcher{number}()" for number in range(len(WATCHERS))),
-            any_tensor("type({0}) is not _Tensor and type({0}) is not _Parameter or _is_neg({0})"),
+    def preface_source(self, operation: Operation, keywords: str) -> list[str]:
+        return [
+            "try:",
+            f"    _declined = {' or '.join(self._reasons)}",
+            # A sparse tensor has no storage to ask for.
+            "except RuntimeError:",
+            "    _declined = True",
+            "if _declined:",
+            f"    return _otherwise({keywords})",
         ]
-        if self._differentiable:
-            needed = any_tensor("{0}.requires_grad", (INDEX, FLAGS))
-            reasons.append(f"_grad_enabled() and ({needed})")
-        return [f"if {' or '.join(reasons)}:", f"    return _otherwise({named})"]
 
-    def declines(self, first: Tensor) -> Function | None:
-        return self._otherwise if first.is_meta else None
-
-    def wrote(self, names: Sequence[str]) -> list[str]:
+    def wrote_source(self, names: Sequence[str]) -> list[str]:
         return [f"_wrote(({', '.join(names)},))"] if names else []
 
 
-def direct(operation: Operation, otherwise: Function, differentiable: bool = True) -> Function:
-    """`operation` on PyTorch tensors. `otherwise` gets, by name, the arguments of a call that has
-    to go through the dispatcher: one that is traced, needs a gradient or has special tensors."""
-    return entry(operation, kernels._provide, _PlainTensors(otherwise, differentiable))
+def public_entry(
+    operation: Operation, otherwise: Callable[..., object], differentiable: bool = True
+) -> Generated:
+    """`operation` for a user's call. `otherwise` gets, by name, the arguments of one that PyTorch
+    has to see: one that is traced, needs a gradient or has special tensors."""
+    reasons = [f"_watcher{number}()" for number in range(len(WATCHERS))]
+    reasons.append(_any_tensor(operation, f"{_SUBCLASS} or {_NO_PLAIN_MEMORY}", operation.tensors))
+    if differentiable:
+        floats = [each for each in operation.tensors if each.kind not in (INDEX, FLAGS)]
+        needed = _any_tensor(operation, "{0}.requires_grad", floats)
+        reasons.append(f"_grad_enabled() and ({needed})")
+    return entry(operation, ENVIRONMENT.provide, _PlainTensors(reasons, otherwise))
+
+
+def kernel_entry(operation: Operation) -> Generated:
+    """`operation` inside an operator or an autograd function, where PyTorch has seen the call."""
+    reasons = [_any_tensor(operation, _NO_PLAIN_MEMORY, operation.tensors)]
+    # This one says what is wrong with such a tensor, and takes an empty one.
+    careful = entry(operation, ENVIRONMENT.provide, Caller())
+    return entry(operation, ENVIRONMENT.provide, _PlainTensors(reasons, careful))

@@ -8,88 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import InvalidValueError
-from ..core.formula import POSITIONS, parse
-from ..runtime import plans
+from ..core.formula import parse
+from ..runtime.calls import Generated
 from ..runtime.fused import by_argument
-from . import fused_rules as rules
-from . import onnx
-from .causal import dispatch, newest
-from .causal_rules import Point, Setting
-from .direct import direct
+from ..runtime.plans import operation
+from .causal import dispatch_forward, newest
+from .direct import public_entry
 from .internals import constant_when_compiled
-from .provider import needs_gradient, require_tensors, whole_when_traced
-from .transforms import Function, refuse_derivatives, transformed
+from .update import dispatch_update
 
 
-def _described(text: str) -> tuple[str, tuple[tuple[str, str, bool], ...]]:
-    """The canonical text, and each operand's label, its name and whether it is a `name[t]`."""
+def _described(text: str) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The canonical text, and each operand's label with its name in the signature."""
     formula = parse(text)
-    return formula.text, tuple((o.label, o.name, o.axes == POSITIONS) for o in formula.operands)
+    return formula.text, tuple((operand.label, operand.name) for operand in formula.operands)
 
 
 constant_when_compiled(_described)
 
 
-class _Eager(torch.autograd.Function):
-    """`rules.forward_op` without the dispatcher."""
-
-    @staticmethod
-    def forward(ctx: Any, work: Function, rest: tuple[Any, ...], *tensors: Any) -> Any:
-        results = work()
-        rules.remember(ctx, (*tensors[:4], tensors[4:], *rest), None)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, None, *rules.gradients(ctx, *gradients)
-
-
-def _operands(formula: str, tensors: dict[str, Any]) -> list[Tensor]:
-    by_label = {label: tensors[name] for label, name, _ in _described(formula)[1]}
-    require_tensors(by_label)
-    return [*by_label.values()]
-
-
-def _apply(t: dict[str, Any], options: dict[str, Any], final_dtype: Any, work: Any) -> Any:
-    formula = options["fuse"]
-    at, operands = Point(t["x"], t["weight"], t["bias"], t["initial_states"]), _operands(formula, t)
-    s = Setting(t["seq_idx"], t["cu_seqlens"], t["lengths"], options["dilation"])
-    if work is not None:
-        return _Eager.apply(work, (*s, formula, final_dtype), *at, *operands)  # type: ignore[no-untyped-call]
-    if not (transformed() or onnx.exporting()):
-        return rules.forward_op(*at, operands, *s, formula, final_dtype)
-    return rules.unfused(at, operands, s, formula, final_dtype)
-
-
-def _dispatch_forward(
-    fuse: str, dilation: Any, return_final_states: Any, activation: None = None, **tensors: Any
-) -> Any:
-    _operands(fuse, tensors)
-    for label, name, is_mask in _described(fuse)[1]:
-        if is_mask and needs_gradient(tensors[name]):
-            raise InvalidValueError(
-                f"{label} requires a gradient; expected none, as {label}[t] has none. Detach it."
-            )
-    options = {"fuse": fuse, "dilation": dilation, "return_final_states": return_final_states}
-    return dispatch(lambda **given: _entry("forward", fuse)(**given), _apply, options, tensors)
-
-
-def _dispatch_update(fuse: str, dilation: Any, activation: None = None, **tensors: Any) -> Any:
-    operands = [operand.detach() for operand in _operands(fuse, tensors)]
-    require_tensors({name: tensors[name] for name in ("x", "conv_state", "weight")}, **tensors)
-    refuse_derivatives("A formula's update", *tensors.values())
-    names = "x conv_state weight bias cache_seqlens conv_state_indices final_state_out"
-    inputs = [None if tensors[n] is None else tensors[n].detach() for n in names.split()]
-    op: Any = rules.update_op if inputs[-1] is None else rules.update_into_op
-    op = rules.update_for_onnx if onnx.exporting() else op
-    return op(*inputs, operands, whole_when_traced("dilation", dilation), fuse)
+@functools.cache
+def _forward_entry(formula: str) -> Generated:
+    return public_entry(operation("forward", formula), dispatch_forward)
 
 
 @functools.cache
-def _entry(op: str, formula: str) -> Function:
-    otherwise = _dispatch_forward if op == "forward" else _dispatch_update
-    return direct(plans.fused(op, formula), otherwise, differentiable=op == "forward")
+def _update_entry(formula: str) -> Generated:
+    return public_entry(operation("update", formula), dispatch_update, differentiable=False)
 
 
 class Fused:
@@ -97,7 +42,7 @@ class Fused:
 
     def __init__(self, formula: str) -> None:
         self.formula, operands = _described(formula)
-        self._names = {label: name for label, name, _ in operands}
+        self._names = dict(operands)
 
     def __repr__(self) -> str:
         return f"convsmith.fuse({self.formula!r})"
@@ -122,7 +67,7 @@ class Fused:
     ) -> Any:
         """As `causal_conv1d_fn`. It is also differentiable in each operand but a `name[t]`."""
         compiling = torch.compiler.is_dynamo_compiling()
-        call: Function = _dispatch_forward if compiling else _entry("forward", self.formula)
+        call: Generated = dispatch_forward if compiling else _forward_entry(self.formula)
         return call(
             x=x,
             weight=weight,
@@ -153,7 +98,7 @@ class Fused:
     ) -> Tensor:
         """As `causal_conv1d_update`. The state holds what `conv` takes."""
         compiling = torch.compiler.is_dynamo_compiling()
-        call: Function = _dispatch_update if compiling else _entry("update", self.formula)
+        call: Generated = dispatch_update if compiling else _update_entry(self.formula)
         y: Tensor = call(
             x=x,
             conv_state=conv_state,

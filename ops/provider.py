@@ -1,25 +1,21 @@
-"""Where the PyTorch functions get their kernels: named artifacts, the cache, then the compiler."""
+"""What PyTorch is doing around a call. Installed drop-ins import three names from here."""
 
 from __future__ import annotations
 
-import functools
-import logging
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..artifacts.manifest import Artifact, open_artifact
-from ..core import targets
-from ..core.errors import InvalidTypeError, MissingKernelError
-from ..core.spec import LAYOUTS, whole
+from ..core.errors import InvalidTypeError
+from ..core.spec import whole
 from ..runtime.arrays import Torch
-from ..runtime.kernels import Kernels, find
-from ..runtime.library import Kernel
-from ..runtime.requests import Need
+from ..runtime.kernels import Kernels
+from ..runtime.sources import ENVIRONMENT
 from . import internals
+
+# The tensors of a call that are given, or its results, by their names in the signature.
+Tensors = dict[str, Tensor]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # While one of these is true, PyTorch has to see each call as an operator.
@@ -29,73 +25,50 @@ WATCHERS = (
     internals.transforms_active,
     internals.jit_tracing,
     internals.forward_mode,
+    internals.profiling,
 )
 
-
-@functools.lru_cache(64)
-def _checked(folder: Path, stamps: object) -> Artifact:
-    return open_artifact(folder)
-
-
-def _named_artifact(folder: Path) -> Artifact:
-    """Its files are hashed again only when one of them has changed."""
-    try:
-        stats = {path.name: path.stat() for path in folder.iterdir()}
-    except OSError:
-        return open_artifact(folder)
-    stamps = frozenset((n, s.st_ino, s.st_size, s.st_ctime_ns) for n, s in stats.items())
-    return _checked(folder.absolute(), stamps)
-
-
-def _provide(need: Need) -> Kernel:
-    spec, folders = need.spec(), os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
-    if found := find([_named_artifact(Path(folder)) for folder in folders if folder], need):
-        return found
-    from ..artifacts import builder
-
-    target = targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
-    alike = (need._replace(layout=layout).spec() for layout in LAYOUTS if need.layout is None)
-    artifact = next(filter(None, (builder.cached(each, target) for each in (spec, *alike))), None)
-    if artifact is None:
-        if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
-            raise MissingKernelError(
-                f"No kernel {spec.name} is built, and CONVSMITH_JIT=0 forbids compiling one. "
-                f"Build it with: {need.build_line()}"
-            )
-        logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.name)
-        artifact = builder.kernel(spec, target)
-    return Kernel(artifact, artifact.kernels[0])
-
-
-kernels = Kernels(_provide)
+kernels = Kernels(ENVIRONMENT)
 
 
 def require_tensors(required: dict[str, object], **optional: object) -> None:
     for name, value in (required | optional).items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
+        if value is None and name not in required:
+            continue
+        if not isinstance(value, Tensor):
             raise InvalidTypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor.")
-        # A trace has no lazy negation, and Dynamo cannot ask for it.
-        if value is not None and not torch.compiler.is_dynamo_compiling():
-            Torch.require_plain(name, value)
+        if not torch.compiler.is_dynamo_compiling():
+            Torch.require_dense(name, value)
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    """Whether they lie in its memory. Where they do not, PyTorch's dispatcher makes a copy."""
+    if type(tensor) not in PLAIN_TYPES or internals.is_batched(tensor):
+        return False
+    return not (tensor.is_meta or tensor.is_neg() or internals.is_zero(tensor))
 
 
 def eager(*tensors: Tensor | None) -> bool:
     """Whether nothing is watching the call, so that it may skip PyTorch's dispatcher."""
-    return (
-        not any(watcher() for watcher in WATCHERS)
-        and all(
-            t is None or (type(t) in PLAIN_TYPES and not internals.is_batched(t)) for t in tensors
-        )
-        and not (tensors[0] is not None and tensors[0].is_meta)
-    )
+    if any(watcher() for watcher in WATCHERS):
+        return False
+    return all(tensor is None or _holds_its_values(tensor) for tensor in tensors)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def differentiating() -> bool:
+    """Whether forward mode or `torch.func` is taking a derivative."""
+    return internals.forward_mode() or (
+        internals.transforms_active() and internals.transform_takes_gradients()
+    )
+
+
 def whole_when_traced(name: str, value: Any, low: int = 1) -> Any:
     """`whole`, but a symbolic integer stays one. The operator checks its value when it runs."""
-    return (
-        value if isinstance(value, torch.SymInt) or type(value) is int else whole(name, value, low)
-    )
+    if torch.compiler.is_dynamo_compiling() and type(value) is int:
+        return value
+    traced = isinstance(value, Tensor) and internals.jit_tracing()
+    return value if traced or isinstance(value, torch.SymInt) else whole(name, value, low)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,51 +13,55 @@ from torch import Tensor
 from ..core.errors import InvalidValueError
 from ..core.signatures import FLAGS, Argument
 from ..core.spec import truth
-from ..runtime.arrays import Arrays
-from ..runtime.calls import Caller, Plan, Provider, entry
-from ..runtime.plans import OPERATIONS
-from ..runtime.requests import is_silu
-from .direct import direct
+from ..runtime.plans import Conversions, operation
+from ..runtime.requests import Call, is_silu
+from . import onnx
+from .calls import TorchCall
+from .direct import kernel_entry, public_entry
+from .dispatch import dispatch
+from .functions import Operator
 from .no_gradient import marked, require_writable
-from .provider import eager, kernels, needs_gradient, require_tensors, whole_when_traced
-from .transforms import refuse_derivatives
+from .provider import Tensors, needs_gradient, whole_when_traced
+from .steps import Step, refuse_derivatives
 
 # The values of `engine`. Triton kernels read as much of a tensor as their launch needs, in any
 # integer dtype. A prefill counts its requests by the offsets, and a decode step by the slots.
 PREFILL, DECODE = "prefill", "decode"
 
-_STRICT = OPERATIONS["serving"]
+_STRICT = operation("serving")
 _TABLES = [a for a in _STRICT.tensors if a.optional and a.name not in ("bias", "residual")]
+_WRITTEN = tuple(argument.name for argument in _STRICT.tensors if argument.written)
+_OTHER_INTEGERS = ("int8", "int16", "uint8", "uint16", "uint32", "uint64")
 
 
-def _requests(call: Any) -> int:
-    if call.query_start_loc is None:
-        return len(call.x)
-    counts = [call.query_start_loc.numel() - 1]
-    for table in (call.cache_indices, call.has_initial_state):
-        counts += [] if table is None else table.shape[:1]
+def _requests(call: Call) -> int:
+    if "query_start_loc" not in call:
+        return call["x"].shape[0]
+    counts = [math.prod(call["query_start_loc"].shape) - 1]
+    for name in ("cache_indices", "has_initial_state"):
+        if name in call:
+            counts += call[name].shape[:1]
     return max(min(counts), 0)
 
 
-def _fitted(argument: Argument, call: Any, requests: int) -> Callable[[Tensor], Tensor] | None:
+def _fitted(argument: Argument, call: Call, requests: int) -> Callable[[Tensor], Tensor] | None:
     """Cuts a table down to what the engine would read, in a dtype that the kernel takes."""
-    table = getattr(call, argument.name)
-    limits = {"offsets": requests + 1, "N": requests, "T": call.x.shape[2:].numel()}
+    table = call[argument.name]
+    limits = {"offsets": requests + 1, "N": requests, "T": math.prod(call["x"].shape[2:])}
     # The one fixed size in a table is the history, in a window.
-    axes = [
-        limits.get(a) if isinstance(a, str) else call.weight.shape[1] - 1 for a in argument.axes
-    ]
-    pairs = zip(table.shape, axes, strict=False)
-    sizes = [size if limit is None else min(size, limit) for size, limit in pairs]
+    history = call["weight"].shape[1] - 1
+    most = [limits.get(axis) if isinstance(axis, str) else history for axis in argument.axes]
+    pairs = zip(table.shape, most, strict=False)
+    sizes = tuple(size if limit is None else min(size, limit) for size, limit in pairs)
     dtype = table.dtype
-    if argument.kind == FLAGS and dtype not in (torch.int32, torch.int64):
-        dtype = torch.bool
-    elif dtype in (torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64):
-        dtype = dtype if argument.written else torch.int64
-    if dtype == table.dtype and sizes == [*table.shape[: len(sizes)]]:
+    if argument.kind == FLAGS and dtype not in ("int32", "int64"):
+        dtype = "bool"
+    elif dtype in _OTHER_INTEGERS and not argument.written:
+        dtype = "int64"
+    if dtype == table.dtype and sizes == table.shape[: len(sizes)]:
         return None
     index = tuple(map(slice, sizes))
-    return lambda table: table[index].to(dtype)
+    return lambda table: table[index].to(getattr(torch, dtype))
 
 
 def _without_idle(fit: Callable[[Tensor], Tensor], requests: int) -> Callable[[Tensor], Tensor]:
@@ -74,101 +79,133 @@ def _without_idle(fit: Callable[[Tensor], Tensor], requests: int) -> Callable[[T
     return checked
 
 
-def _plan(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    plan = _STRICT.plan(provide, arrays, call)
-    if call.engine:
-        requests = _requests(call)
-        for argument in _TABLES:
-            if getattr(call, argument.name) is None or not (
-                fit := _fitted(argument, call, requests)
-            ):
-                continue
-            idle = call.engine == PREFILL and argument.name == "query_start_loc"
-            plan.convert[argument.name] = _without_idle(fit, requests) if idle else fit
-    return plan
+def _conversions(call: Call) -> Conversions:
+    engine = call.options["engine"]
+    # The plan names what is wrong with any other shapes.
+    if not engine or len(call["x"].shape) not in (2, 3) or len(call["weight"].shape) != 2:
+        return {}
+    requests = _requests(call)
+    conversions = {}
+    for argument in _TABLES:
+        if argument.name in call and (fit := _fitted(argument, call, requests)):
+            is_prefill = engine == PREFILL and argument.name == "query_start_loc"
+            conversions[argument.name] = _without_idle(fit, requests) if is_prefill else fit
+    return conversions
 
 
 _OPERATION = replace(
     _STRICT,
-    plan=_plan,
+    conversions=_conversions,
     options={**_STRICT.options, "engine": None},
     shaped=[*_STRICT.shaped, *(argument.name for argument in _TABLES)],
 )
-_NAMES = [argument.name for argument in _OPERATION.tensors]
-_WRITTEN = [argument.name for argument in _OPERATION.tensors if argument.written]
-_TYPES = {type(None): "str?", int: "SymInt", bool: "bool"}
-_run = entry(_OPERATION, kernels._provide, Caller())
+_kernel = kernel_entry(_OPERATION)
 
 
-def _serve(*values: Any) -> Tensor:
-    """An operator's output may not also be its input. So x is None where it is `out`, the last
-    value says that `residual` is x, and the result is empty where `out` is given."""
-    *values, adds_x = values  # type: ignore[assignment]
-    named = dict(zip((*_NAMES, *_OPERATION.options), values, strict=True))
-    x = named["out"] if named["x"] is None else named["x"]
-    y: Tensor = _run(**named | {"x": x, "residual": x if adds_x else named["residual"]})
-    return y if named["out"] is None else y.new_empty(0)
+@dataclass(frozen=True)
+class Options:
+    activation: str | None
+    block_size: int
+    pad_slot_id: int
+    null_block_id: int
+    right_aligned: bool
+    start_empty: bool
+    zero_first: bool
+    engine: str | None
+    # An operator may not get a tensor that it writes as another argument too. So x is left out
+    # where it is `out`, and `residual` where this says that it is x.
+    adds_x: bool
 
 
-def _schema() -> str:
-    tensors = (
-        f"Tensor(a{number}!)? {name}" if name in _WRITTEN else f"Tensor? {name}"
-        for number, name in enumerate(_NAMES)
-    )
-    options = (f"{_TYPES[type(default)]} {name}" for name, default in _OPERATION.options.items())
-    return f"({', '.join((*tensors, *options))}, bool adds_x) -> Tensor"
+def _x(tensors: Tensors) -> Tensor:
+    return tensors["x"] if "x" in tensors else tensors["out"]
 
 
-serving_op = torch.library.custom_op(
-    "convsmith::serving", _serve, mutates_args=_WRITTEN, schema=_schema()
+class _Serving(Step[Options]):
+    def written(self, tensors: Tensors) -> list[str]:
+        return [name for name in _WRITTEN if name in tensors]
+
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return serving_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return [] if "out" in tensors else ["out"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        arguments = {**tensors, **vars(options), "x": _x(tensors)}
+        if arguments.pop("adds_x"):
+            arguments["residual"] = arguments["x"]
+        out = _kernel(**arguments)
+        return {} if "out" in tensors else {"out": out}
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        return {} if "out" in tensors else {"out": torch.empty_like(tensors["x"])}
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return int(2 * _x(tensors).numel() * tensors["weight"].shape[1])
+
+
+_serving = _Serving()
+
+serving_operator = _serving.register(
+    "serving",
+    "(Tensor? x, Tensor(a1!)? conv_states, Tensor? weight, Tensor? bias, Tensor(a4!)? out, "
+    "Tensor? residual, Tensor? query_start_loc, Tensor? cache_indices, Tensor? has_initial_state, "
+    "Tensor? num_accepted_tokens, Tensor? num_computed_tokens, "
+    "Tensor? block_idx_first_scheduled_token, Tensor? block_idx_last_scheduled_token, "
+    "Tensor? initial_state_idx, Tensor? retrieve_next_token, Tensor? retrieve_next_sibling, "
+    "Tensor(a16!)? retrieve_parent_token, Tensor(a17!)? intermediate_conv_window, "
+    "Tensor? intermediate_state_indices, str? activation, SymInt block_size, SymInt pad_slot_id, "
+    "SymInt null_block_id, bool right_aligned, bool start_empty, bool zero_first, str? engine, "
+    "bool adds_x) -> Tensor",
+    Options,
 )
 
 
-@serving_op.register_fake
-def _serving_shape(x: Tensor, *others: Any) -> Tensor:
-    out: Tensor | None = others[_NAMES.index("out") - 1]
-    return torch.empty_like(x) if out is None else out.new_empty(0)
+def _options(call: TorchCall) -> Options:
+    given = call.options
+    return Options(
+        "silu" if is_silu(given["activation"]) else None,
+        whole_when_traced("block_size", given["block_size"], 0),
+        whole_when_traced("pad_slot_id", given["pad_slot_id"], -(2**62)),
+        whole_when_traced("null_block_id", given["null_block_id"], -(2**62)),
+        truth("right_aligned", given["right_aligned"]),
+        truth("start_empty", given["start_empty"]),
+        truth("zero_first", given["zero_first"]),
+        given["engine"],
+        adds_x=call.tensors.get("residual") is call.tensors["x"],
+    )
 
 
-def _dispatch(**given: Any) -> Any:
-    tensors = {name: given[name] for name in _NAMES}
-    require_tensors({name: tensors[name] for name in ("x", "conv_states", "weight")}, **tensors)
-    refuse_derivatives("An engine's adapter", *tensors.values())
-    x, out = tensors["x"], tensors["out"]
+def _run(call: TorchCall) -> Tensors:
+    onnx.refuse("An engine's adapter")
+    tensors = dict(call.tensors)
+    options = _options(call)
+    x, out = tensors["x"], tensors.get("out")
+    refuse_derivatives("An engine's adapter", tensors.values())
+    # Autograd is told that what follows from these has no gradient.
     sources = [tensor for tensor in tensors.values() if needs_gradient(tensor)]
     # A pool that autograd does not follow stays that way, or it would keep every step's graph.
     followed = [
         name
-        for name in _WRITTEN
-        if needs_gradient(tensors[name]) or (name == "out" and out is not None and sources)
+        for name in _serving.written(tensors)
+        if needs_gradient(tensors[name]) or (name == "out" and sources)
     ]
     for name in followed:
         require_writable("x" if tensors[name] is x else name, tensors[name])
     for name in followed:
         tensors[name].copy_(marked(tensors[name], sources))
-    detached = {name: None if t is None else t.detach() for name, t in tensors.items()}
-    if eager(*tensors.values()):
-        y = serve(**given | detached)
-    else:
-        is_silu(given["activation"])
-        adds_x = tensors["residual"] is x
-        detached["x"] = None if x is out else detached["x"]
-        detached["residual"] = None if adds_x else detached["residual"]
-        options = [_for_schema(name, given[name]) for name in _OPERATION.options]
-        y = serving_op(*detached.values(), *options, adds_x)
-    return marked(y, sources) if out is None else out
+    if x is out:
+        del tensors["x"]
+    if options.adds_x:
+        del tensors["residual"]
+    results = _serving.run(tensors, options)
+    return {"out": marked(results["out"], sources) if out is None else out}
 
 
-def _for_schema(name: str, value: Any) -> Any:
-    default = _OPERATION.options[name]
-    if default is None:
-        return value
-    return (
-        truth(name, value)
-        if isinstance(default, bool)
-        else whole_when_traced(name, value, -(2**62))
-    )
+def _dispatch(**arguments: Any) -> Tensor:
+    return dispatch("serving", arguments, _run, _OPERATION)["out"]
 
 
 # Takes x, conv_states, weight, bias and out, then the keywords of `Kernels.serving` and `engine`.
-serve = direct(_OPERATION, _dispatch)
+serve = public_entry(_OPERATION, _dispatch)

@@ -1,4 +1,4 @@
-"""`causal_conv1d_update`, and the operators that give it compilation and export."""
+"""`causal_conv1d_update`, and the decode step of a formula."""
 
 from __future__ import annotations
 
@@ -7,62 +7,89 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.plans import OPERATIONS
+from ..runtime.plans import operation
 from ..runtime.requests import is_silu
 from . import onnx
-from .direct import direct
-from .provider import kernels, require_tensors, whole_when_traced
-from .transforms import refuse_derivatives
+from .calls import TorchCall
+from .convolution import Options, multiply_adds
+from .direct import public_entry
+from .dispatch import dispatch
+from .functions import Operator, kernel
+from .provider import Tensors, whole_when_traced
+from .steps import Step, refuse_derivatives
 
 
-def _update(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    cache_seqlens: Tensor | None,
-    conv_state_indices: Tensor | None,
-    silu: bool,
-    dilation: int,
-    final_state_out: Tensor | None,
-) -> Tensor:
-    y: Tensor = kernels.update(
-        x,
-        conv_state,
-        weight,
-        bias,
-        activation="silu" if silu else None,
-        cache_seqlens=cache_seqlens,
-        conv_state_indices=conv_state_indices,
-        residual=residual,
-        dilation=dilation,
-        final_state_out=final_state_out,
-    )
-    return y
+class _Update(Step[Options]):
+    def written(self, tensors: Tensors) -> list[str]:
+        return ["final_state_out" if "final_state_out" in tensors else "conv_state"]
+
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        if "final_state_out" in tensors:
+            return fused_update_into_operator if options.formula else update_into_operator
+        return fused_update_operator if options.formula else update_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return ["out"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        run = kernel("update", options.formula)
+        return {"out": run(**tensors, activation=options.activation, dilation=options.dilation)}
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        return {"out": torch.empty_like(tensors["x"])}
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return 2 * multiply_adds(tensors)
 
 
-update_op = torch.library.custom_op("convsmith::update", _update, mutates_args=["conv_state"])
-update_into_op = torch.library.custom_op(
-    "convsmith::update_into", _update, mutates_args=["final_state_out"]
+_update = _Update()
+
+update_operator = _update.register(
+    "update",
+    "(Tensor x, Tensor(a1!) conv_state, Tensor weight, Tensor? bias, Tensor? residual, "
+    "Tensor? cache_seqlens, Tensor? conv_state_indices, bool silu, SymInt dilation, "
+    "Tensor? final_state_out) -> Tensor",
+    Options,
 )
-for _op in (update_op, update_into_op):
-    _op.register_fake(lambda x, *others: torch.empty_like(x))
+update_into_operator = _update.register(
+    "update_into",
+    "(Tensor x, Tensor conv_state, Tensor weight, Tensor? bias, Tensor? residual, "
+    "Tensor? cache_seqlens, Tensor? conv_state_indices, bool silu, SymInt dilation, "
+    "Tensor(a9!)? final_state_out) -> Tensor",
+    Options,
+)
+fused_update_operator = _update.register(
+    "fused_update",
+    "(Tensor x, Tensor(a1!) conv_state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, "
+    "Tensor? conv_state_indices, Tensor? final_state_out, Tensor[] operands, SymInt dilation, "
+    "str formula) -> Tensor",
+    Options,
+)
+fused_update_into_operator = _update.register(
+    "fused_update_into",
+    "(Tensor x, Tensor conv_state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, "
+    "Tensor? conv_state_indices, Tensor(a6!)? final_state_out, Tensor[] operands, "
+    "SymInt dilation, str formula) -> Tensor",
+    Options,
+)
 
 
-def _dispatch(
-    x: Tensor, conv_state: Tensor, weight: Tensor, activation: Any, dilation: Any, **others: Any
-) -> Any:
-    require_tensors({"x": x, "conv_state": conv_state, "weight": weight}, **others)
-    names = ("bias", "residual", "cache_seqlens", "conv_state_indices", "final_state_out")
-    tensors = (x, conv_state, weight, *(others[name] for name in names))
-    refuse_derivatives("causal_conv1d_update", *tensors)
-    *inputs, final = (None if tensor is None else tensor.detach() for tensor in tensors)
-    op: Any = onnx.update if onnx.exporting() else update_op if final is None else update_into_op
-    return op(*inputs, is_silu(activation), whole_when_traced("dilation", dilation), final)
+def _run(call: TorchCall) -> Tensors:
+    function = "A formula's update" if call.formula else "causal_conv1d_update"
+    refuse_derivatives(function, call.tensors.values())
+    dilation = whole_when_traced("dilation", call.options["dilation"])
+    options = Options(dilation, is_silu(call.options.get("activation")), call.formula)
+    if onnx.exporting():
+        return onnx.update(call.tensors, options)
+    return _update.run(call.tensors, options)
 
 
-_call = direct(OPERATIONS["update"], _dispatch, differentiable=False)
+def dispatch_update(**arguments: Any) -> Tensor:
+    """A step that PyTorch has to see, with the arguments of the signature."""
+    return dispatch("update", arguments, _run)["out"]
+
+
+_entry = public_entry(operation("update"), dispatch_update, differentiable=False)
 
 
 def causal_conv1d_update(
@@ -82,7 +109,8 @@ def causal_conv1d_update(
 
     The state changes in place, or its new value goes to `final_state_out`.
     """
-    y: Tensor = _call(
+    # By position, which saves a tenth of a decode step's time. The None is `out`.
+    y: Tensor = _entry(
         x,
         conv_state,
         weight,

@@ -13,7 +13,7 @@ from ..core.errors import InvalidTypeError
 from ..core.spec import LAYOUTS
 from ..runtime import calls
 from ..runtime.requests import Need
-from .provider import kernels
+from ..runtime.sources import ENVIRONMENT
 
 
 def _related(need: Need, gradients: bool) -> Iterator[Need]:
@@ -46,12 +46,12 @@ def warmup(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
     # A call that has a plan asks for no kernel.
     calls.forget_plans()
-    kernels._asked.clear()
+    ENVIRONMENT.asked.clear()
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     with torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}):
         torch.func.functional_call(model, buffers, args, kwargs)
     gradients = torch.is_grad_enabled()
-    needs = {related: None for need in kernels._asked for related in _related(need, gradients)}
+    needs = {related: None for need in ENVIRONMENT.asked for related in _related(need, gradients)}
     console = rich.console.Console(stderr=True)
     for need in rich.progress.track([*needs], "convsmith: warming up", console=console):
-        kernels._provide(need)
+        ENVIRONMENT.provide(need)

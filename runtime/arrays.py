@@ -9,17 +9,17 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm_ffi
 
 from ..core.errors import InvalidTypeError, InvalidValueError
 from . import dlpack
 
-# None for the CPU, else a GPU's index.
-Device = int | None
+# An array of any library that speaks DLPack.
+Array = Any
 # Makes one more array of the same kind each time that it is called. It keeps no array alive.
-Allocator = Callable[[], Any]
+Allocator = Callable[[], Array]
 
 _ALIGNMENT = 64
 # malloc maps a block this large anew each time. Its page faults take twice as long as the kernel,
@@ -28,51 +28,67 @@ _MAPPED_BYTES = 32 << 20
 _libc = ctypes.CDLL(None)
 
 
+class Facts(NamedTuple):
+    """All that planning knows of an array. Strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    # As PyTorch writes it: "cpu", "cuda:0", "meta".
+    device: str
+
+    @property
+    def gpu(self) -> int | None:
+        kind, _, index = self.device.partition(":")
+        return int(index) if kind == "cuda" else None
+
+
 def _transposed(shape: Sequence[int], order: Sequence[int]) -> tuple[list[int], list[int]]:
     """The shape to store, and the transposition that turns it into `shape`."""
     axes = list(order or range(len(shape)))
     return [shape[axis] for axis in axes], [axes.index(axis) for axis in range(len(shape))]
 
 
-class Arrays:
+class Library:
     """Any DLPack producer. On a CPU its results are NumPy's memory, handed over by `adopt`."""
 
     mutable = True
+    # Whether its arrays go through `export`. tvm-ffi takes PyTorch's as they are.
     needs_export = True
     # Gives a context in which kernels use the library's current stream on an array's device.
     # tvm-ffi itself knows its own stream and PyTorch's.
-    stream: Callable[[Any], AbstractContextManager[Any]] | None = None
+    on_own_stream: Callable[[Array], AbstractContextManager[object]] | None = None
 
-    def __init__(self, from_dlpack: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, from_dlpack: Callable[[Array], Array] | None = None) -> None:
         # Makes an array of this library from what an allocator gave and a kernel has filled.
         self.adopt = from_dlpack and (lambda result: from_dlpack(dlpack.describe(result)))
 
-    def _view(self, array: Any, name: str = "An argument") -> tuple[Any, bool]:
-        return dlpack.view(name, array)
+    def _view(self, name: str, array: Array, stream: int | None = None) -> dlpack.View:
+        return dlpack.view(name, array, stream)
 
-    def dtype(self, array: Any) -> str:
-        return str(self._view(array)[0].dtype)
+    def facts(self, name: str, array: Array) -> Facts:
+        tensor = self._view(name, array).tensor
+        kind, index = tensor.__dlpack_device__()
+        device = f"cuda:{index}" if kind == dlpack.CUDA else "cpu"
+        return Facts(tuple(tensor.shape), tuple(tensor.strides), str(tensor.dtype), device)
 
-    def shape(self, array: Any) -> Sequence[int]:
-        return tuple(self._view(array)[0].shape)
+    def key(self, name: str, array: Array) -> Hashable:
+        """Equal only for arrays of one library that have the same facts."""
+        return self, self.facts(name, array)
 
-    def strides(self, array: Any) -> Sequence[int]:
-        return tuple(self._view(array)[0].strides)
+    def stream(self, gpu: int) -> int:
+        """The address of the CUDA stream that kernels run on, when they get these arrays."""
+        return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", gpu)))
 
-    def device(self, name: str, array: Any) -> Device:
-        kind, index = array.__dlpack_device__()
-        return int(index) if kind == tvm_ffi.DLDeviceType.kDLCUDA else None
-
-    def facts(self, name: str, array: Any) -> Hashable:
-        """Everything that the four methods above tell."""
-        view, _ = self._view(array, name)
-        return self, str(view.dtype), view.shape, view.strides, view.__dlpack_device__()
+    def before_threads(self) -> Callable[[], object] | None:
+        """What must be called on a thread before a kernel there starts CPU threads."""
+        return None
 
     def allocator(
-        self, like: Any, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
+        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
     ) -> Allocator:
         """`order` lists the axes from the outermost in memory to the innermost."""
-        if self.device("x", like) is not None:
+        if self.facts("x", like).gpu is not None:
             raise InvalidTypeError(
                 f"x is a {type(like).__name__} on a GPU, whose library cannot allocate for a "
                 "kernel; expected a PyTorch or CuPy array, or `out` and no other result or scratch."
@@ -82,94 +98,103 @@ class Arrays:
         if dtype == "bfloat16":
             import ml_dtypes  # noqa: F401  # It gives NumPy this dtype.
 
-        (stored, axes), kind = _transposed(shape, order), np.dtype(dtype)
-        size = math.prod(shape) * kind.itemsize
+        stored_shape, axes = _transposed(shape, order)
+        numpy_dtype = np.dtype(dtype)
+        size = math.prod(shape) * numpy_dtype.itemsize
 
-        def allocate() -> Any:
+        def allocate() -> Array:
             # NumPy aligns to 16 bytes only, and whole cache lines are what can be streamed.
-            spare = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -spare.ctypes.data % _ALIGNMENT
-            return np.ndarray(stored, kind, spare, start).transpose(axes)
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            start = -memory.ctypes.data % _ALIGNMENT
+            return np.ndarray(stored_shape, numpy_dtype, memory, start).transpose(axes)
 
         return allocate
 
-    def allocator_like(self, like: Any) -> Allocator:
-        strides = [abs(stride) or math.inf for stride in self.strides(like)]
+    def allocator_like(self, like: Array) -> Allocator:
+        """For dense arrays with the shape, dtype and order of axes of `like`."""
+        facts = self.facts("x", like)
+        # An expanded axis, whose stride is 0, goes outermost.
+        strides = [abs(stride) or math.inf for stride in facts.strides]
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        return self.allocator(like, self.shape(like), self.dtype(like), order)
+        return self.allocator(like, facts.shape, facts.dtype, order)
 
-    def workspace(self, like: Any, size: int) -> Any:
+    def workspace(self, like: Array, size: int) -> Array:
         return self.export("workspace", self.allocator(like, [size], "uint8")(), written=True)
 
-    def copier(self, like: Any) -> Callable[[Any], Any] | None:
+    def copier(self, like: Array) -> Callable[[Array], Array] | None:
         """Lays an array out as `like` is, where that is cheaper than reading it as it lies."""
         return None
 
-    def export(self, name: str, array: Any, written: bool) -> Any:
-        view, read_only = self._view(array, name)
-        if written and (read_only or not self.mutable):
+    def export(self, name: str, array: Array, written: bool, stream: int | None = None) -> Array:
+        """What a kernel gets for `array`. On a GPU, `stream` then waits until it is ready."""
+        view = self._view(name, array, stream)
+        kind = type(array).__name__
+        if written and (view.read_only or not self.mutable):
             raise InvalidValueError(
-                f"{name} is an immutable {type(array).__name__}; expected an array that can be "
+                f"{name} is an immutable {kind}; expected an array that can be written."
+            )
+        if written and view.copied:
+            raise InvalidValueError(
+                f"{name} is a {kind} that exports a copy of itself; expected an array that can be "
                 "written."
             )
-        return view
+        return view.tensor
 
-    def wrote(self, array: Any) -> None:
+    def wrote(self, array: Array) -> None:
         return
 
 
-class _Immutable(Arrays):
+class _Immutable(Library):
     """JAX and TensorFlow, which export their memory without saying that it is read-only."""
 
     mutable = False
 
     def allocator(
-        self, like: Any, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
+        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
     ) -> Allocator:
         # They have no strides.
         return super().allocator(like, shape, dtype)
 
 
-class _CuPy(Arrays):
-    def _view(self, array: Any, name: str = "An argument") -> tuple[Any, bool]:
-        # The kernel runs on CuPy's own stream, so no other stream has to wait for it.
-        return dlpack.view(name, array, stream=-1)
+class _CuPy(Library):
+    def _view(self, name: str, array: Array, stream: int | None = None) -> dlpack.View:
+        if stream is None or stream == self.stream(array.device.id):
+            stream = dlpack.NO_WAITING
+        return dlpack.view(name, array, stream)
+
+    def stream(self, gpu: int) -> int:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(gpu):
+            return int(cuda.get_current_stream().ptr)
+
+    def on_own_stream(self, array: Array) -> AbstractContextManager[object]:  # type: ignore[override]
+        gpu = array.device.id
+        return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", gpu), self.stream(gpu))
 
     def allocator(
-        self, like: Any, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
+        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
     ) -> Allocator:
-        (stored, axes), cupy, index = _transposed(shape, order), sys.modules["cupy"], like.device.id
+        stored_shape, axes = _transposed(shape, order)
+        cupy = sys.modules["cupy"]
+        gpu = like.device.id
 
-        def allocate() -> Any:
-            with cupy.cuda.Device(index):
-                return cupy.empty(stored, dtype).transpose(axes)
+        def allocate() -> Array:
+            with cupy.cuda.Device(gpu):
+                return cupy.empty(stored_shape, dtype).transpose(axes)
 
         return allocate
 
-    @staticmethod
-    def stream(array: Any) -> AbstractContextManager[Any]:
-        with array.device:
-            stream = sys.modules["cupy"].cuda.get_current_stream()
-        return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", array.device.id), stream.ptr)
 
+class _NumPy(Library):
+    def facts(self, name: str, array: Array) -> Facts:
+        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+        return Facts(array.shape, strides, str(array.dtype), "cpu")
 
-class _NumPy(Arrays):
-    def dtype(self, array: Any) -> str:
-        return str(array.dtype)
-
-    def shape(self, array: Any) -> Sequence[int]:
-        return array.shape  # type: ignore[no-any-return]
-
-    def strides(self, array: Any) -> Sequence[int]:
-        return [stride // array.itemsize for stride in array.strides]
-
-    def device(self, name: str, array: Any) -> Device:
-        return None
-
-    def facts(self, name: str, array: Any) -> Hashable:
+    def key(self, name: str, array: Array) -> Hashable:
+        # A dtype's name takes longer to make than a decode step does.
         return self, array.dtype, array.shape, array.strides
 
-    def export(self, name: str, array: Any, written: bool) -> Any:
+    def export(self, name: str, array: Array, written: bool, stream: int | None = None) -> Array:
         dtype, flags = array.dtype, array.flags
         if written and not flags.writeable:
             raise InvalidValueError(f"{name} is read-only; expected an array that can be written.")
@@ -183,59 +208,73 @@ class _NumPy(Arrays):
             raise InvalidValueError(
                 f"{name} is unaligned; expected whole-element strides and offsets."
             )
+        # NumPy exports neither a read-only array nor a dtype that it does not know itself.
         return array if flags.writeable and dtype.kind != "V" else dlpack.describe(array)
 
 
-class Torch(Arrays):
+class Torch(Library):
     needs_export = False
 
-    def dtype(self, array: Any) -> str:
-        return str(array.dtype)[len("torch.") :]
-
-    def shape(self, array: Any) -> Sequence[int]:
-        return tuple(array.shape)
-
-    def strides(self, array: Any) -> Sequence[int]:
-        return array.stride()  # type: ignore[no-any-return]
-
-    def device(self, name: str, array: Any) -> Device:
-        if array.is_cpu:
-            return None
-        if array.is_cuda:
-            return int(array.device.index)
-        raise InvalidValueError(f"{name} is on {array.device}; expected cpu or cuda.")
-
     @staticmethod
-    def require_plain(name: str, array: Any) -> None:
-        if array.is_nested or array.layout != sys.modules["torch"].strided or array.is_neg():
+    def require_dense(name: str, tensor: Array) -> None:
+        if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
+            raise InvalidTypeError(f"{name} is sparse or nested; expected a plain tensor.")
+
+    def _require_memory(self, name: str, tensor: Array) -> None:
+        """That its values lie at its address, which is all that a kernel gets."""
+        self.require_dense(name, tensor)
+        if tensor.is_neg():
             raise InvalidTypeError(
-                f"{name} is sparse, nested or lazily negated; expected a plain tensor."
+                f"{name} is lazily negated; expected a plain tensor, as `resolve_neg()` gives."
+            )
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise InvalidValueError(f"{name} is on {tensor.device}; expected cpu or cuda.")
+        if not tensor.untyped_storage().data_ptr() and tensor.numel():
+            raise InvalidValueError(
+                f"{name} has no memory, like a sharded parameter that has not been gathered; "
+                "expected real memory."
             )
 
-    def facts(self, name: str, array: Any) -> Hashable:
-        self.require_plain(name, array)
-        return self, array.dtype, array.shape, array.stride(), self.device(name, array)
+    def facts(self, name: str, array: Array) -> Facts:
+        self._require_memory(name, array)
+        dtype = str(array.dtype).removeprefix("torch.")
+        return Facts(tuple(array.shape), array.stride(), dtype, str(array.device))
 
-    def _like(self, sample: Any) -> Allocator:
-        options = {"dtype": sample.dtype, "device": sample.device}
-        return partial(sys.modules["torch"].empty_strided, sample.shape, sample.stride(), **options)
+    def key(self, name: str, array: Array) -> Hashable:
+        self._require_memory(name, array)
+        return self, array.dtype, array.shape, array.stride(), array.is_cpu or array.device
+
+    def stream(self, gpu: int) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+
+    def before_threads(self) -> Callable[[], object]:
+        # PyTorch gives a new thread its OpenMP thread count only once that thread asks for it.
+        ask: Callable[[], object] = sys.modules["torch"].get_num_threads
+        return ask
+
+    def _empty_like(self, sample: Array) -> Allocator:
+        empty = sys.modules["torch"].empty_strided
+        return partial(
+            empty, sample.shape, sample.stride(), dtype=sample.dtype, device=sample.device
+        )
 
     def allocator(
-        self, like: Any, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
+        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
     ) -> Allocator:
-        torch, axes = sys.modules["torch"], [*(order or range(len(shape)))]
-        options = {"dtype": getattr(torch, dtype), "device": like.device}
-        return self._repeating(torch.empty_permuted(shape, axes, **options))
+        torch = sys.modules["torch"]
+        axes = list(order or range(len(shape)))
+        sample = torch.empty_permuted(shape, axes, dtype=getattr(torch, dtype), device=like.device)
+        return self._more_of(sample)
 
-    def allocator_like(self, like: Any) -> Allocator:
-        return self._repeating(sys.modules["torch"].empty_like(like))
+    def allocator_like(self, like: Array) -> Allocator:
+        return self._more_of(sys.modules["torch"].empty_like(like))
 
-    def _repeating(self, sample: Any) -> Allocator:
-        allocate = self._like(sample)
+    def _more_of(self, sample: Array) -> Allocator:
+        allocate = self._empty_like(sample)
         if sample.nbytes < _MAPPED_BYTES or not sample.is_cpu:
             return allocate
 
-        def in_huge_pages() -> Any:
+        def in_huge_pages() -> Array:
             fresh = allocate()
             start = fresh.data_ptr() + -fresh.data_ptr() % mmap.PAGESIZE
             size = fresh.nbytes - mmap.PAGESIZE
@@ -244,18 +283,18 @@ class Torch(Arrays):
 
         return in_huge_pages
 
-    def copier(self, like: Any) -> Callable[[Any], Any]:
+    def copier(self, like: Array) -> Callable[[Array], Array]:
         allocate = self.allocator_like(like)
         return lambda array: allocate().copy_(array.detach())
 
-    def workspace(self, like: Any, size: int) -> Any:
+    def workspace(self, like: Array, size: int) -> Array:
         return like.new_empty(size, dtype=sys.modules["torch"].uint8)
 
-    def wrote(self, array: Any) -> None:
+    def wrote(self, array: Array) -> None:
         sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-def _library_of(array: Any) -> Arrays:
+def _recognise(array: Array) -> Library:
     packages = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if "torch" in packages:
         return Torch()
@@ -264,20 +303,21 @@ def _library_of(array: Any) -> Arrays:
     if "cupy" in packages:
         return _CuPy()
     if "tvm_ffi" in packages:
-        return Arrays(lambda result: result)
+        return Library(lambda result: result)
     # The array API standard's way to find a library's functions.
     namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
-    kind = _Immutable if packages & {"jax", "jaxlib", "tensorflow"} else Arrays
+    kind = _Immutable if packages & {"jax", "jaxlib", "tensorflow"} else Library
     return kind(getattr(namespace, "from_dlpack", None))
 
 
-_BY_TYPE: dict[type, Arrays] = {}
+_BY_TYPE: dict[type, Library] = {}
 
 
-def library(name: str, array: Any) -> Arrays:
+def library_of(name: str, array: Array) -> Library:
+    """`name` is what an error calls the array."""
     kind = type(array)
     if kind not in _BY_TYPE:
         if not hasattr(array, "__dlpack__"):
             raise InvalidTypeError(f"{name} is {kind.__name__}; expected a tensor with __dlpack__.")
-        _BY_TYPE[kind] = _library_of(array)
+        _BY_TYPE[kind] = _recognise(array)
     return _BY_TYPE[kind]

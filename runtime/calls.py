@@ -1,8 +1,8 @@
 """The one path that every call takes, from its arguments to its kernel.
 
-A call's *key* holds every fact that Python looks at. The first call with a key is checked and
-planned in full (`plans.py`). Later ones look the plan up, so both pass the same checks; the
-library's own launcher does the rest each time.
+A call's *key* holds every fact that its plan depends on. The first call with a key is checked and
+planned in full (`plans.py`). Later ones look the plan up, and the library's own launcher checks
+the rest each time.
 
 A decode step takes a few microseconds, which is what one Python loop over its arguments would
 cost. So the two functions on this path are written out from the signature, as `dataclasses` does
@@ -10,73 +10,41 @@ for `__init__`. For `update` on PyTorch tensors they come to this, in short:
 
     def call(x, conv_state, weight, bias=None, out=None, ..., activation=None, dilation=1):
         key = (x.dtype, x.shape, x.stride(), ..., None if bias is None else bias.dtype, ...)
-        return plans[key](x, conv_state, weight, bias, out, ...)
+        return launches[key](x, conv_state, weight, bias, out, ...)
 
     def launch(x, conv_state, weight, bias, out, ...):
         out = new_out()
         kernel.run(x, conv_state, weight, bias, out, 1)
         wrote((conv_state,))
         return out
+
+Only names from the signatures reach that source. Its own names begin with an underscore.
 """
 
 from __future__ import annotations
 
 import functools
+import linecache
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 from ..core.signatures import NUMBER, Argument
-from .arrays import Allocator, Arrays, library
+from .arrays import Array, Library, Torch, library_of
 from .library import Kernel
-from .requests import Need
+from .plans import LIKE_X, Conversions, Operation, Plan
+from .requests import Call, Need
 
-Function = Callable[..., Any]
+# A generated function, whose parameters are those of a signature.
+Generated = Callable[..., Any]
 Provider = Callable[[Need], Kernel]
 
-# Keys hold shapes, so there is no end to them. Planning again takes about 0.1 ms.
+# Keys hold shapes, so there is no end to them. Planning again takes about 0.2 ms.
 _MAX_PLANS = 1024
 # Optional, but given so often that they have a fixed place in the key.
 _USUAL = ("bias", "activation")
-
-
-@dataclass
-class Plan:
-    """How to serve the calls that have one key. It must keep none of their arrays alive."""
-
-    kernel: Kernel
-    # What the call returns: one argument, or a tuple of them.
-    returns: str | tuple[str, ...]
-    numbers: dict[str, int] = field(default_factory=dict)
-    allocate: dict[str, Allocator] = field(default_factory=dict)
-    # What to make of an argument before the kernel gets it.
-    convert: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
-    # Whether the kernel takes only microseconds.
-    brief: bool = False
-
-
-@dataclass(frozen=True)
-class Operation:
-    """`plan` may read the options, which tensors are given and their dtypes, the shapes of those in
-    `shaped`, and all about those in `placed`. Nothing else is in the key."""
-
-    arguments: Sequence[Argument]
-    plan: Callable[[Provider, Arrays, Any], Plan]
-    # Parameters that are not tensors, with their defaults.
-    options: Mapping[str, Any]
-    placed: Sequence[str]
-    shaped: Sequence[str]
-    # Tensors that the kernel needs, and a call may leave to the plan.
-    results: Sequence[str]
-
-    @property
-    def tensors(self) -> list[Argument]:
-        return [argument for argument in self.arguments if argument.kind != NUMBER]
-
-    def requires(self, argument: Argument) -> bool:
-        return not argument.optional and argument.name not in self.results
 
 
 class Caller:
@@ -84,116 +52,180 @@ class Caller:
 
     def __init__(self) -> None:
         # What the source from the methods below refers to.
-        self.names: dict[str, Any] = {"_library": library}
+        self.names: dict[str, object] = {"_library": library_of}
 
-    def library(self, name: str, array: Any) -> Arrays:
-        return library(name, array)
+    def library(self, name: str, array: Array) -> Library:
+        return library_of(name, array)
 
-    def facts(self, name: str, shaped: bool, placed: bool) -> list[str]:
-        """Source for a tensor's part of the key."""
-        return [f"_library(_{name}_label, {name}).facts(_{name}_label, {name})"]
+    def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
+        """Expressions for a tensor's part of the key."""
+        return [f"_library(_{name}_label, {name}).key(_{name}_label, {name})"]
 
-    def preface(self, operation: Operation, named: str) -> list[str]:
-        """Statements that come before the key. `named` passes all parameters on."""
+    def preface_source(self, operation: Operation, keywords: str) -> list[str]:
+        """Statements that come before the key. `keywords` passes all parameters on."""
         return []
 
-    def declines(self, first: Any) -> Function | None:
-        """What serves a call with this first tensor, where a kernel does not."""
-        return None
-
-    def wrote(self, names: Sequence[str]) -> list[str]:
+    def wrote_source(self, names: Sequence[str]) -> list[str]:
         """Statements that tell the arrays' libraries about a write."""
         return [f"_library({name!r}, {name}).wrote({name})" for name in names]
 
 
-class _Plans(dict[Hashable, Function]):
-    """Unlike a plain dict, it can be referred to weakly."""
+class _Launches(dict[Hashable, Generated]):
+    """By key. Unlike a plain dict, it can be referred to weakly."""
 
 
-_ALL_PLANS: weakref.WeakValueDictionary[int, _Plans] = weakref.WeakValueDictionary()
+_ALL_LAUNCHES: weakref.WeakValueDictionary[int, _Launches] = weakref.WeakValueDictionary()
 
 
 def forget_plans() -> None:
-    for plans in list(_ALL_PLANS.values()):
-        plans.clear()
+    for launches in list(_ALL_LAUNCHES.values()):
+        launches.clear()
 
 
 @functools.lru_cache(_MAX_PLANS)
 def _compiled(source: str) -> CodeType:
-    return compile(source, "<convsmith call>", "exec")
+    filename = f"<convsmith call {zlib.crc32(source.encode()):08x}>"
+    # So that a traceback shows the lines.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    return compile(source, filename, "exec")
 
 
-def _define(parameters: Iterable[str], body: Iterable[str], names: dict[str, Any]) -> Function:
-    """Only names from the signatures reach this source. Its own begin with an underscore."""
-    exec(_compiled("\n    ".join([f"def _call({', '.join(parameters)}):", *body])), names)
-    function: Function = names.pop("_call")
+def _define(parameters: Iterable[str], body: Iterable[str], names: dict[str, Any]) -> Generated:
+    """The function with these statements, which see `names`."""
+    lines = [f"def _call({', '.join(parameters)}):", *_indented(body)]
+    exec(_compiled("\n".join(lines) + "\n"), names)
+    function: Generated = names.pop("_call")
     return function
 
 
-def _listed(names: Iterable[str]) -> str:
-    return "".join(f"{name}, " for name in names)
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _listed(items: Iterable[str]) -> str:
+    """With a last comma, so that even one item in parentheses is a tuple."""
+    return "".join(f"{item}, " for item in items)
 
 
 def _labels(arguments: Iterable[Argument]) -> dict[str, str]:
     """What messages call each argument. It can be a user's text, so it stays out of the source."""
-    return {f"_{a.name}_label": a.label or a.name for a in arguments}
+    return {f"_{argument.name}_label": argument.shown_as for argument in arguments}
 
 
-def _launcher(caller: Caller, plan: Plan, tensors: Mapping[str, Any]) -> Function:
-    kernel, first = plan.kernel, next(iter(tensors))
-    arrays = caller.library(first, tensors[first])
-    present = {name: value for name, value in tensors.items() if value is not None}
-    names: dict[str, Any] = {
-        **caller.names,
-        **_labels(kernel.arguments),
-        "_kernel": kernel,
-        "_arrays": arrays,
-    }
-    body, values, written = [], [], []
-    for argument in kernel.arguments:
-        name = value = argument.name
-        writes = argument.written and argument.spared_by not in present
-        if argument.kind == NUMBER or (name not in present and name not in plan.allocate):
+class _LaunchWriter:
+    """Writes the function that carries out one plan. That keeps none of `given` alive."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        plan: Plan,
+        kernel: Kernel,
+        given: Mapping[str, Array],
+        conversions: Conversions,
+    ) -> None:
+        self.caller, self.plan, self.kernel, self.given = caller, plan, kernel, given
+        self.libraries = {name: caller.library(name, array) for name, array in given.items()}
+        # The first tensor's library makes the results.
+        self.first = next(iter(given))
+        self.library = self.libraries[self.first]
+        self.conversions = conversions | self._layout_copies()
+        self.names: dict[str, Any] = {
+            **caller.names,
+            **_labels(kernel.arguments),
+            "_kernel": kernel,
+            "_results": self.library,
+        }
+        self.body: list[str] = []
+        # The given tensors that the kernel writes.
+        self.written: list[str] = []
+
+    def _layout_copies(self) -> Conversions:
+        names = [n for n in self.plan.copied_to_layout_of_x if self.libraries[n] is self.library]
+        copy = self.library.copier(self.given[self.first]) if names else None
+        return dict.fromkeys(names, copy) if copy else {}
+
+    def define(self, parameters: Sequence[str]) -> Generated:
+        self._prepare_device()
+        self._run([self._value(argument) for argument in self.kernel.arguments])
+        self.body += self.caller.wrote_source(self.written)
+        if self.library.adopt:
+            self.body += [f"{name} = _results.adopt({name})" for name in self.plan.allocate]
+        returns = self.plan.returns
+        self.body.append(f"return {returns if isinstance(returns, str) else _listed(returns)}")
+        return _define(parameters, self.body, self.names)
+
+    def _prepare_device(self) -> None:
+        gpu = self.plan.need.device
+        self.names["_stream"] = None
+        if gpu is None:
+            if prepare := self.library.before_threads():
+                self.names["_before_threads"] = prepare
+                self.body.append("_before_threads()")
+        elif any(library.needs_export for library in self.libraries.values()):
+            # Given any PyTorch tensor, tvm-ffi runs the kernel on PyTorch's stream.
+            torch = (each for each in self.libraries.values() if isinstance(each, Torch))
+            self.names["_stream_of"] = next(torch, self.library).stream
+            self.body.append(f"_stream = _stream_of({gpu})")
+
+    def _value(self, argument: Argument) -> str:
+        """The expression that the kernel gets for `argument`. It may add statements first."""
+        name = argument.name
+        if argument.kind == NUMBER:
             # To a library, an absent number is 0.
-            values.append(str(int(plan.numbers.get(name, 0)) or None))
-            continue
-        if name in plan.allocate:
-            names[f"_new_{name}"] = plan.allocate[name]
-            body.append(f"{name} = _new_{name}()")
+            return str(int(self.plan.numbers.get(name, 0)) or None)
+        writes = argument.written and argument.spared_by not in self.given
+        if name in self.plan.allocate:
+            self._allocate(name)
+        elif name not in self.given:
+            return "None"
         elif writes:
-            written.append(name)
-        if name in plan.convert:
-            names[f"_convert_{name}"], value = plan.convert[name], f"_convert_{name}({name})"
-        if (caller.library(name, present[name]) if name in present else arrays).needs_export:
-            value = f"_library({name!r}, {name}).export(_{name}_label, {value}, {writes})"
-        if value != name:
-            body.append(f"_value_{name} = {value}")
-        values.append(name if value == name else f"_value_{name}")
+            self.written.append(name)
+        value = name
+        if name in self.conversions:
+            self.names[f"_convert_{name}"] = self.conversions[name]
+            value = f"_convert_{name}({name})"
+        if self.libraries.get(name, self.library).needs_export:
+            value = f"_library({name!r}, {name}).export(_{name}_label, {value}, {writes}, _stream)"
+        if value == name:
+            return name
+        self.body.append(f"_value_{name} = {value}")
+        return f"_value_{name}"
 
-    def run(workspace: str) -> str:
-        given = [*values[: kernel.workspace_at], workspace, *values[kernel.workspace_at :]]
-        while given[-1] == "None":
-            given.pop()
-        newer = len(given) > kernel.workspace_at + 1
-        method = "run_newer" if newer else "run_brief" if plan.brief else "run"
-        return f"_kernel.{method}({_listed(given)})"
+    def _allocate(self, name: str) -> None:
+        new, like = self.plan.allocate[name], self.given[self.first]
+        if new is LIKE_X:
+            self.names[f"_new_{name}"] = self.library.allocator_like(like)
+        else:
+            self.names[f"_new_{name}"] = self.library.allocator(like, *new)
+        self.body.append(f"{name} = _new_{name}()")
 
-    running = [f"if _bytes := {run('None')}:", f"    {run(f'_arrays.workspace({first}, _bytes)')}"]
-    if arrays.stream:
-        running = [f"with _arrays.stream({first}):", *(f"    {line}" for line in running)]
-    adopted = [f"{name} = _arrays.adopt({name})" for name in plan.allocate if arrays.adopt]
-    result = plan.returns if isinstance(plan.returns, str) else _listed(plan.returns)
-    return _define(
-        tensors, [*body, *running, *caller.wrote(written), *adopted, f"return {result}"], names
-    )
+    def _run(self, values: Sequence[str]) -> None:
+        """A kernel that needs a workspace does nothing without one, and returns the size."""
+        at = self.kernel.workspace_at
+        method = "run_brief" if self.plan.brief else "run"
+
+        def run_with(workspace: str) -> str:
+            passed = [*values[:at], workspace, *values[at:]]
+            while passed[-1] == "None":
+                passed.pop()
+            return f"_kernel.{method}({_listed(passed)})"
+
+        lines = [
+            f"if _bytes := {run_with('None')}:",
+            f"    {run_with(f'_results.workspace({self.first}, _bytes)')}",
+        ]
+        if self.library.on_own_stream:
+            lines = [f"with _results.on_own_stream({self.first}):", *_indented(lines)]
+        self.body += lines
 
 
-def _key(operation: Operation, caller: Caller) -> list[str]:
+def _key_source(operation: Operation, caller: Caller) -> list[str]:
     """Statements that build `_key`. What a call leaves out costs it next to nothing."""
     always, sometimes = [], []
     for argument in operation.tensors:
-        name, placed = argument.name, argument.name in operation.placed
-        facts = caller.facts(name, placed or name in operation.shaped, placed)
+        name = argument.name
+        placed = name in operation.placed
+        facts = caller.key_source(name, placed or name in operation.shaped, placed)
         if operation.requires(argument):
             always += facts
         elif name in _USUAL:
@@ -210,50 +242,55 @@ def _key(operation: Operation, caller: Caller) -> list[str]:
     return [f"_key = ({_listed(always)})", *sometimes]
 
 
-def entry(operation: Operation, provide: Provider, caller: Caller) -> Function:
+def entry(operation: Operation, provide: Provider, caller: Caller) -> Generated:
     """The function that runs `operation`. It takes the signature's tensors, then the options."""
-    tensors = [argument.name for argument in operation.tensors]
-    named = _listed(f"{name}={name}" for name in (*tensors, *operation.options))
-    labels = _labels(operation.tensors)
-    plans = _Plans()
-    _ALL_PLANS[id(plans)] = plans
+    labels = {argument.name: argument.shown_as for argument in operation.tensors}
+    launches = _Launches()
+    _ALL_LAUNCHES[id(launches)] = launches
 
-    def check(**given: Any) -> None:
-        for name, label in zip(tensors, labels.values(), strict=True):
-            if given[name] is not None:
-                library(label, given[name]).facts(label, given[name])
+    def describe(arguments: Mapping[str, Any]) -> Call:
+        """It refuses a tensor that has no plain memory."""
+        tensors = {
+            name: library_of(label, arguments[name]).facts(label, arguments[name])
+            for name, label in labels.items()
+            if arguments[name] is not None
+        }
+        return Call(tensors, {name: arguments[name] for name in operation.options})
 
-    def planned(key: Hashable, /, **given: Any) -> Function:
-        if otherwise := caller.declines(given[tensors[0]]):
-            return lambda *_: otherwise(**given)
-        check(**given)
-        arrays = caller.library(tensors[0], given[tensors[0]])
-        plan = operation.plan(provide, arrays, SimpleNamespace(**given))
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        launch = plans[key] = _launcher(caller, plan, {name: given[name] for name in tensors})
-        return launch
+    def prepare(key: Hashable, /, **arguments: Any) -> Generated:
+        call = describe(arguments)
+        conversions = operation.conversions(call)
+        if conversions:
+            converted = {name: convert(arguments[name]) for name, convert in conversions.items()}
+            call = describe(arguments | converted)
+        plan = operation.plan(call)
+        kernel = provide(plan.need)
+        kernel.require_arguments(call.tensors)
+        if len(launches) >= _MAX_PLANS:
+            launches.clear()
+        given = {name: arguments[name] for name in call.tensors}
+        launches[key] = _LaunchWriter(caller, plan, kernel, given, conversions).define([*labels])
+        return launches[key]
 
+    keywords = _listed(f"{name}={name}" for name in (*labels, *operation.options))
     body = [
-        *caller.preface(operation, named),
+        *caller.preface_source(operation, keywords),
         "try:",
-        *(f"    {line}" for line in _key(operation, caller)),
-        f"    return (_known(_key) or _planned(_key, {named}))({_listed(tensors)})",
-        # tvm-ffi and PyTorch fail on a tensor with no plain memory, and do not say which it was.
+        *_indented(_key_source(operation, caller)),
+        f"    return (_known(_key) or _prepare(_key, {keywords}))({_listed(labels)})",
         "except RuntimeError:",
-        f"    _check({named})",
+        # tvm-ffi and PyTorch fail on a tensor with no plain memory, and do not say which it was.
+        f"    _explain(dict({keywords}))",
         "    raise",
     ]
-    defaults = {f"_default_{name}": value for name, value in operation.options.items()}
-    return _define(
-        [*(f"{name}=None" for name in tensors), *(f"{n}=_default_{n}" for n in operation.options)],
-        body,
-        {
-            **caller.names,
-            **defaults,
-            **labels,
-            "_known": plans.get,
-            "_planned": planned,
-            "_check": check,
-        },
-    )
+    parameters = [f"{name}=None" for name in labels]
+    parameters += [f"{name}=_default_{name}" for name in operation.options]
+    names = {
+        **caller.names,
+        **{f"_default_{name}": value for name, value in operation.options.items()},
+        **_labels(operation.tensors),
+        "_known": launches.get,
+        "_prepare": prepare,
+        "_explain": describe,
+    }
+    return _define(parameters, body, names)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.errors import InvalidTypeError
 from ..core.formula import POSITIONS, parse
-
-if TYPE_CHECKING:
-    from .kernels import Kernels
+from .plans import operation
+from .sources import Source
 
 # A formula says these itself.
 _IN_THE_FORMULA = ("activation", "residual")
+# Arguments of the backward kernel that no caller names.
+_GRADIENTS = ("dx", "dweight", "dbias", "dinitial_states")
 
 
 class FusedGradients(NamedTuple):
@@ -42,23 +43,28 @@ def by_argument(
     return {names.get(key, key): value for key, value in given.items()}
 
 
+@functools.cache
+def _keywords(op: str) -> set[str]:
+    """What a formula's method for `op` takes by keyword, besides the operands."""
+    plain = operation(op)
+    names = {*(argument.name for argument in plain.tensors), *plain.options}
+    return names - {*_IN_THE_FORMULA, *_GRADIENTS}
+
+
 class FusedKernels:
     """What `Kernels.fuse` returns. Each method takes the keywords of its namesake there, but for
     `activation` and `residual`, and the operands."""
 
-    def __init__(self, kernels: Kernels, formula: str) -> None:
+    def __init__(self, source: Source, formula: str) -> None:
         parsed = parse(formula)
-        self.formula, self._kernels = parsed.text, kernels
+        self.formula = parsed.text
+        self._source = source
         self._names = {operand.label: operand.name for operand in parsed.operands}
         self._differentiable = [each.label for each in parsed.operands if each.axes != POSITIONS]
-        self._options = {
-            op: inspect.signature(getattr(kernels, op)).parameters.keys() - _IN_THE_FORMULA
-            for op in ("forward", "backward", "update", "serving")
-        }
 
-    def _run(self, op: str, given: dict[str, Any], *tensors: Any) -> Any:
-        named = by_argument(self.formula, self._names, given, self._options[op])
-        return self._kernels._entry(op, self.formula)(*tensors, **named)
+    def _run(self, op: str, keywords: dict[str, Any], *tensors: Any) -> Any:
+        named = by_argument(self.formula, self._names, keywords, _keywords(op))
+        return self._source.entry(op, self.formula)(*tensors, **named)
 
     def forward(self, x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
         return self._run("forward", keywords, x, weight, bias)

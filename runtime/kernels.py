@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..artifacts.manifest import Artifact, open_artifact
-from ..core import targets
-from ..core.errors import InvalidTypeError, InvalidValueError, MissingKernelError
-from . import calls, plans
+from ..core.errors import InvalidTypeError
 from .fused import FusedKernels
-from .library import Kernel
-from .requests import Need
+from .sources import OneArtifact, Source
 
 
 class Gradients(NamedTuple):
@@ -24,66 +19,27 @@ class Gradients(NamedTuple):
     dinitial_states: Any
 
 
-def find(artifacts: Sequence[Artifact], need: Need) -> Kernel | None:
-    for artifact in artifacts:
-        if artifact.target.backend == need.backend:
-            matching = [entry for entry in artifact.kernels if need.met_by(entry.spec)]
-            if matching:
-                targets.require_runnable(artifact.target, need.device or 0)
-                return Kernel(artifact, max(matching, key=lambda entry: entry.spec == need.spec()))
-    return None
-
-
 def load(folder: str | os.PathLike[str]) -> Kernels:
     """Open the artifact that `convsmith build --out folder` wrote."""
     if not isinstance(folder, (str, os.PathLike)):
         raise InvalidTypeError(f"folder is {folder!r}; expected a path.")
-    artifact = open_artifact(Path(folder))
-    targets.require_cpu(artifact.target)
-    artifact.target.backend.require_driver()
-    # Now, so that a later build into the same folder cannot take the files away.
-    for entry in artifact.kernels:
-        Kernel(artifact, entry)
-
-    def provide(need: Need) -> Kernel:
-        line = need.build_line()
-        if found := find([artifact], need):
-            return found
-        if artifact.target.backend != need.backend:
-            where = "cpu" if need.device is None else f"cuda:{need.device}"
-            raise InvalidValueError(
-                f"x is on {where}; expected {artifact.target.backend.name}, which {folder} was "
-                "built for."
-            )
-        raise MissingKernelError(
-            f"{folder} has no kernel {need.spec().name}. Build it with: {line}"
-        )
-
-    return Kernels(provide)
+    return Kernels(OneArtifact(Path(folder)))
 
 
 class Kernels:
     """What `convsmith.load` returns. Results are of the same library as the first argument."""
 
-    def __init__(self, provide: calls.Provider) -> None:
-        self._known = functools.cache(provide)
-        # In order, for `warmup`.
-        self._asked: dict[Need, None] = {}
-        self._entry = functools.cache(
-            lambda op, formula=None: calls.entry(
-                plans.fused(op, formula) if formula else plans.OPERATIONS[op],
-                self._provide,
-                calls.Caller(),
-            )
-        )
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._entry = source.entry
 
-    def _provide(self, need: Need) -> Kernel:
-        self._asked[need] = None
-        return self._known(need)
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle names the folder, and loads it again."""
+        return Kernels, (self._source,)
 
     def fuse(self, formula: str) -> FusedKernels:
         """The kernels that were built with `--fuse formula`."""
-        return FusedKernels(self, formula)
+        return FusedKernels(self._source, formula)
 
     def forward(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import tvm_ffi
 
 from ..artifacts.manifest import Artifact, Entry
 from ..core import errors, targets
+from ..core.backends import Backend
+from ..core.c_interface import symbol
 from ..core.signatures import signature, workspace_position
 from ..core.spec import Spec
 
@@ -34,6 +37,13 @@ def open_library(path: Path) -> Any:
         ) from None
 
 
+@functools.cache
+def takes_later_arguments(path: Path, spec: Spec, backend: Backend) -> bool:
+    """The first release's libraries do not. They are known by having no plain C function."""
+    function, _, _ = symbol(spec, backend).rpartition("_")
+    return function.encode() in path.read_bytes()
+
+
 class Kernel:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         targets.require_cpu(artifact.target)
@@ -46,19 +56,13 @@ class Kernel:
         brief = open_library(self.path)
         brief.release_gil = False
         self.run_brief = brief
+        self._takes_later = takes_later_arguments(self.path, self.spec, artifact.target.backend)
 
-    def run_newer(self, *values: Any) -> Any:
-        """`run`, with arguments that a library from an earlier release does not have."""
-        try:
-            return self.run(*values)
-        except errors.InvalidTypeError as error:
-            if not str(error).startswith("The kernel got"):
-                raise
-            newer = zip(
-                self.arguments[self.workspace_at :], values[self.workspace_at + 1 :], strict=False
-            )
-            names = ", ".join(argument.name for argument, value in newer if value is not None)
+    def require_arguments(self, names: Collection[str]) -> None:
+        """Refuse the tensors `names` if this library is too old to have them all."""
+        later = [each.name for each in self.arguments if each.later and each.name in names]
+        if later and not self._takes_later:
             raise errors.MissingKernelError(
-                f"{self.path} is from an earlier convsmith, and does not take {names}. "
+                f"{self.path} is from an earlier convsmith, and does not take {', '.join(later)}. "
                 "Build it again."
-            ) from None
+            )

@@ -1,54 +1,152 @@
-"""What each operation checks, chooses and allocates on the first call with a key."""
+"""What each operation checks, needs and allocates. A plan follows from a call's facts alone."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ..core.errors import InvalidTypeError, InvalidValueError
-from ..core.formula import POSITIONS, TOKENS, Operand, parse
-from ..core.signatures import Argument, signature
-from ..core.spec import DENSE_OPS, DTYPES, MASK_DTYPES, Geometry, Spec, truth, whole
-from .arrays import Allocator, Arrays, library
-from .calls import Operation, Plan, Provider
-from .dense import dense_need, geometry_of, memory_order, result_shape
-from .requests import Need, float_dtype, is_silu, layout_of, optional_dtype, shape_of, width_of
+from ..core.formula import CHANNELS, POSITIONS, TOKENS, Operand, parse
+from ..core.signatures import NUMBER, Argument, signature
+from ..core.spec import (
+    DENSE_OPS,
+    DTYPES,
+    FIRST,
+    MASK_DTYPES,
+    MAX_WIDTH,
+    Geometry,
+    Spec,
+    truth,
+    whole,
+)
+from .arrays import Array
+from .checks import check_tensors
+from .dense import check_shapes, geometry_of, memory_order, result_shape
+from .requests import Call, Need, is_silu, layout_of, shape_of
 
-_TOKENS = "3 dimensions: (batch, channels, length)"
-_STEP = "(batch, channels) or (batch, channels, length)"
+# Up to so many multiply-adds take only microseconds.
 _BRIEF_PRODUCTS = 1 << 16
+# States have their channels adjacent in memory.
+STATE_ORDER = (0, 2, 1)
 
 
-def _causal_need(op: str, call: Any, state: str | None, final: str | None = None) -> Need:
-    x, stepping = call.x, op in ("update", "serving")
-    shape = shape_of("x", x, (2, 3) if stepping else [3], _STEP if stepping else _TOKENS)
+class NewArray(NamedTuple):
+    """`order` lists its axes from the outermost in memory to the innermost."""
+
+    shape: Sequence[int]
+    dtype: str
+    order: Sequence[int] = ()
+
+
+# In place of a NewArray: one with the shape, dtype and layout of x.
+LIKE_X = None
+
+
+@dataclass
+class Plan:
+    """How to serve the calls that have the same facts."""
+
+    need: Need
+    # What the call returns: one argument, or a tuple of them.
+    returns: str | tuple[str, ...]
+    numbers: dict[str, int] = field(default_factory=dict)
+    allocate: dict[str, NewArray | None] = field(default_factory=dict)
+    # The kernels read any strides, but for these one transposing copy is faster than gathering.
+    copied_to_layout_of_x: list[str] = field(default_factory=list)
+    # Whether the kernel takes only microseconds.
+    brief: bool = False
+
+
+# What to make of an argument before the kernel gets it, by its name.
+Conversions = dict[str, Callable[[Array], Array]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A plan is kept under its call's key, and serves every later call with that key.
+
+    The key has the options, which tensors are given and their dtypes, the shapes of those in
+    `shaped`, and all facts of those in `placed`. A plan may depend on nothing else.
+    """
+
+    name: str
+    arguments: Sequence[Argument]
+    make_plan: Callable[[Call], Plan]
+    # Parameters that are not tensors, with their defaults.
+    options: Mapping[str, Any]
+    placed: Sequence[str]
+    shaped: Sequence[str]
+    # Tensors that the kernel needs, and a call may leave to the plan.
+    results: Sequence[str]
+    # For callers whose arguments the kernel does not take as they are.
+    conversions: Callable[[Call], Conversions] = lambda call: {}
+
+    @property
+    def tensors(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.kind != NUMBER]
+
+    def requires(self, argument: Argument) -> bool:
+        return not argument.optional and argument.name not in self.results
+
+    def plan(self, call: Call) -> Plan:
+        """The plan of a call whose shapes, dtypes and devices agree."""
+        plan = self.make_plan(call)
+        check_tensors(signature(plan.need.spec()), call.tensors)
+        return plan
+
+
+def _width(call: Call) -> int:
+    shape = call["weight"].shape
+    form = "2 dimensions: (channels, width)"
+    if len(shape) == 3 and shape[1] == 1:
+        form += ", as weight.squeeze(1) has"
+    width = shape_of("weight", call["weight"], [2], form)[1]
+    if not 1 <= width <= MAX_WIDTH:
+        raise InvalidValueError(f"weight has width {width}; expected 1 to {MAX_WIDTH}.")
+    return width
+
+
+def _causal_need(op: str, call: Call, state_dtype: str | None, final_dtype: str | None) -> Need:
+    x = call["x"]
+    if op in ("update", "serving"):
+        shape_of("x", x, (2, 3), "(batch, channels) or (batch, channels, length)")
+        layout = None
+    else:
+        length = shape_of("x", x, [3], "3 dimensions: (batch, channels, length)")[2]
+        layout = None if length == 1 else layout_of(x.shape, x.strides)
     need = Need(
         op,
-        library("x", x).device("x", x),
-        float_dtype("x", x),
-        width_of(call.weight),
-        None if stepping or shape[2] == 1 else layout_of(x),
-        1 if op == "serving" else whole("dilation", call.dilation),
-        float_dtype("weight", call.weight),
-        optional_dtype("bias", call.bias),
-        state,
-        final,
+        x.gpu,
+        call.float_dtype("x"),
+        _width(call),
+        layout,
+        whole("dilation", call.options.get("dilation", 1)),
+        call.float_dtype("weight"),
+        call.optional_dtype("bias"),
+        state_dtype,
+        final_dtype,
     )
-    if "fuse" not in vars(call):
-        return need
-    operands = parse(call.fuse).operands
-    dtypes = tuple(_operand_dtype(each, getattr(call, each.name), need.dtype) for each in operands)
-    return need._replace(fuse=call.fuse, operand_dtypes=dtypes)
+    if formula := call.options.get("fuse"):
+        dtypes = tuple(_operand_dtype(call, operand) for operand in parse(formula).operands)
+        return need._replace(fuse=formula, operand_dtypes=dtypes)
+    return need
 
 
-def _operand_dtype(operand: Operand, array: Any, dtype_of_x: str) -> str:
-    dtype = library(operand.label, array).dtype(array)
-    allowed = {TOKENS: (dtype_of_x,), POSITIONS: (*MASK_DTYPES, *DTYPES)}.get(operand.axes, DTYPES)
+def _operand_dtype(call: Call, operand: Operand) -> str:
+    allowed = {
+        TOKENS: (call["x"].dtype,),
+        CHANNELS: tuple(DTYPES),
+        POSITIONS: (*MASK_DTYPES, *DTYPES),
+    }[operand.axes]
+    dtype = call[operand.name].dtype
     if dtype not in allowed:
+        is_mask = operand.axes == POSITIONS
+        advice = f" For a mask, pass {operand.label}.bool()." if is_mask else ""
         raise InvalidTypeError(
-            f"{operand.label} has dtype {dtype}; expected {' or '.join(allowed)}."
+            f"{operand.label} has dtype {dtype}; expected {' or '.join(allowed)}.{advice}"
         )
     return dtype
 
@@ -56,207 +154,230 @@ def _operand_dtype(operand: Operand, array: Any, dtype_of_x: str) -> str:
 def state_shape(
     x: Sequence[int], cu_seqlens: Sequence[int] | None, history: int
 ) -> tuple[int, ...]:
-    return x[0] if cu_seqlens is None else max(cu_seqlens[0] - 1, 0), x[1], history
+    """From the shapes of x and of cu_seqlens: a row for each sequence."""
+    sequences = x[0] if cu_seqlens is None else max(cu_seqlens[0] - 1, 0)
+    return sequences, x[1], history
 
 
-def _states(arrays: Arrays, call: Any, history: int, dtype: str) -> Allocator:
-    given = call.cu_seqlens
-    offsets = None if given is None else shape_of("cu_seqlens", given, [1], "1 dimension")
-    shape = state_shape(arrays.shape(call.x), offsets, history)
-    return arrays.allocator(call.x, shape, dtype, (0, 2, 1))
+def _new_states(call: Call, need: Need, dtype: str) -> NewArray:
+    offsets = None
+    if "cu_seqlens" in call:
+        offsets = shape_of("cu_seqlens", call["cu_seqlens"], [1], "1 dimension")
+    return NewArray(state_shape(call["x"].shape, offsets, need.spec().history), dtype, STATE_ORDER)
 
 
-def _lay_out_like_x(plan: Plan, arrays: Arrays, x: Any, name: str, array: Any) -> None:
-    """The kernels read any strides, but one transposing copy is faster than gathering."""
-    if array is None or library(name, array) is not library("x", x):
-        return
-    alike = (
-        arrays.shape(array) == arrays.shape(x)
-        and arrays.dtype(array) == arrays.dtype(x)
-        and arrays.device(name, array) == arrays.device("x", x)
-    )
-    if alike and layout_of(x) not in (None, layout_of(array)) and (copy := arrays.copier(x)):
-        plan.convert[name] = copy
+def _in_another_layout(call: Call, name: str) -> list[str]:
+    """`name`, if that tensor is given and differs from x in its layout alone."""
+    x = call["x"]
+    if name not in call or call[name]._replace(strides=x.strides) != x:
+        return []
+    layout = layout_of(x.shape, x.strides)
+    return [] if layout in (None, layout_of(x.shape, call[name].strides)) else [name]
 
 
-def _forward(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    numbers = {"silu": int(is_silu(call.activation))}
-    final = optional_dtype("final_states_out", call.final_states_out)
-    both = truth("return_final_states", call.return_final_states)
-    if both and final is None:
-        final = float_dtype("x", call.x)
-    state = optional_dtype("initial_states", call.initial_states)
-    kernel = provide(_causal_need("forward", call, state, final))
-    plan = Plan(kernel, ("out", "final_states_out") if both else "out", numbers)
-    if final and call.final_states_out is None:
-        plan.allocate["final_states_out"] = _states(arrays, call, kernel.spec.history, final)
-    if call.out is None:
-        plan.allocate["out"] = arrays.allocator_like(call.x)
-    _lay_out_like_x(plan, arrays, call.x, "residual", call.residual)
+def _forward(call: Call) -> Plan:
+    silu = is_silu(call.options["activation"])
+    final_dtype = call.optional_dtype("final_states_out")
+    returns_states = truth("return_final_states", call.options["return_final_states"])
+    if returns_states and final_dtype is None:
+        final_dtype = call.float_dtype("x")
+    need = _causal_need("forward", call, call.optional_dtype("initial_states"), final_dtype)
+    plan = Plan(need, ("out", "final_states_out") if returns_states else "out", {"silu": silu})
+    if final_dtype and "final_states_out" not in call:
+        plan.allocate["final_states_out"] = _new_states(call, need, final_dtype)
+    if "out" not in call:
+        plan.allocate["out"] = LIKE_X
+    plan.copied_to_layout_of_x = _in_another_layout(call, "residual")
     return plan
 
 
-def _backward(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    numbers = {"silu": int(is_silu(call.activation))}
-    state = optional_dtype("initial_states", call.initial_states)
-    final = optional_dtype("dfinal_states", call.dfinal_states)
-    kernel = provide(_causal_need("backward", call, state, final))
-    plan = Plan(kernel, ("dx", "dweight", "dbias", "dinitial_states"), numbers)
-    x, spec, channels = call.x, kernel.spec, arrays.shape(call.x)[1]
-    if call.dx is None:
-        plan.allocate["dx"] = arrays.allocator_like(x)
-    plan.allocate["dweight"] = arrays.allocator(x, (channels, spec.width), spec.weight_dtype)
-    if call.bias is not None:
-        plan.allocate["dbias"] = arrays.allocator(x, (channels,), spec.bias_dtype)
-    if state:
-        plan.allocate["dinitial_states"] = _states(arrays, call, spec.history, state)
-    for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
-        if operand.axes != POSITIONS:
-            plan.returns = (*plan.returns, f"d{operand.name}")
-            plan.allocate[f"d{operand.name}"] = (
-                arrays.allocator_like(x)
-                if operand.axes == TOKENS
-                else arrays.allocator(x, (channels,), dtype)
-            )
-    _lay_out_like_x(plan, arrays, x, "dout", call.dout)
+def _backward(call: Call) -> Plan:
+    silu = is_silu(call.options["activation"])
+    state_dtype = call.optional_dtype("initial_states")
+    need = _causal_need("backward", call, state_dtype, call.optional_dtype("dfinal_states"))
+    plan = Plan(need, ("dx", "dweight", "dbias", "dinitial_states"), {"silu": silu})
+    channels = call["x"].shape[1]
+    if "dx" not in call:
+        plan.allocate["dx"] = LIKE_X
+    plan.allocate["dweight"] = NewArray((channels, need.width), need.weight_dtype)
+    if need.bias_dtype:
+        plan.allocate["dbias"] = NewArray((channels,), need.bias_dtype)
+    if state_dtype:
+        plan.allocate["dinitial_states"] = _new_states(call, need, state_dtype)
+    for operand in need.spec().formula.operands:
+        gradient = f"d{operand.name}"
+        if operand.axes == TOKENS:
+            plan.allocate[gradient] = LIKE_X
+        elif operand.axes == CHANNELS:
+            plan.allocate[gradient] = NewArray((channels,), call[operand.name].dtype)
+        else:
+            continue
+        plan.returns = (*plan.returns, gradient)
+    plan.copied_to_layout_of_x = _in_another_layout(call, "dout")
     return plan
 
 
-def _step(op: str, state: str, provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    numbers = {"silu": int(is_silu(call.activation)), "keep_skipped": call.out is not None}
-    plan = Plan(provide(_causal_need(op, call, state)), "out", numbers)
-    if call.out is None:
-        plan.allocate["out"] = arrays.allocator_like(call.x)
-    plan.brief = math.prod(arrays.shape(call.x)) * plan.kernel.spec.width <= _BRIEF_PRODUCTS
-    return plan
-
-
-def _update(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    return _step("update", float_dtype("conv_state", call.conv_state), provide, arrays, call)
-
-
-def _serving(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    numbers = {
-        "block_size": whole("block_size", call.block_size, 0, 2**31),
-        "pad_slot_id": whole("pad_slot_id", call.pad_slot_id, -(2**62), 2**62),
-        "null_block_id": whole("null_block_id", call.null_block_id, -(2**62), 2**62),
-        "right_aligned": truth("right_aligned", call.right_aligned),
-        "start_empty": truth("start_empty", call.start_empty),
-        "zero_first": truth("zero_first", call.zero_first),
+def _step(op: str, pool: str, call: Call) -> Plan:
+    state_dtype = call.float_dtype(pool)
+    numbers: dict[str, int] = {
+        "silu": is_silu(call.options["activation"]),
+        "keep_skipped": "out" in call,
     }
-    plan = _step("serving", float_dtype("conv_states", call.conv_states), provide, arrays, call)
+    plan = Plan(_causal_need(op, call, state_dtype, None), "out", numbers)
+    if "out" not in call:
+        plan.allocate["out"] = LIKE_X
+    plan.brief = math.prod(call["x"].shape) * plan.need.width <= _BRIEF_PRODUCTS
+    return plan
+
+
+def _update(call: Call) -> Plan:
+    return _step("update", "conv_state", call)
+
+
+def _serving(call: Call) -> Plan:
+    options = call.options
+    numbers = {
+        "block_size": whole("block_size", options["block_size"], 0, 2**31),
+        "pad_slot_id": whole("pad_slot_id", options["pad_slot_id"], -(2**62), 2**62),
+        "null_block_id": whole("null_block_id", options["null_block_id"], -(2**62), 2**62),
+        "right_aligned": truth("right_aligned", options["right_aligned"]),
+        "start_empty": truth("start_empty", options["start_empty"]),
+        "zero_first": truth("zero_first", options["zero_first"]),
+    }
+    plan = _step("serving", "conv_states", call)
     plan.numbers |= numbers
     return plan
 
 
-def _shape(name: str, array: Any) -> Sequence[int]:
-    return library(name, array).shape(array)
+def _dense_need(
+    op: str, call: Call, image: str, geometry: Geometry, weight_dtype: str, bias_dtype: str | None
+) -> Need:
+    """`image` names the first tensor, whose device, dtype and layout the kernel has."""
+    facts = call[image]
+    layout = layout_of(facts.shape, facts.strides) or FIRST
+    dtype = call.float_dtype(image)
+    width = geometry.kernel[-1]
+    return Need(op, facts.gpu, dtype, width, layout, 1, weight_dtype, bias_dtype, geometry=geometry)
 
 
-def _conv(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    x = call.x
-    form = geometry_of(arrays.shape(x), _shape("weight", call.weight), call.geometry)
-    dtypes = float_dtype("weight", call.weight), optional_dtype("bias", call.bias)
-    need = dense_need("conv", "x", x, form, *dtypes)
-    plan = Plan(provide(need), "out")
-    if call.out is None:
-        shape = result_shape(arrays.shape(x), form)
-        plan.allocate["out"] = arrays.allocator(x, shape, need.dtype, memory_order(x))
+def _conv(call: Call) -> Plan:
+    x = call["x"]
+    geometry = geometry_of(call["weight"].shape, call.options["geometry"])
+    shape = result_shape(x.shape, geometry)
+    weight_dtype = call.float_dtype("weight")
+    need = _dense_need("conv", call, "x", geometry, weight_dtype, call.optional_dtype("bias"))
+    plan = Plan(need, "out")
+    if "out" not in call:
+        plan.allocate["out"] = NewArray(shape, x.dtype, memory_order(x.shape, x.strides))
     return plan
 
 
-def _conv_backward_data(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    dout = call.dout
-    form = geometry_of(call.shape, _shape("weight", call.weight), call.geometry, dout)
-    need = dense_need("conv-backward-data", "dout", dout, form, float_dtype("weight", call.weight))
-    if call.dx is not None and (found := tuple(_shape("out", call.dx))) != tuple(call.shape):
-        raise InvalidValueError(f"out has shape {found}; expected {tuple(call.shape)}.")
-    plan = Plan(provide(need), "dx")
-    if call.dx is None:
-        plan.allocate["dx"] = arrays.allocator(dout, call.shape, need.dtype, memory_order(dout))
+def _conv_backward_data(call: Call) -> Plan:
+    dout = call["dout"]
+    shape = call.options["shape"]
+    geometry = geometry_of(call["weight"].shape, call.options["geometry"])
+    check_shapes(geometry, shape, dout.shape)
+    weight_dtype = call.float_dtype("weight")
+    plan = Plan(_dense_need("conv-backward-data", call, "dout", geometry, weight_dtype, None), "dx")
+    if "dx" not in call:
+        plan.allocate["dx"] = NewArray(shape, dout.dtype, memory_order(dout.shape, dout.strides))
+    elif call["dx"].shape != tuple(shape):
+        raise InvalidValueError(f"out has shape {call['dx'].shape}; expected {tuple(shape)}.")
     return plan
 
 
-def _conv_backward_weight(provide: Provider, arrays: Arrays, call: Any) -> Plan:
-    x = call.x
-    form = geometry_of(arrays.shape(x), call.shape, call.geometry, call.dout)
-    dtype = optional_dtype("out", call.dweight) or float_dtype("x", x)
-    bias_dtype = optional_dtype("dbias", call.dbias)
-    need = dense_need("conv-backward-weight", "x", x, form, dtype, bias_dtype)
-    plan = Plan(provide(need), "dweight")
-    if call.dweight is None:
-        plan.allocate["dweight"] = arrays.allocator(x, form.weight_shape, dtype)
+def _conv_backward_weight(call: Call) -> Plan:
+    geometry = geometry_of(call.options["shape"], call.options["geometry"])
+    check_shapes(geometry, call["x"].shape, call["dout"].shape)
+    dtype = call.optional_dtype("dweight") or call.float_dtype("x")
+    bias_dtype = call.optional_dtype("dbias")
+    need = _dense_need("conv-backward-weight", call, "x", geometry, dtype, bias_dtype)
+    plan = Plan(need, "dweight")
+    if "dweight" not in call:
+        plan.allocate["dweight"] = NewArray(geometry.weight_shape, dtype)
     return plan
 
 
-def _arguments(op: str) -> list[Argument]:
-    """Every kernel of an operation has the same names in the same order."""
-    return signature(Spec.of(op, geometry=Geometry.of(1, 1, 1) if op in DENSE_OPS else None))
+def _operation(
+    name: str,
+    make_plan: Callable[[Call], Plan],
+    options: Mapping[str, Any],
+    placed: Sequence[str],
+    shaped: Sequence[str],
+    results: Sequence[str],
+) -> Operation:
+    # Every kernel of an operation has the same names in the same order, so any one will do.
+    geometry = Geometry.of(1, 1, 1) if name in DENSE_OPS else None
+    arguments = signature(Spec.of(name, geometry=geometry))
+    return Operation(name, arguments, make_plan, options, placed, shaped, results)
 
 
-_CAUSAL = {"activation": None, "dilation": 1}
-_DENSE = {"geometry": None, "shape": None}
-
-OPERATIONS = {
-    "forward": Operation(
-        _arguments("forward"),
-        _forward,
-        {**_CAUSAL, "return_final_states": False},
-        placed=("x", "residual"),
-        shaped=("weight", "cu_seqlens"),
-        results=("out",),
-    ),
-    "backward": Operation(
-        _arguments("backward"),
-        _backward,
-        _CAUSAL,
-        placed=("x", "dout"),
-        shaped=("weight", "cu_seqlens"),
-        results=("dx", "dweight"),
-    ),
-    "update": Operation(
-        _arguments("update"), _update, _CAUSAL, placed=("x",), shaped=("weight",), results=("out",)
-    ),
-    "serving": Operation(
-        _arguments("serving"),
-        _serving,
-        {
-            "activation": None,
-            "block_size": 0,
-            **dict.fromkeys(("pad_slot_id", "null_block_id"), -1),
-            **dict.fromkeys(("right_aligned", "start_empty", "zero_first"), False),
-        },
-        placed=("x",),
-        shaped=("weight",),
-        results=("out",),
-    ),
-    "conv": Operation(
-        _arguments("conv"), _conv, _DENSE, placed=("x",), shaped=("weight",), results=("out",)
-    ),
-    "conv-backward-data": Operation(
-        _arguments("conv-backward-data"),
-        _conv_backward_data,
-        _DENSE,
-        placed=("dout",),
-        shaped=("weight", "dx"),
-        results=("dx",),
-    ),
-    "conv-backward-weight": Operation(
-        _arguments("conv-backward-weight"),
-        _conv_backward_weight,
-        _DENSE,
-        placed=("x",),
-        shaped=("dout",),
-        results=("dweight",),
-    ),
+_CAUSAL_OPTIONS = {"activation": None, "dilation": 1}
+_SERVING_OPTIONS = {
+    "activation": None,
+    "block_size": 0,
+    "pad_slot_id": -1,
+    "null_block_id": -1,
+    "right_aligned": False,
+    "start_empty": False,
+    "zero_first": False,
 }
+_DENSE_OPTIONS = {"geometry": None, "shape": None}
+
+_PLAIN = (
+    _operation(
+        "forward",
+        _forward,
+        {**_CAUSAL_OPTIONS, "return_final_states": False},
+        placed=["x", "residual"],
+        shaped=["weight", "cu_seqlens"],
+        results=["out"],
+    ),
+    _operation(
+        "backward",
+        _backward,
+        _CAUSAL_OPTIONS,
+        placed=["x", "dout"],
+        shaped=["weight", "cu_seqlens"],
+        results=["dx", "dweight"],
+    ),
+    _operation(
+        "update", _update, _CAUSAL_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]
+    ),
+    _operation(
+        "serving", _serving, _SERVING_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]
+    ),
+    _operation("conv", _conv, _DENSE_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]),
+    _operation(
+        "conv-backward-data",
+        _conv_backward_data,
+        _DENSE_OPTIONS,
+        placed=["dout"],
+        shaped=["weight", "dx"],
+        results=["dx"],
+    ),
+    _operation(
+        "conv-backward-weight",
+        _conv_backward_weight,
+        _DENSE_OPTIONS,
+        placed=["x"],
+        shaped=["dout"],
+        results=["dweight"],
+    ),
+)
 
 
-def fused(op: str, formula: str) -> Operation:
-    """`op` with the formula's operands as further tensors, and the formula as the option `fuse`."""
-    plain, arguments = OPERATIONS[op], signature(Spec.of(op, fuse=formula))
+@functools.cache
+def operation(name: str, formula: str | None = None) -> Operation:
+    """With a formula, its operands are further tensors, and its text is the option `fuse`."""
+    plain = next(each for each in _PLAIN if each.name == name)
+    if formula is None:
+        return plain
+    arguments = signature(Spec.of(name, fuse=formula))
     gradients = [argument.name for argument in arguments if argument.label and argument.written]
-    options = {**plain.options, "fuse": formula}
     return replace(
-        plain, arguments=arguments, options=options, results=[*plain.results, *gradients]
+        plain,
+        arguments=arguments,
+        options={**plain.options, "fuse": formula},
+        results=[*plain.results, *gradients],
     )

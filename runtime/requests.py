@@ -4,20 +4,49 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.backends import CPU, CUDA, Backend
 from ..core.errors import ActivationError, InvalidTypeError, InvalidValueError
-from ..core.spec import DTYPES, FIRST, LAST, MAX_WIDTH, Geometry, Spec
-from .arrays import Device, library
+from ..core.spec import DTYPES, FIRST, LAST, Geometry, Spec
+from .arrays import Array, Facts
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call without its data: the facts of each tensor that is given, and the other arguments."""
+
+    tensors: Mapping[str, Facts]
+    options: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Facts:
+        if name not in self.tensors:
+            raise InvalidTypeError(f"{name} is None; expected a tensor.")
+        return self.tensors[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def float_dtype(self, name: str) -> str:
+        dtype = self[name].dtype
+        if dtype not in DTYPES:
+            raise InvalidTypeError(
+                f"{name} has dtype {dtype}; expected one of {', '.join(DTYPES)}."
+            )
+        return dtype
+
+    def optional_dtype(self, name: str) -> str | None:
+        return self.float_dtype(name) if name in self else None
 
 
 class Need(NamedTuple):
     """What a call requires of a kernel. None means that anything will do."""
 
     op: str
-    device: Device
+    # A GPU's index. Here None means the CPU.
+    device: int | None
     dtype: str
     width: int
     layout: str | None
@@ -64,34 +93,18 @@ def is_silu(activation: object) -> bool:
     raise ActivationError(f"activation is {activation!r}; expected None, 'silu' or 'swish'.")
 
 
-def float_dtype(name: str, array: Any) -> str:
-    dtype = library(name, array).dtype(array)
-    if dtype not in DTYPES:
-        raise InvalidTypeError(f"{name} has dtype {dtype}; expected one of {', '.join(DTYPES)}.")
-    return dtype
-
-
-def optional_dtype(name: str, array: Any) -> str | None:
-    return None if array is None else float_dtype(name, array)
-
-
-def shape_of(name: str, array: Any, ranks: Sequence[int], form: str) -> Sequence[int]:
-    shape = library(name, array).shape(array)
+def shape_of(name: str, array: Array, ranks: Sequence[int], form: str) -> Sequence[int]:
+    """`form` describes the shapes that have one of `ranks`."""
+    shape = tuple(array.shape)
     if len(shape) not in ranks:
-        raise InvalidValueError(f"{name} has shape {tuple(shape)}; expected {form}.")
+        raise InvalidValueError(f"{name} has shape {shape}; expected {form}.")
     return shape
 
 
-def width_of(weight: Any) -> int:
-    width = shape_of("weight", weight, [2], "2 dimensions: (channels, width)")[1]
-    if not 1 <= width <= MAX_WIDTH:
-        raise InvalidValueError(f"weight has width {width}; expected 1 to {MAX_WIDTH}.")
-    return width
-
-
-def layout_of(array: Any) -> str | None:
+def layout_of(shape: Sequence[int], strides: Sequence[int]) -> str | None:
     """Which of the channel axis and the last one has unit stride, where only one of them does."""
-    arrays = library("x", array)
-    shape, strides = arrays.shape(array), arrays.strides(array)
-    last, first = (bool(shape[axis] > 1 and strides[axis] == 1) for axis in (1, -1))
-    return None if last == first or 0 in shape else LAST if last else FIRST
+    channels_adjacent = bool(shape[1] > 1 and strides[1] == 1)
+    tokens_adjacent = bool(shape[-1] > 1 and strides[-1] == 1)
+    if channels_adjacent == tokens_adjacent or 0 in shape:
+        return None
+    return LAST if channels_adjacent else FIRST

@@ -37,6 +37,13 @@ class Drafts:
             InvalidValueError,
             "out is x; expected separate memory, because drafts read their ancestors from x.",
         )
+        slides = self.windows.stride(1).eq(self.windows.stride(3)) & self.windows.stride(1).ne(0)
+        self.program.require(
+            ~(self.children.given & slides),
+            InvalidValueError,
+            "intermediate_conv_window overlaps itself; expected separate memory for each window "
+            "of a tree, whose tokens do not follow one another.",
+        )
 
     def expect(self, request: Request, rules: Rules) -> None:
         number, length, field = request.number, request.length, self.program.field

@@ -44,26 +44,27 @@ class Tap:
 
 @dataclass(frozen=True)
 class Taps:
-    """An order for the taps: loops whose bodies hold `unroll` taps, `spacing` apart."""
+    """The taps in a loop whose body holds `unroll` of them.
+
+    They always come first to last, so that every kernel adds them up to the same bits.
+    """
 
     spec: Spec
     unroll: int = 1
-    spacing: int = 1
 
     @classmethod
     def unrolled(cls, spec: Spec) -> Taps:
         return cls(spec, spec.width)
 
     def __iter__(self) -> Iterator[Tap]:
-        width, span = self.spec.width, self.unroll * self.spacing
-        if self.unroll == width:
+        width, unroll = self.spec.width, self.unroll
+        if unroll == width:
             yield from (Tap(self.spec, 0, k) for k in range(width))
             return
-        for outer in loop(width // span):
-            for inner in loop(self.spacing):
-                base = (outer * span + inner).let("k")
-                yield from (Tap(self.spec, base, j * self.spacing) for j in range(self.unroll))
-        for k in loop(width, start=width - width % span):
+        for turn in loop(width // unroll):
+            base = (turn * unroll).let("k")
+            yield from (Tap(self.spec, base, j) for j in range(unroll))
+        for k in loop(width, start=width - width % unroll):
             yield Tap(self.spec, k, 0)
 
 
@@ -71,12 +72,22 @@ Source = Callable[[Tap], Value]
 
 
 def grade_of(spec: Spec) -> Grade:
-    """The cheapest exponential that keeps the accuracy rule, whatever is added afterwards."""
+    """The cheapest exponential that keeps the accuracy rule, whatever is added afterwards.
+
+    It is the same for forward, update and serving, whose outputs have the same bits.
+    """
     if spec.fuse:
         return Grade.SINGLE
-    if spec.op in ("update", "serving") and spec.dtype == "float16":
-        return Grade.EXACT
-    return Grade.GRADIENT if spec.op == "backward" else Grade.SINGLE
+    if spec.op == "backward":
+        return Grade.GRADIENT
+    return Grade.EXACT if spec.dtype == "float16" else Grade.SINGLE
+
+
+def is_rough_without_residual(spec: Spec) -> bool:
+    """Whether the output then takes `Grade.HALF`. A residual can cancel the leading bits, which
+    would expose so cheap an exponential."""
+    plain = not spec.fuse and spec.op in ("forward", "update", "serving")
+    return plain and spec.dtype == "bfloat16" and arithmetic().graded
 
 
 class Filter:
@@ -130,10 +141,8 @@ class Filter:
             given = known | more | {"z": z, "audible": audible}
             return Reader(self.program, given, load, grade).read("result").like(z)
 
-        rough = arithmetic().graded and self.spec.dtype.endswith("16") and not self.spec.fuse
-        if not rough or self.grade is Grade.EXACT:
+        if not is_rough_without_residual(self.spec):
             return read(self.grade)
-        # A residual can cancel the leading bits, which would expose the cheap exponential.
         return choose(
             self.residual.given,
             lambda: read(self.grade, has_residual=True),

@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..tracing.arithmetic import Grade
 from ..tracing.blocks import KEPT
 from ..tracing.program import Program
 from ..tracing.reader import Reader
+from ..tracing.statements import otherwise, when
 from ..tracing.tensors import Channels, Stage, Tensor
 from ..tracing.values import Value, constant, unravel
-from .filter import grade_of
+from .filter import grade_of, is_rough_without_residual
 
 # A guess at an element's multiply-adds, by which a CPU decides whether threads pay.
 _COST = 64
@@ -40,7 +42,16 @@ def stages(
             return first, second, math.prod(rest, start=constant(1))
 
         def body(first: Value, second: Channels, rest: Value) -> None:
-            reader = Reader(program, grade=grade_of(program.spec), stored=earlier)
+            if name == "out" and is_rough_without_residual(program.spec):
+                with when(~Tensor(program, "residual").given):
+                    at_point(Grade.HALF, first, second, rest)
+                with otherwise():
+                    at_point(grade_of(program.spec), first, second, rest)
+            else:
+                at_point(grade_of(program.spec), first, second, rest)
+
+        def at_point(grade: Grade, first: Value, second: Channels, rest: Value) -> None:
+            reader = Reader(program, grade=grade, stored=earlier)
             sizes = reader.extents(name)
             indices = [first, second.first, *unravel(rest, *sizes[:2:-1])[::-1]][: len(sizes)]
             if name not in kept:

@@ -26,8 +26,8 @@ from convsmith.verify.reference import expected
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "convsmith"]
 # One process checks all kernels. It starts again after one has crashed it.
-_CHECKER = LightChild()
-atexit.register(_CHECKER.close)
+CHECKER = LightChild()
+atexit.register(CHECKER.close)
 
 
 def run(*command, status=0, env=None, **options):
@@ -67,7 +67,7 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     found = targets.resolve(target)
     artifact = builder.kernel(spec, found, [Schedule(0, knobs or {})])
     emulate = found.backend == CUDA
-    results = compare(artifact, artifact.kernels, emulate, checker=_CHECKER, **options)
+    results = compare(artifact, artifact.kernels, emulate, checker=CHECKER, **options)
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
     assert len(results) > 5
     return artifact

@@ -13,7 +13,7 @@ from support import as_numpy
 import convsmith
 from convsmith.compat import npu, sglang, vllm
 from convsmith.core.spec import Spec
-from convsmith.runtime.dense import form_of
+from convsmith.runtime.dense import geometry_of
 from convsmith.verify.accuracy import judge
 from convsmith.verify.reference import expected
 
@@ -74,7 +74,7 @@ def dense(op, result):
         shape = a["weight_shape"] if "weight_shape" in a else a["weight"].shape
         blank = {"dx": a.get("input_shape"), "dweight": shape}.get(result)
         tensors = {name: a.get(name) for name in ("x", "weight", "bias", "dout")}
-        return Spec.of(op, geometry=form_of(shape, options)), tensors | {result: blank}
+        return Spec.of(op, geometry=geometry_of(shape, options)), tensors | {result: blank}
 
     return meaning
 

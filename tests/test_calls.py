@@ -15,7 +15,7 @@ import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.compat import npu, vllm
 from convsmith.ops import provider
-from convsmith.runtime import calls, library
+from convsmith.runtime import calls, library, sources
 
 ones, ints = torch.ones, torch.tensor
 
@@ -39,8 +39,16 @@ def good_calls():
     }
 
 
+def without_memory(tensor):
+    """As FSDP leaves a parameter that is a view of a flat one, until it is gathered."""
+    flat = tensor.new_zeros(64 + tensor.numel())
+    view = flat[64:].view(tensor.shape)
+    flat.untyped_storage().resize_(0)
+    return view
+
+
 SPOILT = {
-    "lazily negated": torch._neg_view,
+    "no memory": without_memory,
     "sparse": torch.Tensor.to_sparse,
     "nested": lambda tensor: torch.nested.nested_tensor([tensor]),
     "is list": torch.Tensor.tolist,
@@ -104,6 +112,13 @@ def test_calls_that_differ_in_one_fact_get_their_own_results():
         assert y.stride() == torch.empty_like(a["x"]).stride()
 
 
+def test_calls_that_differ_in_their_number_of_sequences_get_their_own_states():
+    x, weight = torch.randn(1, 8, 6), torch.randn(8, 4)
+    for offsets in ([0, 6], [0, 3, 6], [0, 6]):
+        _, final = causal_conv1d_fn(x, weight, return_final_states=True, cu_seqlens=ints(offsets))
+        assert torch.equal(final, torch.cat([x[..., end - 3 : end] for end in offsets[1:]]))
+
+
 def test_a_warm_call_still_gets_its_gradient():
     x, weight = ones(1, 2, 4), ones(2, 4)
     for _ in range(2):
@@ -118,8 +133,8 @@ def test_a_tensor_passed_twice_is_not_taken_for_two():
     for _ in range(2):
         assert causal_conv1d_fn(x, weight, residual=x)[0, 0].tolist() == [2, 3, 4, 5]
         assert causal_conv1d_fn(x, weight, residual=2 * x)[0, 0].tolist() == [3, 4, 5, 6]
-        with pytest.raises(convsmith.Error, match="x is sparse, nested or lazily negated"):
-            causal_conv1d_fn(torch._neg_view(x), weight, residual=x)
+        y = causal_conv1d_fn(torch._neg_view(x), weight, residual=x)
+        assert y[0, 0].tolist() == [0, -1, -2, -3]
 
 
 def test_a_warm_call_is_still_seen_by_a_dispatch_mode():
@@ -140,13 +155,13 @@ def test_a_warm_call_is_still_seen_by_a_dispatch_mode():
 
 def test_plans_are_bounded_and_keep_no_tensor(monkeypatch):
     monkeypatch.setattr(calls, "_MAX_PLANS", 5)
-    launchers, make = [], calls._launcher
+    launchers, make = [], calls._LaunchWriter.define
 
     def recorded(*arguments):
         launchers.append(weakref.ref(launcher := make(*arguments)))
         return launcher
 
-    monkeypatch.setattr(calls, "_launcher", recorded)
+    monkeypatch.setattr(calls._LaunchWriter, "define", recorded)
     for length in range(700, 720):
         x, residual = ones(1, 3, length), ones(1, length, 3).mT
         for _ in range(2):
@@ -165,9 +180,9 @@ def test_a_named_artifact_is_hashed_and_opened_once_until_it_changes(own_artifac
         monkeypatch.setattr(module, name, lambda path: seen.append(path) or original(path))
         return seen
 
-    hashed, opened = counted(provider, "open_artifact"), counted(library.tvm_ffi, "load_module")
+    hashed, opened = counted(sources, "open_artifact"), counted(library.tvm_ffi, "load_module")
     monkeypatch.setenv("CONVSMITH_ARTIFACTS", str(own_artifact))
-    kernels, x, weight = type(provider.kernels)(provider._provide), ones(1, 2, 3), ones(2, 4)
+    kernels, x, weight = type(provider.kernels)(sources.Environment()), ones(1, 2, 3), ones(2, 4)
     for runtime in (kernels, convsmith.load(own_artifact)):
         runtime.forward(x, weight), runtime.forward(x, weight, ones(2))
         runtime.update(x, x.clone(), weight)

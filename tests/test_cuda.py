@@ -329,7 +329,7 @@ def test_candidates_are_measured_through_the_driver():
         measure._ROTATION_BYTES = 1 << 17
         spec, target = Spec.from_json({spec.to_json()}), targets.resolve("h100")
         candidate = measure.Candidate(Path("{tested.library}"), {{}})
-        print(measure.describe(target), measure.rejection(spec, target, candidate))
+        print(measure.describe(target), measure.rejection(spec, target, candidate, candidate))
         print(measure.times(spec, target, [candidate], 1)[0][0] > 0)
     """
     assert python(program).splitlines() == ["{'device': 'emulated GPU'} None", "True"]

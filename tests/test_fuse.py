@@ -15,7 +15,7 @@ from test_errors import refused
 
 import convsmith
 from convsmith.nn import CausalConv1d
-from convsmith.ops import fused_rules
+from convsmith.ops import convolution
 
 pytest_plugins = ["counting"]
 
@@ -131,7 +131,7 @@ def test_export_pickle_and_copy():
 def test_opcheck():
     x, c, b = (torch.randn(2, 6, 8).mT.requires_grad_() for _ in range(3))
     inputs = x, leaf(8, 3), leaf(8), leaf(2, 8, 2), [c, b], None, None, ints([6, 2]), 1, GATED
-    outcome = torch.library.opcheck(fused_rules.forward_op, (*inputs, torch.float32))
+    outcome = torch.library.opcheck(convolution.fused_forward_operator.op, (*inputs, torch.float32))
     assert set(outcome.values()) == {"SUCCESS"}
 
 

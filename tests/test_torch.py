@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.nn import CausalConv1d
-from convsmith.ops import causal, dense, update
+from convsmith.ops import convolution, dense, update
 
 pytest_plugins = ["counting"]
 
@@ -32,22 +32,25 @@ def operator_calls():
     step = (plain[0], plain[3].clone(), *plain[1:3], None, None, None, True, 1)
     geometry, filters = [1, 0, 1, 1, 2, 0], leaf(4, 8, 3)
     return [
-        (causal.forward_op, (x, weight, None, None, None, None, None, False, 1, None)),
         (
-            causal.forward_op,
+            convolution.forward_operator.op,
+            (x, weight, None, None, None, None, None, False, 1, None),
+        ),
+        (
+            convolution.forward_operator.op,
             (last, weight, bias, state, leaf(2, 8, 6), ids, None, True, 1, torch.float32),
         ),
         (
-            causal.forward_op,
+            convolution.forward_operator.op,
             (leaf(1, 8, 6), weight, bias, state, None, None, packed, True, 1, torch.float32),
         ),
-        (causal.backward_op, (*plain, ids, None, plain[0], plain[3], True, 1)),
-        (update.update_op, (*step, None)),
-        (update.update_into_op, (*step, torch.zeros(2, 8, 3))),
-        (dense.conv_op, (x, filters, leaf(4), geometry)),
-        (dense.data_op, (torch.randn(2, 4, 6), filters.detach(), x.shape, geometry)),
+        (convolution.backward_operator.op, (*plain, ids, None, plain[0], plain[3], True, 1)),
+        (update.update_operator.op, (*step, None)),
+        (update.update_into_operator.op, (*step, torch.zeros(2, 8, 3))),
+        (dense.conv_operator.op, (x, filters, leaf(4), geometry)),
+        (dense.data_operator.op, (torch.randn(2, 4, 6), filters.detach(), x.shape, geometry)),
         (
-            dense.weight_op,
+            dense.weight_operator.op,
             (plain[0], torch.randn(2, 4, 6), filters.shape, geometry, torch.float32, None),
         ),
     ]

@@ -88,6 +88,29 @@ def test_wrong_and_crashing_candidates_are_rejected(tmp_path):
     assert [record.knobs for record in contest.records(None)] == [default.knobs] * 3
 
 
+def test_an_accurate_candidate_with_other_bits_is_rejected(tmp_path):
+    """Kernels for another instruction set stand in for schedules that round otherwise."""
+    spec, target = Spec.of("update"), targets.host_cpu()
+    if target.name not in ("x86-64-v3", "x86-64-v4"):
+        pytest.skip("needs a CPU with fused multiply-add")
+    with closing(Compilers(targets.resolve("x86-64-v2"), tmp_path)) as compilers:
+        unfused = compilers.one(spec, {})
+    with closing(Compilers(target, tmp_path)) as compilers, closing(Runner()) as runner:
+        contest = Contest(
+            spec, target, runner, compilers.one(spec, {}), runner.describe(target) | tool_versions()
+        )
+        other, same = contest.try_out([unfused, compilers.one(spec, {"prefetch_state": 4})])
+    assert other.rejected.endswith("the bits of the default schedule")
+    assert same.rejected is None
+
+
+def test_a_newer_record_replaces_the_older_one(tmp_path):
+    for rows in (2, 8):
+        record = Record(Spec.of("update"), "x86-64-v3", 0, {"rows": rows}, 1, 2, {"device": "d"})
+        add_records(tmp_path / "records.json", [record])
+    assert read_records(tmp_path / "records.json").records == [record]
+
+
 def test_the_search_learns_and_never_repeats_itself():
     spec = Spec.of("forward")
     search, tried = Search(spec, targets.resolve("x86-64-v3"), batch=2), []

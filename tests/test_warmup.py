@@ -10,24 +10,23 @@ from convsmith.artifacts import builder
 from convsmith.core import targets
 from convsmith.core.selection import Selection
 from convsmith.core.spec import Spec
-from convsmith.ops import provider
 from convsmith.records import lookup
 from convsmith.records.format import shipped
-from convsmith.runtime import calls
+from convsmith.runtime import calls, sources
 
 
 @pytest.fixture
 def fetched(monkeypatch):
     """Each kernel that is taken from the cache or built, starting with none loaded."""
     calls.forget_plans()
-    provider.kernels._known.cache_clear()
-    found, original = [], provider.Kernel
+    sources.ENVIRONMENT.found.clear()
+    found, original = [], sources.Kernel
 
     def recorded(artifact, entry):
         found.append(entry.spec)
         return original(artifact, entry)
 
-    monkeypatch.setattr(provider, "Kernel", recorded)
+    monkeypatch.setattr(sources, "Kernel", recorded)
     return found
 
 

@@ -19,7 +19,7 @@ LOG2_E = math.log2(math.e)
 class Grade(enum.Enum):
     """How accurate an exponential must be. The value is the degree of its polynomial."""
 
-    # Relative error 8e-5: below half an ulp of a 16-bit result, if nothing is added to it.
+    # Relative error 8e-5: far below half an ulp of a bfloat16 result, if nothing is added to it.
     HALF = 3
     # 3e-6: it takes at most a fifth of the bound for gradients.
     GRADIENT = 4
@@ -102,7 +102,12 @@ class Arithmetic:
         return constant(a, b.dtype) / b
 
     def exp(self, v: Value, grade: Grade) -> Value:
-        return self.exp_negative(v * -1.0, grade)
+        if v.dtype == "float64":
+            return self.exp_negative(v * -1.0, grade)
+        # `exp_negative` may overflow from 88.4 on, and the exponential does so only at 88.7.
+        large = v > 64.0
+        lower = self.exp_negative(select(large, 1.0 - v, v * -1.0), grade)
+        return select(large, lower * math.e, lower)
 
     def sigmoid(self, v: Value, grade: Grade, times: Operand = 1.0) -> Value:
         return self.divide(times, 1.0 + self.exp_negative(v, grade), grade)

@@ -7,7 +7,7 @@ import functools
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..core import targets
 from ..core.backends import CPU, CUDA, Backend
 from ..core.spec import Spec
 from ..verify.cases import edge_cases
-from ..verify.check import Subject, check
+from ..verify.check import Subject, changed_bits, check
 from ..verify.devices import Device, device_of
 from ..verify.inputs import make_arguments
 from ..verify.placement import call_values, place
@@ -45,14 +45,20 @@ def describe(target: targets.Target) -> dict[str, Any]:
 
 
 def rejection(
-    spec: Spec, target: targets.Target, candidate: Candidate, emulated: bool = False
+    spec: Spec,
+    target: targets.Target,
+    candidate: Candidate,
+    default: Candidate,
+    emulated: bool = False,
 ) -> str | None:
-    """Why the candidate is wrong, if it is."""
+    """Why the candidate is wrong, or gives other bits than the default schedule, if it does."""
     subject = Subject(spec, candidate.library, target.backend, emulated)
+    standard = replace(subject, library=default.library)
     for case in filter(subject.takes, edge_cases(spec, candidate.knobs)):
-        worst = check(subject, case)
-        if worst.error_to_bound > 1:
+        if (worst := check(subject, case)).error_to_bound > 1:
             return f"{case}: {worst}"
+        if standard != subject and (worst := changed_bits(subject, standard, case)).error_to_bound:
+            return f"{case}: {worst}, the bits of the default schedule"
     return None
 
 

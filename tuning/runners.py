@@ -20,7 +20,8 @@ _TIMEOUT_SECONDS = 180
 
 @dataclass(frozen=True)
 class Job:
-    """Time the candidates together. With `check`, the last must first prove correct."""
+    """Time the candidates together. With `check`, the last must first prove correct, and give
+    the same bits as the first."""
 
     spec: Spec
     target: Target
@@ -60,9 +61,9 @@ class Runner:
             )
 
         try:
-            outcome: Outcome = (job.check and call("rejection", job.candidates[-1])) or call(
-                "times", job.candidates, job.rounds
-            )
+            outcome: Outcome = (
+                job.check and call("rejection", job.candidates[-1], job.candidates[0])
+            ) or call("times", job.candidates, job.rounds)
         except CrashError as error:
             return str(error)
         return outcome

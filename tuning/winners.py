@@ -29,8 +29,8 @@ _CHECK_SECONDS = 120
 _VERDICTS = "candidates"
 
 
-def check_candidate(spec: Spec, target: Target, candidate: Candidate) -> Result:
-    reason = rejection(spec, target, candidate)
+def check_candidate(spec: Spec, target: Target, candidate: Candidate, default: Candidate) -> Result:
+    reason = rejection(spec, target, candidate, default)
     return {"ok": reason is None} | ({"error": reason} if reason else {})
 
 
@@ -68,7 +68,13 @@ def tune(run: Run) -> None:
     # Every kernel's first candidates come first, in case that time runs out.
     ranked = [(i, spec, c) for spec, found in waiting.items() for i, c in enumerate(found)]
     checks = {
-        _step(spec, candidate): ("tuning.winners:check_candidate", spec, target, candidate)
+        _step(spec, candidate): (
+            "tuning.winners:check_candidate",
+            spec,
+            target,
+            candidate,
+            waiting[spec][0],
+        )
         for _, spec, candidate in sorted(ranked, key=lambda item: item[0])
     }
     verdicts = replace(run, stage=_VERDICTS)

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..core.backends import CPU, Backend
-from ..core.c_interface import symbol
 from ..core.spec import Spec
-from ..runtime.library import open_library
+from ..runtime.library import open_library, takes_later_arguments
 from .accuracy import WRONG, Expected, Worst, judge
 from .cases import Case
 from .devices import Device, Gpu, device_of
@@ -34,9 +33,10 @@ class Subject:
     emulated: bool = False
 
     def takes(self, case: Case) -> bool:
-        """A library of 0.1.0, which has no plain C function, lacks the options that came later."""
-        function = symbol(self.spec, self.backend).rpartition("_")[0]
-        return not case.options & _LATER or function.encode() in self.library.read_bytes()
+        """The first release's libraries lack the options that came later."""
+        if case.options & _LATER:
+            return takes_later_arguments(self.library, self.spec, self.backend)
+        return True
 
     def open(self) -> tuple[Any, Device]:
         if self.emulated:
@@ -101,3 +101,15 @@ def check(
         results = {name: result + result.dtype.type(0) for name, result in results.items()}
     found = [stray, *(judge(name, results[name], wanted[name]) for name in wanted)]
     return max(found, key=lambda worst: worst.error_to_bound)
+
+
+def changed_bits(subject: Subject, standard: Subject, case: Case) -> Worst:
+    """An output whose bits differ from those that `standard` gives, if there is one.
+
+    Every kernel of a causal forward pass or step, on one device, must give the same.
+    """
+    if subject.spec.op not in ("forward", "update", "serving"):
+        return Worst()
+    arguments = make_arguments(subject.spec, case)
+    got, want = (outputs(each, case, arguments, ["out"])[0]["out"] for each in (subject, standard))
+    return judge("out", got, Expected(want.astype(np.float64)))

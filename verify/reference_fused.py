@@ -98,8 +98,8 @@ def _relu(v: _Real) -> tuple[_Real, ...]:
 
 
 def _clamp(v: _Real, low: _Real, high: _Real) -> tuple[_Real, ...]:
-    raised = _Real(np.where(v.value < low.value, low.value, v.value), v.scale + low.scale)
-    value = np.where(raised.value > high.value, high.value, raised.value)
+    raised = _Real(np.maximum(v.value, low.value), v.scale + low.scale)
+    value = np.minimum(raised.value, high.value)
     under, over = _below(v, low), _below(high, raised)
     inside = _ONE - over
     return _Real(value, raised.scale + high.scale), (_ONE - under) * inside, under * inside, over

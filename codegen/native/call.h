@@ -11,7 +11,7 @@ typedef struct {
   int code, bits, rank;
   int64_t axes[4]; /* A size, or ~field for a named size. */
   int field;
-  bool optional, written, may_drop_axis, may_repeat;
+  bool optional, written, may_drop_axis, may_slide;
   uint64_t may_be; /* One bit for each argument. */
   int spared_by;   /* An argument's position, or -1. */
 } Argument;

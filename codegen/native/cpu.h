@@ -1,6 +1,10 @@
 /* Threads and scratch memory on a CPU. OpenMP gives the kernels PyTorch's pool and thread count. */
-#include <omp.h>
 #include <pthread.h>
+
+/* libgomp's own entry points. With `#pragma omp`, clang would bring a second pool, in libomp. */
+void GOMP_parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+int omp_get_max_threads(void), omp_get_num_threads(void), omp_get_thread_num(void);
+void omp_set_num_threads(int threads);
 
 #define DEVICE_TYPE kDLCPU
 
@@ -28,18 +32,25 @@ __attribute__((constructor)) static void find_bfloat16(void) {
 
 int64_t cs_threads(Call *call) { return lost_pool ? 1 : omp_get_max_threads(); }
 
+typedef struct {
+  Call *call;
+  int64_t worker, parts;
+} Job;
+
+static void run_part(void *data) {
+  Job *job = data;
+  int64_t threads = omp_get_num_threads(), used = job->parts < threads ? job->parts : threads;
+  if (omp_get_thread_num() < used) WORKERS[job->worker](job->call->fields, omp_get_thread_num(), used);
+}
+
 void cs_parallel(Call *call, int64_t worker, int64_t parts) {
   if (parts <= 1 || cs_threads(call) == 1) {
     WORKERS[worker](call->fields, 0, 1);
     return;
   }
   has_pool = true;
-  /* Always the whole team: asking for fewer makes OpenMP end the others and start them anew. */
-#pragma omp parallel
-  {
-    int64_t team = omp_get_num_threads(), used = parts < team ? parts : team;
-    if (omp_get_thread_num() < used) WORKERS[worker](call->fields, omp_get_thread_num(), used);
-  }
+  /* Always all threads: asking for fewer makes OpenMP end the others and start them anew. */
+  GOMP_parallel(run_part, &(Job){call, worker, parts}, 0, 0);
 }
 
 int64_t cs_reserve(Call *call, int64_t bytes) {

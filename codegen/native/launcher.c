@@ -74,8 +74,9 @@ static bool check_dtype(Call *call, const Argument *argument, DLDataType dtype) 
 }
 
 static bool check_device(Call *call, const Argument *argument, DLDevice device) {
-  /* Pinned host memory is ordinary memory to a CPU kernel. */
+  /* Pinned host memory is ordinary memory to a CPU kernel, and managed memory to any. */
   if (device.device_type == kDLCUDAHost) device.device_type = kDLCPU;
+  if (device.device_type == kDLCUDAManaged) device.device_type = DEVICE_TYPE;
   if (device.device_type == kDLCPU) device.device_id = 0;
   if (argument == ARGUMENTS) call->device = device.device_id;
   if (device.device_type == DEVICE_TYPE && device.device_id == call->device) return true;
@@ -136,7 +137,8 @@ static bool check_overlaps(Call *call, const Region *regions) {
     const Argument *output = ARGUMENTS + i;
     if (!output->written || !regions[i].itemsize) continue;
     if (output->spared_by >= 0 && regions[output->spared_by].itemsize) continue;
-    if (!output->may_repeat && overlaps_itself(regions + i))
+    Region distinct = output->may_slide ? without_sliding(regions[i]) : regions[i];
+    if (overlaps_itself(&distinct))
       return fail(call, "InvalidValueError",
                   "%s overlaps itself, as an expanded tensor does; expected an output with separate "
                   "memory for each element.", output->name);

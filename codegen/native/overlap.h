@@ -87,6 +87,15 @@ static bool overlaps_itself(const Region *r) {
   return false;
 }
 
+/* Where axes 1 and 3 have one step, they are a window that slides along a single axis. */
+static Region without_sliding(Region r) {
+  if (r.steps[1] == r.steps[3]) {
+    r.sizes[1] += r.sizes[3] - 1;
+    r.sizes[3] = 1;
+  }
+  return r;
+}
+
 static bool identical(const Region *a, const Region *b) {
   return a->address == b->address && a->itemsize == b->itemsize &&
          !memcmp(a->steps, b->steps, a->rank * sizeof(int64_t));

@@ -18,8 +18,17 @@ _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
 # LLVM would refuse the intrinsic for a target that does not require the instruction.
 _CONVERT = """
 @cs_has_bfloat16 = external hidden global i32
+declare <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float>, i32 immarg)
 define i32 @cs_can_convert() alwaysinline {
   %r = load i32, ptr @cs_has_bfloat16, !invariant.load !{}
+  ret i32 %r
+}
+define i32 @cs_has_subnormal(<16 x float> %a, <16 x float> %b) alwaysinline {
+  %in_a = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %a, i32 32)
+  %in_b = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %b, i32 32)
+  %lanes = or <16 x i1> %in_a, %in_b
+  %bits = bitcast <16 x i1> %lanes to i16
+  %r = zext i16 %bits to i32
   ret i32 %r
 }
 define <32 x i16> @cs_convert(<16 x float> %a, <16 x float> %b) alwaysinline {
@@ -34,9 +43,11 @@ def native_lanes(spec: Spec, target: Target) -> int:
 
 
 def _avx512(name: str, operands: list[Value], arguments: Callable[..., list[object]]) -> Value:
-    """A float32x16 instruction, applied to each register of wider vectors."""
+    """A float32x16 instruction, applied to each register of wider vectors, or to scalars."""
 
     def one(*vectors: Value) -> Value:
+        if vectors[0].lanes == 1:
+            return shuffle(one(*(scalar.spread(16) for scalar in vectors)), [0])
         registers = []
         for start in range(0, vectors[0].lanes, 16):
             parts = [v if v.lanes == 16 else shuffle(v, range(start, start + 16)) for v in vectors]
@@ -64,18 +75,32 @@ class Cpu(Arithmetic):
     def _wide(self, value: Value) -> bool:
         return self.avx512 and value.dtype == "float32" and value.lanes % 16 == 0
 
+    def _has_own_functions(self, value: Value) -> bool:
+        """AVX-512's instructions round in their own way, so a scalar takes them too."""
+        return self.avx512 and value.dtype == "float32"
+
     def exp_negative(self, z: Value, grade: Grade) -> Value:
-        if not self._wide(z) or grade is Grade.EXACT:
+        if not self._has_own_functions(z):
             return super().exp_negative(z, grade)
-        # vscalef multiplies by 2**floor(t) and saturates, so t needs no clamp.
-        every, floor, current = tirx.const(-1, "int16"), tirx.const(9), tirx.const(4)
+        every, current = tirx.const(-1, "int16"), tirx.const(4)
+        # vreduce subtracts an integer from t, and its flags say which: the nearest, or the floor.
+        flags, low = (tirx.const(8), -0.5) if grade is Grade.EXACT else (tirx.const(9), 0.0)
         t = z * -LOG2_E
-        fraction = _avx512("mask.reduce.ps.512", [t], lambda a: [a, floor, a, every, current])
-        mantissa = self.polynomial(exp2_coefficients(grade, 0.0), fraction)
-        return _avx512("mask.scalef.ps.512", [mantissa, t], lambda a, b: [a, b, a, every, current])
+        fraction = _avx512("mask.reduce.ps.512", [t], lambda a: [a, flags, a, every, current])
+        mantissa = self.polynomial(exp2_coefficients(grade, low), fraction)
+        # vscalef multiplies by 2**floor(power) and saturates, so t needs no clamp.
+        power = self.fma(fraction, -1.0, t) if grade is Grade.EXACT else t
+        return _avx512(
+            "mask.scalef.ps.512", [mantissa, power], lambda a, b: [a, b, a, every, current]
+        )
+
+    def exp(self, v: Value, grade: Grade) -> Value:
+        if self._has_own_functions(v):
+            return self.exp_negative(v * -1.0, grade)
+        return super().exp(v, grade)
 
     def divide(self, a: Operand, b: Value, grade: Grade) -> Value:
-        if self._wide(b) and grade is Grade.HALF:
+        if self._has_own_functions(b) and grade is Grade.HALF:
             return a * _avx512("rcp14.ps.512", [b], lambda v: [v, v, tirx.const(-1, "int16")])
         return super().divide(a, b, grade)
 
@@ -125,18 +150,21 @@ class Cpu(Arithmetic):
 
     def narrow_result(self, value: Value, dtype: str) -> Value:
         """`narrow` by AVX512_BF16, on a CPU that turns out to have it. That flushes subnormals,
-        which the accuracy rule allows of a computed result, but not of a state or an operand."""
+        so a block with one in it is rounded in the usual way, and keeps its bits."""
         if dtype != "bfloat16" or not (self.avx512 and self._is_parted(value)):
             return self.narrow(value, dtype)
         self.imports["cs_convert"] = _CONVERT
 
+        pairs = list(zip(*self._halves(value), strict=True))
+
         def converted() -> Value:
-            pairs = zip(*self._halves(value), strict=True)
             stored = bundle(extern("uint16x32", "cs_convert", *pair) for pair in pairs)
             return self.in_order(Value(stored.items, "uint16", 32))
 
-        present = extern("int32", "cs_can_convert").ne(0)
-        return choose(present, converted, lambda: self.narrow(value, dtype))
+        usable = extern("int32", "cs_can_convert").ne(0)
+        for pair in pairs:
+            usable &= extern("int32", "cs_has_subnormal", *pair).eq(0)
+        return choose(usable, converted, lambda: self.narrow(value, dtype))
 
     def rounded(self, value: Value, dtype: str) -> Value:
         if dtype != "bfloat16" or value.dtype != "float32":

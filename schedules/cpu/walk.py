@@ -299,9 +299,7 @@ class Walk:
         if self.narrow:
             self.taps = Taps.unrolled(spec)
         else:
-            # Taps a whole vector apart share their loads among the rows of a block.
-            spacing = self.unit if spec.dilation == 1 and spec.width >= 2 * self.unit else 1
-            self.taps = Taps(spec, min(knobs["taps"], spec.width // spacing), spacing)
+            self.taps = Taps(spec, min(knobs["taps"], spec.width))
 
     @classmethod
     def of_layout(cls, spec: Spec, knobs: Knobs, vectors: int, lagging: bool = False) -> Walk:

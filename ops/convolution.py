@@ -1,0 +1,231 @@
+"""The causal convolution and its backward pass as PyTorch functions, with or without a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.formula import CHANNELS, POSITIONS, Formula, parse
+from ..runtime.plans import STATE_ORDER, state_shape
+from .calls import parameters_of
+from .derivatives import Bilinear, Direction
+from .functions import Function, Operator, kernel
+from .padding import unpadded
+from .provider import Tensors
+
+
+@dataclass(frozen=True)
+class Options:
+    dilation: int
+    silu: bool = False
+    # A fused kernel's, in its canonical text.
+    formula: str | None = None
+    # That of the final states, or None for a call that makes none.
+    final_dtype: torch.dtype | None = None
+
+    @property
+    def activation(self) -> str | None:
+        return "silu" if self.silu else None
+
+    @property
+    def as_formula(self) -> Formula:
+        """All but the residual."""
+        return parse(self.formula or ("silu(conv(x))" if self.silu else "conv(x)"))
+
+
+def _new_states(tensors: Tensors, dilation: int, dtype: torch.dtype) -> Tensor:
+    x = tensors["x"]
+    offsets = tensors["cu_seqlens"].shape if "cu_seqlens" in tensors else None
+    shape = state_shape(x.shape, offsets, (tensors["weight"].shape[1] - 1) * dilation)
+    return torch.empty_permuted(shape, STATE_ORDER, dtype=dtype, device=x.device)
+
+
+def multiply_adds(tensors: Tensors) -> int:
+    return int(tensors["x"].numel() * tensors["weight"].shape[1])
+
+
+def _direction(tensors: Tensors, options: Options, steps: Tensors) -> Direction:
+    plain = Options(options.dilation)
+
+    def bilinear_forward(inputs: Tensors, with_states: bool) -> Tensors:
+        final_dtype = inputs["x"].dtype if with_states else None
+        return forward(inputs, replace(plain, final_dtype=final_dtype))
+
+    bilinear = Bilinear(bilinear_forward, lambda inputs: backward(inputs, plain))
+    return Direction(bilinear, options.as_formula, tensors, steps)
+
+
+class _Causal(Function[Options]):
+    op: str
+
+    def mapped(
+        self, tensors: Tensors, options: Options, names: Collection[str], size: int
+    ) -> Tensors:
+        """Channels do not mix, so the mapped axis becomes more of them."""
+        parameters = parameters_of(self.op, options.formula)
+        channel_axes = {n: p.axes.index("D") for n, p in parameters.items() if "D" in p.axes}
+        if any(name not in channel_axes for name in names):
+            return super().mapped(tensors, options, names, size)
+        channels = tensors["x"].shape[-2]
+        wide = dict(tensors)
+        for name in tensors.keys() & channel_axes.keys():
+            tensor, axis = tensors[name], channel_axes[name]
+            if name not in names:
+                tensor = tensor.expand(size, *tensor.shape)
+            wide[name] = tensor.movedim(0, axis).flatten(axis, axis + 1)
+        return {
+            name: result.unflatten(channel_axes[name], (size, channels)).movedim(
+                channel_axes[name], 0
+            )
+            for name, result in self(wide, options).items()
+        }
+
+
+class _Forward(_Causal):
+    op = "forward"
+
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return fused_forward_operator if options.formula else forward_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        return ["out"] if options.final_dtype is None else ["out", "final_states_out"]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        states = {}
+        if options.final_dtype is not None:
+            states["final_states_out"] = _new_states(tensors, options.dilation, options.final_dtype)
+        run = kernel("forward", options.formula)
+        out = run(**tensors, **states, activation=options.activation, dilation=options.dilation)
+        return {"out": out, **states}
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        results = {"out": torch.empty_like(tensors["x"])}
+        if options.final_dtype is not None:
+            results["final_states_out"] = _new_states(
+                tensors, options.dilation, options.final_dtype
+            )
+        return results
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        return 2 * multiply_adds(tensors)
+
+    def gradients(
+        self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
+    ) -> Tensors:
+        inputs = {name: tensor for name, tensor in tensors.items() if name != "residual"}
+        dout = incoming["out"] if "out" in incoming else torch.zeros_like(tensors["x"])
+        inputs["dout"] = dout
+        if "final_states_out" in incoming:
+            inputs["dfinal_states"] = incoming["final_states_out"]
+        results = backward(inputs, replace(options, final_dtype=None))
+        found = {name.removeprefix("d"): gradient for name, gradient in results.items()}
+        if "residual" in wanted:
+            found["residual"] = unpadded(dout, tensors)
+        return found
+
+    def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
+        return _direction(tensors, options, steps).of_results(options.final_dtype)
+
+
+class _Backward(_Causal):
+    """The gradient of an input `name` is the result `dname`."""
+
+    op = "backward"
+
+    def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
+        return fused_backward_operator if options.formula else backward_operator
+
+    def result_names(self, tensors: Tensors, options: Options) -> list[str]:
+        parameters = parameters_of("backward", options.formula)
+        inputs = [name for name in ("x", "weight", "bias", "initial_states") if name in tensors]
+        inputs += [
+            n for n in tensors if n.startswith("operand") and parameters[n].axes != POSITIONS
+        ]
+        return [f"d{name}" for name in inputs]
+
+    def compute(self, tensors: Tensors, options: Options) -> Tensors:
+        run = kernel("backward", options.formula)
+        results = run(**tensors, activation=options.activation, dilation=options.dilation)
+        present = [gradient for gradient in results if gradient is not None]
+        return dict(zip(self.result_names(tensors, options), present, strict=True))
+
+    def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
+        parameters = parameters_of("backward", options.formula)
+
+        def gradient_of(name: str) -> Tensor:
+            tensor = tensors[name]
+            if name == "initial_states":
+                return _new_states(tensors, options.dilation, tensor.dtype)
+            if name == "weight" or parameters[name].axes == CHANNELS:
+                return tensor.new_empty(tensor.shape)
+            return torch.empty_like(tensors["x"])
+
+        names = self.result_names(tensors, options)
+        return {name: gradient_of(name.removeprefix("d")) for name in names}
+
+    def flops(self, tensors: Tensors, options: Options) -> int:
+        # For the gradients of x and of the weight.
+        return 4 * multiply_adds(tensors)
+
+    def gradients(
+        self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
+    ) -> Tensors:
+        # A Hessian is symmetric, so these are tangents too, with `incoming` as the steps.
+        steps = {name.removeprefix("d"): gradient for name, gradient in incoming.items()}
+        direction = _direction(tensors, options, steps)
+        found = direction.of_gradients()
+        if "dout" in wanted or "dfinal_states" in wanted:
+            dfinal = tensors.get("dfinal_states")
+            results = direction.of_results(None if dfinal is None else dfinal.dtype)
+            found["dout"] = results["out"]
+            if dfinal is not None:
+                found["dfinal_states"] = results["final_states_out"]
+        return found
+
+    def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
+        found: Mapping[str, Tensor] = _direction(tensors, options, steps).of_gradients()
+        return {f"d{name}": tangent for name, tangent in found.items()}
+
+
+forward = _Forward()
+backward = _Backward()
+
+forward_operator = Operator(
+    "forward",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? residual, "
+    "Tensor? seq_idx, Tensor? cu_seqlens, bool silu, SymInt dilation, ScalarType? final_dtype, "
+    "Tensor? lengths=None) -> (Tensor, Tensor)",
+    ["out", "final_states_out"],
+    forward,
+    Options,
+)
+fused_forward_operator = Operator(
+    "fused_forward",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor[] operands, "
+    "Tensor? seq_idx, Tensor? cu_seqlens, Tensor? lengths, SymInt dilation, str formula, "
+    "ScalarType? final_dtype) -> (Tensor, Tensor)",
+    ["out", "final_states_out"],
+    forward,
+    Options,
+)
+backward_operator = Operator(
+    "backward",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
+    "Tensor? cu_seqlens, Tensor dout, Tensor? dfinal_states, bool silu, SymInt dilation, "
+    "Tensor? lengths=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    ["dx", "dweight", "dbias", "dinitial_states"],
+    backward,
+    Options,
+)
+fused_backward_operator = Operator(
+    "fused_backward",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor[] operands, "
+    "Tensor? seq_idx, Tensor? cu_seqlens, Tensor? lengths, SymInt dilation, str formula, "
+    "Tensor dout, Tensor? dfinal_states) -> Tensor[]",
+    None,
+    backward,
+    Options,
+)

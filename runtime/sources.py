@@ -1,0 +1,132 @@
+"""Where kernels come from: one artifact, or else named artifacts, the cache and the compiler."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..artifacts.manifest import Artifact, open_artifact
+from ..core import targets
+from ..core.errors import InvalidValueError, MissingKernelError
+from ..core.spec import LAYOUTS
+from . import calls, plans
+from .library import Kernel
+from .requests import Need
+
+
+class Source(ABC):
+    """It looks for each kernel once."""
+
+    def __init__(self) -> None:
+        self.found: dict[Need, Kernel] = {}
+        # What has been asked for, in order, since `warmup` last cleared it.
+        self.asked: dict[Need, None] = {}
+        self.entry = functools.cache(self._entry)
+
+    @abstractmethod
+    def find(self, need: Need) -> Kernel: ...
+
+    def provide(self, need: Need) -> Kernel:
+        self.asked[need] = None
+        if need not in self.found:
+            self.found[need] = self.find(need)
+        return self.found[need]
+
+    def _entry(self, op: str, formula: str | None = None) -> calls.Generated:
+        """The function that runs an operation on any arrays."""
+        return calls.entry(plans.operation(op, formula), self.provide, calls.Caller())
+
+
+def _first_match(artifacts: Sequence[Artifact], need: Need) -> Kernel | None:
+    for artifact in artifacts:
+        if artifact.target.backend == need.backend:
+            matching = [entry for entry in artifact.kernels if need.met_by(entry.spec)]
+            if matching:
+                targets.require_runnable(artifact.target, need.device or 0)
+                return Kernel(artifact, max(matching, key=lambda entry: entry.spec == need.spec()))
+    return None
+
+
+class OneArtifact(Source):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self.artifact = open_artifact(folder)
+        targets.require_cpu(self.artifact.target)
+        self.artifact.target.backend.require_driver()
+        # Now, so that a later build into the same folder cannot take the files away.
+        for entry in self.artifact.kernels:
+            Kernel(self.artifact, entry)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OneArtifact, (self.artifact.folder,)
+
+    def find(self, need: Need) -> Kernel:
+        if found := _first_match([self.artifact], need):
+            return found
+        backend = self.artifact.target.backend
+        if backend != need.backend:
+            where = "cpu" if need.device is None else f"cuda:{need.device}"
+            raise InvalidValueError(
+                f"x is on {where}; expected {backend.name}, which {self.folder} was built for."
+            )
+        raise MissingKernelError(
+            f"{self.folder} has no kernel {need.spec().name}. Build it with: {need.build_line()}"
+        )
+
+
+@functools.lru_cache(64)
+def _checked(folder: Path, stamps: object) -> Artifact:
+    return open_artifact(folder)
+
+
+def _named_artifact(folder: Path) -> Artifact:
+    """Its files are hashed again only when one of them has changed."""
+    try:
+        stats = {path.name: path.stat() for path in folder.iterdir()}
+    except OSError:
+        return open_artifact(folder)
+    stamps = frozenset((n, s.st_ino, s.st_size, s.st_ctime_ns) for n, s in stats.items())
+    return _checked(folder.absolute(), stamps)
+
+
+class Environment(Source):
+    """The artifacts that CONVSMITH_ARTIFACTS names, then the cache, then the compiler."""
+
+    def __reduce__(self) -> str:
+        return "ENVIRONMENT"
+
+    def find(self, need: Need) -> Kernel:
+        folders = os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
+        named = [_named_artifact(Path(folder)) for folder in folders if folder]
+        if found := _first_match(named, need):
+            return found
+        artifact = _cached_or_built(need)
+        return Kernel(artifact, artifact.kernels[0])
+
+
+def _cached_or_built(need: Need) -> Artifact:
+    from ..artifacts import builder
+
+    spec = need.spec()
+    target = targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
+    acceptable = [spec]
+    if need.layout is None:
+        acceptable += [need._replace(layout=layout).spec() for layout in LAYOUTS]
+    for each in acceptable:
+        if artifact := builder.cached(each, target):
+            return artifact
+    if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
+        raise MissingKernelError(
+            f"No kernel {spec.name} is built, and CONVSMITH_JIT=0 forbids compiling one. "
+            f"Build it with: {need.build_line()}"
+        )
+    logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.name)
+    return builder.kernel(spec, target)
+
+
+ENVIRONMENT = Environment()
