@@ -17,6 +17,10 @@ from typing import Any, NoReturn
 from .errors import InvalidTypeError, InvalidValueError
 
 MAX_LENGTH, MAX_DEPTH, MAX_CALL_DEPTH, MAX_OPERANDS = 500, 32, 5, 8
+MAX_RESULTS = 8
+# What generated code and signatures call a formula's operands and its results.
+OPERAND_NAMES = tuple(f"operand{number}" for number in range(MAX_OPERANDS))
+RESULT_NAMES = ("out", *(f"out{number}" for number in range(1, MAX_RESULTS)))
 
 
 def _at_least(m: Any, v: Any, low: Any) -> Any:

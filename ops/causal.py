@@ -51,8 +51,7 @@ def _run(call: TorchCall) -> Tensors:
             raise InvalidValueError(
                 f"final_states_out has shape {tuple(target.shape)}; expected {tuple(final.shape)}."
             )
-        onnx.require_traceable_write("final_states_out", target)
-        results["final_states_out"] = target.copy_(final)
+        results["final_states_out"] = onnx.write("final_states_out", target, final)
     return results
 
 

@@ -66,7 +66,7 @@ class _Memory(NamedTuple):
 def _memory(tensor: Tensor) -> _Memory | None:
     """None where it is not known."""
     tensor = internals.unwrapped(tensor)
-    if internals.is_batched(tensor):
+    if internals.is_batched(tensor) or internals.is_zero(tensor):
         return None
     shape, strides, _, _ = _facts(tensor)
     offset = _example(tensor.storage_offset())
@@ -130,14 +130,16 @@ def _collide(one: _Memory, other: _Memory | None, may_be_equal: bool) -> bool:
     return not (may_be_equal and next(interfaces) == next(interfaces))
 
 
-# Dynamo cannot look at memory, but it runs an operator's fake kernel, which can.
+# Dynamo cannot look at memory, but it runs an operator's fake kernel, which can. All that comes
+# back from there is a shape, so the error's text waits here.
+_refusals: list[str] = []
 
 
 def _check(op: str, formula: str | None, tensors: Sequence[Tensor | None]) -> Tensor:
     operation = plans.operation(op, formula)
     pairs = zip(operation.tensors, tensors, strict=True)
     check_memory(operation, {each.name: tensor for each, tensor in pairs if tensor is not None})
-    return torch.ones(1, dtype=torch.bool, device="cpu")
+    return torch.empty(0, device="cpu")
 
 
 _check_op = torch.library.custom_op("convsmith::check_memory", _check, mutates_args=())
@@ -146,13 +148,13 @@ _check_op = torch.library.custom_op("convsmith::check_memory", _check, mutates_a
 @_check_op.register_fake
 def _would_refuse(op: str, formula: str | None, tensors: Sequence[Tensor | None]) -> Tensor:
     """The result has an element if the check fails, and none if it passes."""
-    if not any(tensor is not None and internals.is_fake(tensor) for tensor in tensors):
-        return _check(op, formula, tensors)
     try:
-        _check(op, formula, tensors)
-    except Error:
-        return torch.empty(1, dtype=torch.bool, device="cpu")
-    return torch.empty(0, dtype=torch.bool, device="cpu")
+        return _check(op, formula, tensors)
+    except Error as error:
+        if not any(tensor is not None and internals.is_fake(tensor) for tensor in tensors):
+            raise
+        _refusals[:] = [str(error)]
+        return torch.empty(1, device="cpu")
 
 
 @_check_op.register_vmap
@@ -162,10 +164,17 @@ def _mapped_check(
     return _check_op(op, formula, tensors), None
 
 
+def _last_refusal() -> str:
+    return _refusals[0]
+
+
+internals.constant_when_compiled(_last_refusal)
+
+
 def check_while_compiling(call: TorchCall) -> None:
     """A compiled call's kernel checks all but memory, as the compiler may give it copies.
 
-    A graph keeps this check only where its first call fails it, and then raises as it runs.
+    When Dynamo meets an error it leaves the call to Python, which raises the same one.
     """
     parameters: Mapping[str, Any] = call.parameters
     devices = {tensor.device for tensor in call.tensors.values()}
@@ -174,4 +183,4 @@ def check_while_compiling(call: TorchCall) -> None:
     with torch.no_grad():
         refusal = _check_op(call.op, call.formula, [call.tensors.get(name) for name in parameters])
     if refusal.numel():
-        internals.assert_at_run_time(refusal)
+        raise InvalidValueError(_last_refusal())

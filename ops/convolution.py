@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core.formula import CHANNELS, POSITIONS, Formula, parse
+from ..core.formula import CHANNELS, OPERAND_NAMES, POSITIONS, RESULT_NAMES, Formula, parse
 from ..runtime.plans import STATE_ORDER, state_shape
 from .calls import parameters_of
 from .derivatives import Bilinear, Direction
-from .functions import Function, Operator, kernel
+from .functions import Function, Operator, kernel, optional_tensors, tensor_tuple
 from .padding import unpadded
 from .provider import Tensors
 
@@ -25,6 +25,8 @@ class Options:
     formula: str | None = None
     # That of the final states, or None for a call that makes none.
     final_dtype: torch.dtype | None = None
+    # Whether a backward pass gives the gradients of the floating-point operands `name[t]`.
+    position_gradients: bool = False
 
     @property
     def activation(self) -> str | None:
@@ -88,7 +90,7 @@ class _Forward(_Causal):
     op = "forward"
 
     def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
-        return fused_forward_operator if options.formula else forward_operator
+        return formula_forward_operator if options.formula else forward_operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         return ["out"] if options.final_dtype is None else ["out", "final_states_out"]
@@ -136,7 +138,7 @@ class _Backward(_Causal):
     op = "backward"
 
     def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
-        return fused_backward_operator if options.formula else backward_operator
+        return formula_backward_operator if options.formula else backward_operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         parameters = parameters_of("backward", options.formula)
@@ -202,15 +204,6 @@ forward_operator = Operator(
     forward,
     Options,
 )
-fused_forward_operator = Operator(
-    "fused_forward",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor[] operands, "
-    "Tensor? seq_idx, Tensor? cu_seqlens, Tensor? lengths, SymInt dilation, str formula, "
-    "ScalarType? final_dtype) -> (Tensor, Tensor)",
-    ["out", "final_states_out"],
-    forward,
-    Options,
-)
 backward_operator = Operator(
     "backward",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
@@ -218,6 +211,41 @@ backward_operator = Operator(
     "Tensor? lengths=None) -> (Tensor, Tensor, Tensor, Tensor)",
     ["dx", "dweight", "dbias", "dinitial_states"],
     backward,
+    Options,
+)
+
+# These have a parameter for each operand, since AOTInductor and batched gradients fail on lists.
+_FORMULA_INPUTS = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
+    f"Tensor? cu_seqlens, Tensor? lengths, {optional_tensors(OPERAND_NAMES)}, SymInt dilation, "
+    "str formula"
+)
+_OUTPUTS = [*RESULT_NAMES, "final_states_out"]
+_GRADIENTS = [f"d{name}" for name in ("x", "weight", "bias", "initial_states", *OPERAND_NAMES)]
+formula_forward_operator = Operator(
+    "formula_forward",
+    f"({_FORMULA_INPUTS}, ScalarType? final_dtype) -> {tensor_tuple(len(_OUTPUTS))}",
+    _OUTPUTS,
+    forward,
+    Options,
+)
+formula_backward_operator = Operator(
+    "formula_backward",
+    f"({_FORMULA_INPUTS}, {optional_tensors(f'd{name}' for name in RESULT_NAMES)}, "
+    f"Tensor? dfinal_states, bool position_gradients) -> "
+    f"{tensor_tuple(len(_GRADIENTS))}",
+    _GRADIENTS,
+    backward,
+    Options,
+)
+# Programs that 0.1.0 exported name these two.
+fused_forward_operator = Operator(
+    "fused_forward",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor[] operands, "
+    "Tensor? seq_idx, Tensor? cu_seqlens, Tensor? lengths, SymInt dilation, str formula, "
+    "ScalarType? final_dtype) -> (Tensor, Tensor)",
+    ["out", "final_states_out"],
+    forward,
     Options,
 )
 fused_backward_operator = Operator(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -34,6 +34,16 @@ _OPERANDS = "operands"
 def kernel(op: str, formula: str | None = None) -> Generated:
     """Takes the arguments of the operation's signature, by name."""
     return kernel_entry(plans.operation(op, formula))
+
+
+def optional_tensors(names: Iterable[str]) -> str:
+    """Parameters for a schema."""
+    return ", ".join(f"Tensor? {name}" for name in names)
+
+
+def tensor_tuple(count: int) -> str:
+    """Results for a schema."""
+    return f"({', '.join(['Tensor'] * count)})"
 
 
 class Function(ABC, Generic[Options]):
@@ -251,7 +261,6 @@ class Operator(Generic[Options]):
         # PyTorch leaves out a last argument that has its default.
         for name, value in zip(self.names, values, strict=False):
             if name == _OPERANDS:
-                # AOTInductor passes None for an empty list.
                 found |= {f"operand{number}": each for number, each in enumerate(value or ())}
             elif name in self.tensor_names:
                 found[name] = value

@@ -73,6 +73,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not is_zero(tensor)
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor inside the wrappers of `torch.func`."""
     while _functorch.is_functorch_wrapped_tensor(tensor):

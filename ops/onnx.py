@@ -23,10 +23,20 @@ from .duals import evaluate
 from .provider import Tensors
 
 
+def _in_export() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+internals.constant_when_compiled(_in_export)
+
+
 def exporting() -> bool:
-    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+    if not _in_export():
         return False
-    return torch.onnx.is_in_onnx_export()
+    # The exporter tries Dynamo only after a failure, which is then the error to report.
+    if torch.compiler.is_dynamo_compiling():
+        raise UnsupportedError("convsmith exports to ONNX only without strict tracing.")
+    return True
 
 
 def refuse(function: str) -> None:
@@ -37,13 +47,18 @@ def refuse(function: str) -> None:
         )
 
 
-def require_traceable_write(name: str, tensor: Tensor) -> None:
-    """The TorchScript exporter does not see that writing a view changes its base."""
-    if exporting() and internals.jit_tracing() and internals.is_view(tensor):
+def write(name: str, target: Tensor, value: Tensor) -> Tensor:
+    """`target.copy_(value)`, in a form that either exporter follows."""
+    if not (exporting() and internals.jit_tracing()):
+        return target.copy_(value)
+    # The TorchScript exporter does not see that writing a view changes its base.
+    if internals.is_view(target):
         raise UnsupportedError(
             f"{name} is a view, whose new value torch.onnx.export(dynamo=False) would lose; "
             "expected a tensor of its own, or dynamo=True."
         )
+    # It has no rule for `copy_`.
+    return target.zero_().add_(value.to(target.dtype))
 
 
 def _columns(tensor: Tensor, index: Tensor) -> Tensor:
@@ -163,12 +178,11 @@ def update(tensors: Tensors, options: Options) -> Tensors:
         state = _columns(state, (columns + size - turned) % size)
     name = "final_state_out" if "final_state_out" in tensors else "conv_state"
     target = tensors[name]
-    require_traceable_write(name, target)
     if slots is not None:
         # Skipped rows write one spare slot.
         places = torch.where(slots < 0, target.shape[0], slots).long()
         state = torch.cat([target, target[:1]]).index_put((places,), state)[:-1]
-    target.copy_(state.detach())
+    write(name, target, state.detach())
     return {"out": y.reshape(x.shape).detach()}
 
 

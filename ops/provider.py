@@ -37,8 +37,13 @@ def require_tensors(required: dict[str, object], **optional: object) -> None:
             continue
         if not isinstance(value, Tensor):
             raise InvalidTypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor.")
-        if not torch.compiler.is_dynamo_compiling():
-            Torch.require_dense(name, value)
+        if torch.compiler.is_dynamo_compiling():
+            continue
+        Torch.require_dense(name, value)
+        # PyTorch's own operators crash on such a tensor.
+        is_real = type(value) in PLAIN_TYPES and internals.has_storage(value)
+        if is_real and not value.untyped_storage().nbytes():
+            Torch.require_empty(name, value)
 
 
 def _holds_its_values(tensor: Tensor) -> bool:

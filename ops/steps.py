@@ -11,9 +11,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..core.errors import InvalidValueError, UnsupportedError
+from ..core.formula import RESULT_NAMES
 from . import internals
+from .compiled_writes import has_known_place, lasting_copy
 from .functions import Function, Operator, Options
 from .provider import Tensors, differentiating, needs_gradient
+
+_STATES = ("conv_state", "conv_states", "final_state_out")
+_SLOTS = ("conv_state_indices", "cache_indices")
+_WINDOWS = "intermediate_conv_window"
 
 
 def refuse_derivatives(function: str, tensors: Collection[Tensor]) -> None:
@@ -32,6 +38,9 @@ def refuse_derivatives(function: str, tensors: Collection[Tensor]) -> None:
 class Step(Function[Options]):
     differentiable = False
 
+    def __init__(self) -> None:
+        self.on_copies = _OnCopies(self)
+
     @abstractmethod
     def written(self, tensors: Tensors) -> list[str]:
         """The names of those that the kernel writes."""
@@ -48,19 +57,31 @@ class Step(Function[Options]):
         return self._run(tensors, options)
 
     def _run(self, tensors: Tensors, options: Options) -> Tensors:
-        if not (internals.transforms_active() and internals.transform_hides_memory()):
-            return self(tensors, options)
-        results = self.on_copies(tensors, options)
-        for name in self.written(tensors):
-            tensors[name].copy_(results[name])
-        return {name: results[name] for name in self.result_names(tensors, options)}
+        written = self.written(tensors)
+        if internals.transforms_active() and internals.transform_hides_memory():
+            results = self.on_copies(tensors, options)
+            copies = {name: results.pop(name) for name in written}
+        else:
+            copied = self._copied_when_compiled(tensors) if torch.compiler.is_compiling() else []
+            copies = {name: lasting_copy(tensors[name]) for name in copied}
+            results = self(tensors | copies, options)
+        for name, copy in copies.items():
+            tensors[name].copy_(copy)
+        return results
 
-    def __init__(self) -> None:
-        self.on_copies = _OnCopies(self)
+    def _copied_when_compiled(self, tensors: Tensors) -> list[str]:
+        picks_slots = any(name in tensors for name in _SLOTS)
+        pools = (*_STATES, _WINDOWS) if picks_slots else (_WINDOWS,)
+        return [
+            name
+            for name in self.written(tensors)
+            if name not in pools or not has_known_place(tensors[name])
+        ]
 
     def register(self, name: str, schema: str, options_type: type[Options]) -> Operator[Options]:
-        """The operator, which returns `out`. It also gets a twin that works on copies."""
-        operator = Operator(name, schema, ["out"], self, options_type)
+        """The operator, which also gets a twin that works on copies."""
+        results = ["out"] if schema.endswith("-> Tensor") else RESULT_NAMES
+        operator = Operator(name, schema, results, self, options_type)
         parameters = re.sub(r"\(a\d*!\)", "", schema.partition(" -> ")[0])
         self.on_copies.twins[name] = Operator(
             f"{name}_on_copies", f"{parameters} -> Tensor[]", None, self.on_copies, options_type

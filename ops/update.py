@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.formula import OPERAND_NAMES, RESULT_NAMES
 from ..runtime.plans import operation
 from ..runtime.requests import is_silu
 from . import onnx
@@ -14,7 +15,7 @@ from .calls import TorchCall
 from .convolution import Options, multiply_adds
 from .direct import public_entry
 from .dispatch import dispatch
-from .functions import Operator, kernel
+from .functions import Operator, kernel, optional_tensors, tensor_tuple
 from .provider import Tensors, whole_when_traced
 from .steps import Step, refuse_derivatives
 
@@ -25,8 +26,8 @@ class _Update(Step[Options]):
 
     def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
         if "final_state_out" in tensors:
-            return fused_update_into_operator if options.formula else update_into_operator
-        return fused_update_operator if options.formula else update_operator
+            return formula_update_into_operator if options.formula else update_into_operator
+        return formula_update_operator if options.formula else update_operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         return ["out"]
@@ -58,6 +59,23 @@ update_into_operator = _update.register(
     "Tensor(a9!)? final_state_out) -> Tensor",
     Options,
 )
+_FORMULA_PARAMETERS = (
+    "Tensor weight, Tensor? bias, Tensor? cache_seqlens, Tensor? conv_state_indices, "
+    f"{optional_tensors(OPERAND_NAMES)}, SymInt dilation, str formula"
+)
+_RESULTS = tensor_tuple(len(RESULT_NAMES))
+formula_update_operator = _update.register(
+    "formula_update",
+    f"(Tensor x, Tensor(a1!) conv_state, {_FORMULA_PARAMETERS}) -> {_RESULTS}",
+    Options,
+)
+formula_update_into_operator = _update.register(
+    "formula_update_into",
+    f"(Tensor x, Tensor conv_state, Tensor(a2!) final_state_out, {_FORMULA_PARAMETERS}) "
+    f"-> {_RESULTS}",
+    Options,
+)
+# Programs that 0.1.0 exported name these two.
 fused_update_operator = _update.register(
     "fused_update",
     "(Tensor x, Tensor(a1!) conv_state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, "

@@ -220,6 +220,15 @@ class Torch(Library):
         if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
             raise InvalidTypeError(f"{name} is sparse or nested; expected a plain tensor.")
 
+    @staticmethod
+    def require_empty(name: str, tensor: Array) -> None:
+        """For a tensor that has no memory."""
+        if 0 not in tensor.shape:
+            raise InvalidValueError(
+                f"{name} has no memory, like a sharded parameter that has not been gathered; "
+                "expected real memory."
+            )
+
     def _require_memory(self, name: str, tensor: Array) -> None:
         """That its values lie at its address, which is all that a kernel gets."""
         self.require_dense(name, tensor)
@@ -229,11 +238,8 @@ class Torch(Library):
             )
         if not (tensor.is_cpu or tensor.is_cuda):
             raise InvalidValueError(f"{name} is on {tensor.device}; expected cpu or cuda.")
-        if not tensor.untyped_storage().data_ptr() and tensor.numel():
-            raise InvalidValueError(
-                f"{name} has no memory, like a sharded parameter that has not been gathered; "
-                "expected real memory."
-            )
+        if not tensor.untyped_storage().data_ptr():
+            self.require_empty(name, tensor)
 
     def facts(self, name: str, array: Array) -> Facts:
         self._require_memory(name, array)

@@ -20,6 +20,7 @@ from convsmith.core import targets
 from convsmith.core.backends import CUDA
 from convsmith.core.child import LightChild
 from convsmith.verify.accuracy import judge
+from convsmith.verify.cases import cases_for
 from convsmith.verify.compare import compare
 from convsmith.verify.reference import expected
 
@@ -69,7 +70,9 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     emulate = found.backend == CUDA
     results = compare(artifact, artifact.kernels, emulate, checker=CHECKER, **options)
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
-    assert len(results) > 5
+    cases = cases_for(spec, artifact.kernels[0].schedules, options.get("channels"))
+    assert len(cases) >= (8 if spec.geometry else 30)
+    assert [result.case for result in results][: len(cases)] == list(map(str, cases))
     return artifact
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import cli
 
 from convsmith.cli import main
+from convsmith.verify.compare import _pieces
 
 WORDS = [
     "",
@@ -107,3 +108,21 @@ def test_the_rule_allows_for_underflow(artifact, tmp_path):
     x, weight = (random.standard_normal(shape, np.float32) for shape in ((1, 8, 90), (8, 4)))
     np.savez(tmp_path / "tiny.npz", x=x * np.float32(1e-40), weight=weight)
     assert cli("compare", artifact, "--input", tmp_path / "tiny.npz")["ok"]
+
+
+def test_the_rule_allows_for_terms_that_overflow_and_cancel(artifact, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.full((1, 1, 9), 2e38, "f"), weight=np.float32([[0, 0, 2, -1]]))
+    assert cli("compare", artifact, "--op", "forward", "--input", tmp_path / "a.npz")["ok"]
+
+
+def test_a_large_input_is_checked_in_pieces_that_cover_it():
+    x, weight = np.broadcast_to(np.float32(0), (4, 6144, 4096)), np.zeros((6144, 4), "f")
+    pieces = list(_pieces({"x": x, "weight": weight}))
+    assert sum(piece["x"].size for piece in pieces) == x.size
+    assert max(piece["x"].size for piece in pieces) <= 1 << 22
+    assert all(piece["x"].shape[1] == len(piece["weight"]) for piece in pieces)
+
+
+@pytest.mark.parametrize("text", ["[" * 50_000, '{"op": "conv", "geometry": {"padding": "most"}}'])
+def test_a_bad_spec_is_refused(text):
+    assert CliRunner().invoke(main, ["build", "--spec", text]).exit_code == 2

@@ -1,5 +1,7 @@
 """The runtime on arrays that are neither NumPy's nor PyTorch's."""
 
+import ctypes
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from support import cli, python
 
 import convsmith
 from convsmith.ops.provider import kernels
+from convsmith.runtime import dlpack
+from convsmith.runtime.arrays import library_of
 
 random = np.random.default_rng(0)
 
@@ -153,3 +157,38 @@ def test_gpu_arrays_of_cupy_and_of_other_libraries(tmp_path):
     assert first == f"[1.0, 2.0, 3.0, 4.0, 4.0] [2.0, 3.0, 4.0, 5.0] 1 {0x11} 1"
     assert second == first.replace(str(0x11), str(0x12))
     assert refusal.startswith("x is a Tensor on a GPU, whose library cannot allocate")
+
+
+class Exporter:
+    """Gives a versioned DLPack capsule of a NumPy array, with these flags and this device."""
+
+    def __init__(self, array, flags=0, device=1):
+        self.array, self.flags, self.device, self.streams = array, flags, device, []
+
+    def __dlpack_device__(self):
+        return self.device, 0
+
+    def __dlpack__(self, max_version, stream=None):
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__(max_version=max_version)
+        struct = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        ctypes.c_uint64.from_address(struct + 24).value = self.flags
+        ctypes.c_int32.from_address(struct + 40).value = self.device
+        return capsule
+
+
+def test_a_state_that_is_exported_as_a_copy_is_refused(artifact):
+    x, state, weight = np.ones((1, 2), "f"), np.zeros((1, 2, 3), "f"), np.ones((2, 4), "f")
+    update = convsmith.load(artifact).update
+    with pytest.raises(convsmith.Error, match="conv_state is a Exporter that exports a copy"):
+        update(x, Exporter(state, flags=2), weight)
+    update(Exporter(x, flags=2), Exporter(state), weight)
+    assert state[0, 0].tolist() == [0, 0, 1]
+
+
+def test_managed_memory_is_on_the_gpu_and_its_producer_is_told_the_stream():
+    managed = Exporter(np.ones(2, "f"), device=13)
+    library = library_of("x", managed)
+    assert library.facts("x", managed).device == "cuda:0"
+    library.export("x", managed, False, 0x1234)
+    assert managed.streams[-1] == 0x1234

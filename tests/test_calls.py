@@ -186,7 +186,8 @@ def test_a_named_artifact_is_hashed_and_opened_once_until_it_changes(own_artifac
     for runtime in (kernels, convsmith.load(own_artifact)):
         runtime.forward(x, weight), runtime.forward(x, weight, ones(2))
         runtime.update(x, x.clone(), weight)
-    assert len(hashed) == 1
+    # Once for the variable, and once for `load`.
+    assert len(hashed) == 2
     assert sorted(opened) == sorted(own_artifact.glob("*.so"))
     next(own_artifact.glob("backward*.so")).unlink()
     with pytest.raises(convsmith.Error, match="is damaged"):

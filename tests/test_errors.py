@@ -238,3 +238,30 @@ def test_a_fuzz_of_bad_arguments_never_crashes():
         "OutOfRangeError",
         "ran",
     ]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: convsmith.fuse("x + conv(x)")(ones(2, 19, 32), ones(32, 4)), r"pass x\.mT"),
+        (lambda: convsmith.causal_conv1d_fn(ones(1, 2, 3), ones(2, 1, 4)), r"squeeze\(1\)"),
+        (
+            lambda: convsmith.fuse("conv(x) * m[t]")(
+                ones(1, 2, 3), ones(2, 4), m=ones(1, 3).byte()
+            ),
+            r"pass m\.bool\(\)",
+        ),
+        (lambda: convsmith.nn.CausalConv1d(2, 4).new_state(-1), "batch is -1; expected at least 0"),
+    ],
+)
+def test_a_usual_slip_gets_its_cure_before_anything_compiles(call, message, monkeypatch):
+    monkeypatch.setenv("CONVSMITH_JIT", "0")
+    with pytest.raises(convsmith.Error, match=message):
+        call()
+
+
+def test_windows_that_overwrite_each_other_are_refused():
+    windows = torch.zeros(16).as_strided((1, 2, 2, 3), (9, 1, 1, 3))
+    arguments = {"x": ones(1, 2, 2), "conv_state": ones(1, 2, 3), "weight": ones(2, 4)}
+    arguments |= {"intermediate_conv_window": windows, "intermediate_state_indices": ints([0])}
+    refused(convsmith.compat.sglang.causal_conv1d_update, arguments, ValueError, "overlaps itself")

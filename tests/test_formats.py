@@ -158,3 +158,36 @@ def test_functions_keep_their_argument_order():
     for function, names in positions.items():
         found = list(inspect.signature(function).parameters)
         assert found[: len(names.split())] == names.split()
+
+
+@pytest.fixture
+def second(tmp_path):
+    """As 845be3c wrote them at width 2: a formula's kernels for x86-64-v2 and for sm_80, a step
+    whose layouts share a library, a measured kit less its copy of convsmith, and estimates."""
+    if platform.machine() != "x86_64":
+        pytest.skip("needs an x86-64 CPU")
+    shutil.unpack_archive(FIXTURES / "v2" / "845be3c.tar.xz", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("arguments", [["artifact"], ["shared"], ["sm_80", "--emulate"]])
+def test_the_second_releases_libraries_still_pass_compare(second, arguments):
+    assert cli("compare", *arguments, cwd=second)["ok"]
+
+
+def test_a_released_formula_still_runs(second):
+    fused = convsmith.load(second / "artifact").fuse("c*conv(b*x)*m[t] + s[d]")
+    x, weight = np.ones((1, 3, 2), "f").transpose(0, 2, 1), np.array([[1, 10]] * 2, "f")
+    operands = {"b": x, "c": 2 * x, "m": np.array([[1, 1, 0]], bool), "s": np.ones(2, "f")}
+    assert fused.forward(x, weight, **operands)[0, 0].tolist() == [21, 23, 1]
+    assert fused.backward(x, weight, None, x, **operands).doperands["s"].tolist() == [3, 3]
+
+
+def test_the_second_releases_kit_and_estimates(second):
+    assert cli("kit", "import", "kit", "--records", "mine.json", cwd=second)["imported"] == 1
+    (kernel,) = cli("kit", "measure", "kit", "--out", "again.json", cwd=second)["kernels"]
+    assert (kernel["trials"], kernel["rejected"]) == (2, 0)
+    selection = "--op", "update", "--width", 2, "--layout", "last", "--dtype", "bf16"
+    built = cli("build", *selection, "--target", "sm_80", "--records", "estimates.json", cwd=second)
+    (record,) = read_records(second / "estimates.json").records
+    assert built["kernels"][0]["schedules"][0]["knobs"].items() >= record.knobs.items()

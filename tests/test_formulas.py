@@ -170,7 +170,7 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("conv(x) * 1e39", 11, "beyond float32"),
         ("conv(x) # gate", 9, "'#'"),
         ("conv(x)\0", 8, "character"),
-        ("conv(x) * __import__('os').getpid()", 11, "expected a number"),
+        ("conv(x) * __import__('os').getpid()", 11, "expected conv, silu"),
         ("tanh(" * 6 + "conv(x)" + ")" * 6, 31, "nesting"),
         ("conv(x)" + "+1" * 40, 1, "nesting"),
         ("conv(x)+a+b+c+d+e+f+g+h+i", 25, "too many operands"),
@@ -183,6 +183,18 @@ def test_a_bad_formula_is_pointed_at(text, column, problem):
     assert problem in message
     assert message.endswith(f"at column {column}:")
     assert caret == " " * (column + 1) + "^"
+
+
+def test_formulas_as_papers_and_models_write_them():
+    written = "F.silu(conv(x)) \N{MINUS SIGN} torch.sigmoid(a) \N{MULTIPLICATION SIGN} SiLU(x)"
+    assert parse(written).text == "silu(conv(x)) - sigmoid(a) * silu(x)"
+    long = parse("conv(x)" + "+(1e15*g+1e15*g+1e15*g+1e15*g)" * 7)
+    assert parse(long.text) == long
+
+
+@pytest.mark.parametrize("formula", ["x + 0.0 * conv(x)", "conv(x) / 0 + 1 / 0"])
+def test_constants_are_not_folded_away(formula):
+    assert_correct(Spec.of("backward", width=2, fuse=formula))
 
 
 def test_spacing_does_not_matter():

@@ -205,3 +205,12 @@ def test_the_lfm2_example(kernels_run, capsys):
     runpy.run_path(str(ROOT / "examples/lfm2_fused.py"), run_name="__main__")
     assert capsys.readouterr().out.count("match the stock layer") == 2
     assert kernels_run == ["forward"] * 4 + ["update"] * 6 + ["forward"] * 2 + ["backward"] * 2
+
+
+def test_extreme_values():
+    x, weight = torch.tensor([[[88.5, 1.0]]]), torch.ones(1, 1)
+    assert convsmith.fuse("exp(conv(x))")(x, weight)[0, 0, 0].item() == pytest.approx(
+        2.7231e38, 1e-4
+    )
+    bounds = {"lo": torch.tensor([[[0.0, torch.nan]]]), "hi": torch.tensor([[[torch.nan, 2.0]]])}
+    assert convsmith.fuse("clamp(conv(x), lo, hi)")(x, weight, **bounds).isnan().all()

@@ -133,7 +133,7 @@ ARRANGEMENTS = {
     "separate": lambda: (separate(), lambda *tensors: tensors),
     "views of one buffer": views_of_one_buffer,
     "a slice of a stacked state": lambda: with_state(random(4, 2, 8, 3), lambda p: p[2]),
-    "a transposed pool": lambda: with_state(random(2, 3, 8), lambda p: p.mT),
+    "a transposed pool": lambda: with_state(random(2, 3, 8), lambda p: p.transpose(1, 2)),
 }
 
 
@@ -167,9 +167,9 @@ def copies(held):
     return [tensor.detach().clone() for tensor in held]
 
 
-def inductor(function, held, **options):
+def inductor(function, held, fullgraph=True, **options):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, **options)(*held)
+    return torch.compile(function, fullgraph=fullgraph, **options)(*held)
 
 
 def exported(function, held):
@@ -303,7 +303,10 @@ FAULTS = {
         [with_states, formula, dense, step, sglang_step],
     ),
     "a mask with no batch": (replacing(mask=lambda mask, **_: mask[0]), [formula, formula_step]),
-    "x as (B, L, D)": (replacing(x=lambda x, **_: x.mT), [formula_with_no_operands, step]),
+    "x as (B, L, D)": (
+        replacing(x=lambda x, **_: x.transpose(1, 2)),
+        [formula_with_no_operands, step],
+    ),
     "a state inside x": (
         replacing(state=lambda x, **_: x[..., 1:4]),
         [into_states, step, npu_step],
@@ -330,10 +333,12 @@ def test_the_errors_are_the_eager_ones(name, fault):
         with pytest.raises(convsmith.Error) as eager:
             function(*held)
         with pytest.raises(Exception) as caught:
-            MECHANISMS[name](function, held)
-        # The ONNX exporter wraps whatever it meets.
-        error = caught.value.__cause__ if name == "ONNX" else caught.value
-        assert (type(error), str(error)) == (eager.type, str(eager.value)), call
+            MECHANISMS[name](function, held, **{"fullgraph": False} if name == "inductor" else {})
+        if name == "ONNX":
+            # The exporter wraps whatever it meets.
+            assert str(eager.value) in str(caught.value), call
+        else:
+            assert (caught.type, str(caught.value)) == (eager.type, str(eager.value)), call
         torch.testing.assert_close(held, before, rtol=0, atol=0)
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.parametrizations import weight_norm
 
 import convsmith
@@ -103,9 +105,10 @@ class Mixed(nn.Module):
         return self.others(F.conv1d(self.inlined(self.served(x)), self.read.weight, groups=16))
 
 
-def test_only_what_is_served_is_counted(kernels_run, caplog):
+def test_a_user_sees_which_layers_are_served(kernels_run, caplog):
     model = Mixed()
-    assert convsmith.patch(model) == 1
+    assert convsmith.patch(model) == 3
+    assert convsmith.served(model) == ["served", "inlined", "read"]
     model(torch.randn(1, 16, 20))
     assert kernels_run == ["conv"]
     assert [message for message in caplog.messages if "compiling" not in message] == [
@@ -168,3 +171,68 @@ def test_conv_takes_pytorchs_names_for_padding():
         torch.testing.assert_close(convsmith.conv(x, taps, **options), F.conv1d(x, taps, **options))
     with pytest.raises(convsmith.Error, match="expected 1 with padding='same'"):
         convsmith.conv(x, weight, padding="same", stride=2, groups=16)
+
+
+def set_on(layer, **attributes):
+    vars(layer).update(attributes)
+    return layer
+
+
+def with_buffer_weight():
+    layer = depthwise(bias=False)
+    weight = layer.weight.detach()
+    del layer.weight
+    layer.register_buffer("weight", weight)
+    return layer
+
+
+class Padding(nn.Conv1d):
+    def forward(self, x):
+        return self._conv_forward(input=F.pad(x, (2, 0)), weight=self.weight, bias=self.bias)
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = depthwise()
+
+    def forward(self, x):
+        return sum(self.conv(v.to(self.conv.weight.dtype)) for v in (x, -2 * x))
+
+
+ODD_LAYERS = {
+    "its own padding": lambda: set_on(
+        depthwise(padding=1, padding_mode="replicate"), _reversed_padding_repeated_twice=[2, 0]
+    ),
+    "numbers for tuples": lambda: set_on(depthwise(), padding=0, stride=1, dilation=1),
+    "a buffer for a weight": with_buffer_weight,
+    "keywords": lambda: Padding(16, 16, 3, groups=16),
+    "called in a comprehension": Indirect,
+}
+
+
+@pytest.mark.parametrize("kind", ODD_LAYERS)
+def test_an_odd_layer_is_served_with_the_same_result(kind, kernels_run):
+    layer, x = ODD_LAYERS[kind](), torch.randn(2, 16, 11)
+    want = layer(x)
+    assert convsmith.patch(layer) == 1
+    torch.testing.assert_close(layer(x), want)
+    assert kernels_run
+
+
+def test_what_knows_only_pytorchs_convolution_gets_it_with_a_warning(caplog):
+    stock, x = Padding(16, 16, 3, groups=16), torch.randn(2, 16, 11)
+    convsmith.patch(layer := copy.deepcopy(stock))
+    torch.testing.assert_close(torch.fx.symbolic_trace(layer)(x), stock(x))
+    assert "leaves a call of a patched layer to PyTorch: it got a Proxy" in caplog.text
+    convsmith.patch(layer := copy.deepcopy(stock := depthwise()))
+    for each in (layer, stock):
+        call_for_per_sample_grads(each)(x).square().sum().backward()
+    torch.testing.assert_close(layer.weight.grad_sample, stock.weight.grad_sample)
+
+
+def test_a_patched_layer_is_freed_at_once():
+    convsmith.patch(layer := depthwise())
+    alive = weakref.ref(layer)
+    del layer
+    assert alive() is None

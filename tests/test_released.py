@@ -1,6 +1,8 @@
-"""What users have from release 0.1.0 keeps working. `released/` was written by that release."""
+"""What users have from the releases keeps working. They wrote `released/`: 7f5b095 its top level,
+and 845be3c the folder of that name."""
 
 import inspect
+import json
 import operator
 import platform
 import shutil
@@ -11,6 +13,8 @@ import torch
 from support import close, python
 
 import convsmith
+import convsmith.nn
+from convsmith.compat import sglang
 
 pytest_plugins = ["counting"]
 
@@ -145,3 +149,51 @@ def test_a_released_library_serves_all_but_the_newer_arguments(tmp_path):
     ):
         serving(2 * x, pool, weight, intermediate_conv_window=torch.zeros(1, 1, 2, 1))
     assert serving(x, pool, weight).tolist() == [[[2], [2]]]
+
+
+def test_the_second_releases_parameters_and_operators(artifact):
+    pinned = json.loads((RELEASED / "845be3c/signatures.json").read_text())
+    kernels = convsmith.load(artifact)
+    for part, owner in {
+        "functions": convsmith,
+        "fused": convsmith.fuse("conv(x)"),
+        "kernels": kernels,
+        "fused kernels": kernels.fuse("conv(x)"),
+    }.items():
+        for name, released in pinned[part].items():
+            assert_still_takes(operator.attrgetter(name)(owner), released)
+    assert set(pinned["operators"]) <= set(map(str, torch._C._jit_get_all_schemas()))
+
+
+def test_pickled_fused_and_patched_layers(kernels_run):
+    saved = torch.load(RELEASED / "845be3c/layers.pt", weights_only=False)
+    close(saved["fused"](saved["x"], b=saved["b"], c=saved["c"]), saved["fused_out"])
+    close(saved["patched"](saved["x"]), saved["patched_out"])
+    assert len(kernels_run) == 2
+
+
+def test_an_exported_formula():
+    def model(x, state, spare, pool, weight, b, lengths):
+        f = convsmith.fuse("conv(b * x)")
+        return (
+            f(x, weight, b=b, lengths=lengths),
+            f.update(x, state, weight, b=b, final_state_out=spare),
+            f.update(x, state, weight, b=b),
+            sglang.causal_conv1d_update(x, pool, weight),
+        )
+
+    shapes = [(2, 8, 5), (2, 8, 1), (2, 8, 1), (2, 8, 1), (8, 2), (2, 8, 5)]
+    ours = [*map(torch.randn, shapes), torch.tensor([5, 3])]
+    theirs = [tensor.clone() for tensor in ours]
+    for tensors in (ours, theirs):
+        tensors[5].requires_grad_()
+    want = model(*ours)
+    got = torch.export.load(RELEASED / "845be3c/fused.pt2").module()(*theirs)
+    for results in (want, got):
+        results[0].sum().backward()
+    torch.testing.assert_close((got, theirs, theirs[5].grad), (want, ours, ours[5].grad))
+
+
+def test_importing_the_layer_registers_every_operator():
+    program = "import sys, torch, convsmith.nn; print(len(torch.export.load(sys.argv[1]).graph.nodes) > 0)"
+    assert python(program, RELEASED / "845be3c/fused.pt2") == "True\n"

@@ -1,6 +1,9 @@
 import json
 import tracemalloc
 
+import pickle
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -102,3 +105,42 @@ def test_a_missing_kernel_names_the_line_that_builds_it(artifact, tmp_path):
     assert not list(tmp_path.iterdir())
     cli(*line[1:], env=environment)
     assert json.loads(python(program, env=environment)) == [[[1, 2, 2], [1, 2, 2]]]
+
+
+def test_loaded_kernels_pickle(artifact):
+    kernels = pickle.loads(pickle.dumps(convsmith.load(artifact)))
+    assert kernels.forward(np.ones((1, 2, 2), "f"), np.ones((2, 4), "f"))[0, 0].tolist() == [1, 2]
+
+
+def test_without_pytorch_its_functions_are_absent():
+    program = """
+        import sys; sys.modules["torch"] = None
+        import convsmith
+        print(hasattr(convsmith, "patch"))
+        try:
+            convsmith.fuse
+        except convsmith.Error as error:
+            print("torch" in str(error).lower())
+    """
+    assert python(program) == "False\nTrue\n"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_new_thread_keeps_pytorchs_thread_count(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    program = """
+        import os, threading, torch, convsmith
+        torch.set_num_threads(1)
+        x, weight = torch.ones(1, 256, 4096), torch.ones(256, 1)
+
+        def count():
+            before = len(os.listdir("/proc/self/task"))
+            convsmith.causal_conv1d_fn(x, weight)
+            print(len(os.listdir("/proc/self/task")) - before, "libomp" in open("/proc/self/maps").read())
+
+        convsmith.causal_conv1d_fn(x, weight)
+        threading.Thread(target=count).start()
+    """
+    variables = {"CC": compiler, "CONVSMITH_CACHE": str(tmp_path), "OMP_NUM_THREADS": "4"}
+    assert python(program, env=variables) == "0 False\n"

@@ -75,6 +75,9 @@ def judge(name: str, got: Array, expected: Expected) -> Worst:
             if not np.isfinite(ratio).all():
                 agree = np.isfinite(found) == np.isfinite(rounded(want, dtype).astype(np.float64))
                 agree |= expected.lenient & np.isnan(expected.scale)
+                # Terms that cancel can each be too large for the arithmetic.
+                largest = np.finfo("float64" if dtype == "float64" else "float32").max
+                agree |= np.isfinite(expected.scale) & (expected.scale > largest)
                 ratio = np.where(agree, np.nan_to_num(ratio, nan=0.0, posinf=0.0), WRONG)
     index = tuple(map(int, np.unravel_index(np.argmax(ratio), ratio.shape)))
     return Worst(

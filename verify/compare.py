@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tokenize
 import zipfile
 import zlib
@@ -25,7 +26,7 @@ from .check import Subject
 from .inputs import make_arguments
 
 _CASE_SECONDS = 300
-# Of a model. Far more than any has, and few enough for the reference to fit in memory.
+_PIECE_ELEMENTS = 1 << 22
 # What reading a damaged file raises. A header can claim any size, and any kind of compression.
 _DAMAGE = (
     *(OSError, ValueError, KeyError, EOFError, MemoryError, RuntimeError),
@@ -107,15 +108,26 @@ def spec_for_inputs(spec: Spec, inputs: dict[str, Array]) -> Spec:
     )
 
 
+def _pieces(inputs: dict[str, Array]) -> Iterator[dict[str, Array]]:
+    """The user's tensors, some rows and channels at a time. The reference takes a hundred bytes
+    for each element."""
+    rows, channels, length = inputs["x"].shape
+    channel_step = max(_PIECE_ELEMENTS // max(length, 1), 1)
+    row_step = max(channel_step // max(channels, 1), 1)
+    for row in range(0, max(rows, 1), row_step):
+        for first in range(0, max(channels, 1), channel_step):
+            some = slice(first, first + channel_step)
+            piece = {name: array[some] for name, array in inputs.items()}
+            yield piece | {"x": inputs["x"][row : row + row_step, some]}
+
+
 def _own_cases(spec: Spec, inputs: dict[str, Array]) -> Iterator[tuple[Case, dict[str, Any]]]:
-    for silu in [[]] if spec.fuse else (["silu"], []):
-        case = Case(*inputs["x"].shape, frozenset([*silu, *{"bias"} & set(inputs)]))  # type: ignore[call-arg]
-        arguments = make_arguments(spec, case) | inputs
-        yield (
-            case,
-            arguments
-            | {"x": inputs["x"].reshape(arguments["out" if "out" in arguments else "dx"].shape)},
-        )
+    activations = [set()] if spec.fuse else [{"silu"}, set()]
+    for activation, piece in itertools.product(activations, _pieces(inputs)):
+        batch, channels, length = piece["x"].shape
+        case = Case(batch, channels, length, frozenset(activation | {"bias"} & set(inputs)))
+        arguments = make_arguments(spec, case)
+        yield case, arguments | piece | {"x": piece["x"].reshape(arguments["x"].shape)}
 
 
 def compare(

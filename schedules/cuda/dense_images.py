@@ -201,7 +201,8 @@ class Chunked:
 
     def _load_row(self, offset: Value, exists: Condition) -> list[Value]:
         address = self.image.address + offset * self.image.itemsize
-        return list(choose(exists, lambda: bundle(instructions.load_chunk(address)), 0))
+        zeros = constant(0, "uint32").spread(1, CHUNK // 2)
+        return list(choose(exists, lambda: bundle(instructions.load_chunk(address)), zeros))
 
 
 def locate(image: Image, channel: Int, n: Value, row: Value, column: Value) -> Value:
