@@ -142,7 +142,7 @@ class _Backward(_Causal):
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         parameters = parameters_of("backward", options.formula)
-        inputs = [name for name in ("x", "weight", "bias", "initial_states") if name in tensors]
+        inputs: list[str] = [n for n in ("x", "weight", "bias", "initial_states") if n in tensors]
         inputs += [
             n for n in tensors if n.startswith("operand") and parameters[n].axes != POSITIONS
         ]

@@ -172,6 +172,7 @@ class _BackwardData(Function[Options]):
         tangent = None
         for name, step in steps.items():
             tangent = plus(tangent, self(tensors | {name: step}, options)["dx"])
+        assert tangent is not None
         return {"dx": tangent}
 
     def mapped(

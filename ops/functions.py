@@ -257,7 +257,7 @@ class Operator(Generic[Options]):
 
     def _tensors_by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         """The entries of `values` for the tensor parameters, without those that are None."""
-        found = {}
+        found: dict[str, Any] = {}
         # PyTorch leaves out a last argument that has its default.
         for name, value in zip(self.names, values, strict=False):
             if name == _OPERANDS:

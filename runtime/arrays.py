@@ -167,7 +167,7 @@ class _CuPy(Library):
         with cuda.Device(gpu):
             return int(cuda.get_current_stream().ptr)
 
-    def on_own_stream(self, array: Array) -> AbstractContextManager[object]:  # type: ignore[override]
+    def on_own_stream(self, array: Array) -> AbstractContextManager[object]:
         gpu = array.device.id
         return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", gpu), self.stream(gpu))
 

@@ -111,7 +111,9 @@ def test_the_rule_allows_for_underflow(artifact, tmp_path):
 
 
 def test_the_rule_allows_for_terms_that_overflow_and_cancel(artifact, tmp_path):
-    np.savez(tmp_path / "a.npz", x=np.full((1, 1, 9), 2e38, "f"), weight=np.float32([[0, 0, 2, -1]]))
+    np.savez(
+        tmp_path / "a.npz", x=np.full((1, 1, 9), 2e38, "f"), weight=np.float32([[0, 0, 2, -1]])
+    )
     assert cli("compare", artifact, "--op", "forward", "--input", tmp_path / "a.npz")["ok"]
 
 

@@ -44,6 +44,7 @@ def subject(spec, target, schedules=None):
         ("cpu", "float16", "last", CAUSAL),
         ("cpu", "float32", "first", FAR_APART),
         ("h100", "bfloat16", "last", AWKWARD),
+        ("h100", "bfloat16", "first", Geometry.of(8, 8, 3, groups=2)),
         ("t4", "float16", "first", CAUSAL),
         ("t4", "float32", "first", CAUSAL),
     ],
@@ -223,6 +224,31 @@ def test_any_geometry_agrees_with_pytorch(layer):
             convsmith.conv_backward_data(dout, leaves[1], x.shape, **options), ours[0]
         )
         assert torch.equal(convsmith.conv_backward_weight(x, dout, shape, **options), ours[1])
+
+
+@settings(max_examples=60)
+@given(
+    layers(),
+    st.sampled_from(DENSE_OPS),
+    st.sampled_from(["float32", "bfloat16", "float16"]),
+    st.sampled_from(["x86-64-v3", "x86-64-v4", "h100", "t4"]),
+)
+def test_any_geometry_is_traced_for_any_target(layer, op, dtype, target):
+    """Compiling takes far longer, and is left to the tests above."""
+    from convsmith.schedules import catalog
+    from convsmith.schedules.space import settle
+
+    (outputs, inputs, *kernel), options, _, channel_last = layer
+    geometry = Geometry.of(inputs * options["groups"], outputs, kernel, **options)
+    spec = Spec.of(op, dtype, layout="last" if channel_last else "first", geometry=geometry)
+    found = targets.resolve(target)
+    program, _ = catalog.trace(spec, found, [(0, settle(catalog.space(spec, found), {}))])
+    assert program.workers
+
+
+def test_a_spec_takes_the_paddings_that_conv_takes():
+    geometry = {"in_channels": 2, "out_channels": 2, "kernel": 4, "padding": "same"}
+    assert Spec.from_json({"op": "conv", "geometry": geometry}).geometry.padding == ((1, 2),)
 
 
 def test_a_huge_dilation_needs_no_memory_for_the_gaps():

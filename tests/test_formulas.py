@@ -85,15 +85,16 @@ FORMULAS = st.builds(
 )
 
 
-@settings(max_examples=8)
+@settings(max_examples=10)
 @given(
     FORMULAS,
     st.sampled_from(["backward", "forward", "update"]),
     st.sampled_from(["float32", "bfloat16"]),
     st.sampled_from(["first", "last"]),
+    st.sampled_from(["cpu", "cpu", "h100"]),
 )
-def test_random_formulas(formula, op, dtype, layout):
-    assert_correct(Spec.of(op, dtype, 2, layout, fuse=formula))
+def test_random_formulas(formula, op, dtype, layout, target):
+    assert_correct(Spec.of(op, dtype, 2, layout, fuse=formula), target)
 
 
 def worst(spec, arguments, results):

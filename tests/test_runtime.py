@@ -1,8 +1,7 @@
 import json
-import tracemalloc
-
 import pickle
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest

@@ -208,6 +208,23 @@ def test_a_nested_text_config(tmp_path):
     assert (found.channels, found.width) == (64, 3)
 
 
+def test_an_activation_in_capitals(tmp_path):
+    config = transformers.MambaConfig().to_dict() | {"hidden_act": "SiLU"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert find_model(str(tmp_path / "config.json")).silu
+
+
+@pytest.mark.parametrize("keyword", ["cu_seqlens", "cu_seq_lens_q"])
+def test_lfm2_keeps_packed_sequences_apart(keyword):
+    stock = make("Lfm2").model.layers[0].conv
+    patched, hidden = copy.deepcopy(stock), torch.randn(1, 12, 32)
+    convsmith.patch(patched)
+    apart = torch.cat([stock(piece) for piece in hidden.split([5, 7], dim=1)], dim=1)
+    torch.testing.assert_close(patched(hidden, **{keyword: torch.tensor([0, 5, 12])}), apart)
+    with pytest.raises(convsmith.Error, match=f"{keyword} runs from 0 to 13"):
+        patched(hidden, **{keyword: torch.tensor([0, 5, 13])})
+
+
 def test_mamba_130m_runs_from_an_artifact_without_compiling(tmp_path):
     cli("build", "--model", "mamba-130m", "--dtype", "float32", "--out", tmp_path / "kernels")
     program = """
@@ -284,7 +301,7 @@ def test_layers_whose_functions_are_globals():
 
         # Make the layer's functions plain globals, and its slots unused.
         module.Lfm2ShortConv.forward = module.Lfm2ShortConv.forward.__wrapped__
-        calls = []
+        calls, original = [], module.causal_conv1d_fn
         for name in ("causal_conv1d_fn", "causal_conv1d_update"):
             counted = lambda *a, f=getattr(ours, name), **k: calls.append(f.__name__[14:]) or f(*a, **k)
             setattr(ours, name, counted)
@@ -305,6 +322,7 @@ def test_layers_whose_functions_are_globals():
         twin = copy.deepcopy(patched)
         torch.testing.assert_close(generate(patched), generate(stock))
         convsmith.unpatch(patched)
+        assert module.causal_conv1d_fn is original
         generate(patched), generate(twin)
         # As in 4.57.
         module.causal_conv1d_fn = None
