@@ -12,7 +12,8 @@ run: .venv/installed
 
 # Each operation on the CPU, one emulated CUDA kernel, the stored formats and the import rules.
 quick: .venv/installed
-	$(BIN)/pytest $(JOBS) tests/test_quick.py tests/test_formats.py tests/test_architecture.py $(ARGS)
+	$(BIN)/pytest $(JOBS) tests/schedules/test_quick.py tests/artifacts/test_formats.py \
+	  tests/project/test_architecture.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest $(JOBS) $(ARGS)

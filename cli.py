@@ -221,6 +221,7 @@ def compare(**options: Any) -> Any:
     show_default=True,
 )
 @click.option("--tvm", is_flag=True, help="Also time the definitions under TVM's own schedules.")
+@click.option("--tvm-trials", type=_COUNT, help="The length of TVM's search; 32 with --tvm alone.")
 @_plot
 @_reports("bench")
 def bench(**options: Any) -> Any:

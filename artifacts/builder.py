@@ -9,67 +9,33 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from .. import __version__
 from ..core import nvrtc
 from ..core.backends import CUDA
-from ..core.child import LightChild
+from ..core.child import Child
 from ..core.errors import FileError, InvalidTypeError, InvalidValueError
-from ..core.installation import has_compiler, require_compiler
+from ..core.installation import cache_folder, has_compiler, require_compiler
 from ..core.spec import Spec
 from ..core.targets import Target, resolve
 from ..records import lookup
-from . import cache, outside
+from ..records.format import Schedule
+from . import cache, compiler, outside
 from .assemble import assemble, previous_files
-from .manifest import Artifact, Entry, Schedule, digest, stem
+from .manifest import Artifact, Entry, digest, stem
 
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
     *("core/backends.py", "core/formula.py", "core/signatures.py", "core/spec.py"),
-    *("core/c_interface.py", "core/nvrtc.py", "core/targets.py"),
+    *("core/c_interface.py", "core/nvrtc.py", "core/targets.py", "core/toolchain.py"),
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",
 )
 _ROLES = {"library": ".so", "source": ".cu", "ptx": ".ptx", "log": ".log"}
-_IDLE_SECONDS = 60
-
-
-class _Compiler:
-    """One child process for all kernels. It holds hundreds of MB, so it ends when left idle."""
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-        atexit.register(lambda: self._child.close())
-
-    def reset(self) -> None:
-        self._child, self._lock = LightChild(), threading.Lock()
-        self._timer: threading.Timer | None = None
-
-    def _rest(self) -> None:
-        with self._lock:
-            self._child.close()
-
-    def call(self, function: str, *arguments: Any) -> Any:
-        require_compiler()
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = threading.Timer(_IDLE_SECONDS, self._rest)
-            self._timer.daemon = True
-            try:
-                return self._child.call(function, *arguments)
-            finally:
-                self._timer.start()
-
-
-compiler = _Compiler()
 
 
 def generator_sources() -> list[Path]:
@@ -112,14 +78,15 @@ def compile_kernel(
     target: Target,
     schedules: Sequence[Schedule],
     folder: Path,
-    call: Callable[..., Any] = compiler.call,
+    child: Child,
 ) -> Artifact:
     """Write an artifact of one kernel into an empty folder. No schedules means unscheduled."""
     check_supported(spec, target)
     work = folder / "work"
     work.mkdir()
-    variants = [(schedule.min_bytes, schedule.knobs) for schedule in schedules]
-    settled = call("codegen.library:build_library", spec, target, variants, work)
+    settled, warning = child.call(compiler.build_library, spec, target, schedules, work)
+    if warning:
+        warnings.warn(warning, stacklevel=2)
     files, sha256 = {}, {}
     for role, suffix in _ROLES.items():
         if (path := work / f"kernel{suffix}").exists():
@@ -136,8 +103,8 @@ def compile_kernel(
 
 
 def listing(spec: Spec, target: Target, schedules: Sequence[Schedule], form: str) -> str:
-    variants = [(schedule.min_bytes, schedule.knobs) for schedule in schedules]
-    return str(compiler.call("codegen.library:listing", spec, target, variants, form))
+    with compiler.shared.borrow() as child:
+        return child.call(compiler.listing, spec, target, schedules, form)
 
 
 def _key(spec: Spec, target: Target, schedules: Sequence[Schedule], cuda: str | None) -> str:
@@ -184,20 +151,23 @@ def kernel(spec: Spec, target: Target, schedules: Sequence[Schedule] | None = No
     try:
         base = cache.writable_root()
     except FileError:
-        base = _spare_cache(f"The cache {cache.root()} cannot be written.")
+        base = _spare_cache(f"The cache {cache_folder()} cannot be written.")
     if os.environ.get(outside.VARIABLE):
         request = {"generator": generator_digest(), "spec": spec.to_json(), "target": target.name}
         return outside.build(request | {"schedules": [asdict(s) for s in schedules]}, base)
     key = _key(spec, target, schedules, _cuda_majors(target)[0])
 
     def fill(folder: Path) -> None:
-        compile_kernel(spec, target, schedules, folder)
+        with compiler.shared.borrow() as child:
+            compile_kernel(spec, target, schedules, folder, child)
 
     try:
         return cache.store(key, fill, base)
     except FileError:
         # The disk may be full.
-        return cache.store(key, fill, _spare_cache(f"The cache {cache.root()} cannot be written."))
+        return cache.store(
+            key, fill, _spare_cache(f"The cache {cache_folder()} cannot be written.")
+        )
 
 
 def serve_request(text: str) -> Path:

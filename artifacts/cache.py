@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from ..core.documents import writing
 from ..core.errors import FileError
+from ..core.installation import cache_folder
 from .manifest import Artifact, open_artifact
 
 
-def root() -> Path:
-    return Path(
-        os.environ.get("CONVSMITH_CACHE") or platformdirs.user_cache_dir("convsmith")
-    ).absolute()
-
-
 def writable_root() -> Path:
-    with writing(root() / "kernels" / "any"):
-        tempfile.TemporaryFile(dir=root() / "kernels").close()
-    return root()
+    with writing(cache_folder() / "kernels" / "any"):
+        tempfile.TemporaryFile(dir=cache_folder() / "kernels").close()
+    return cache_folder()
 
 
 def lookup(key: str, base: Path | None = None) -> Artifact | None:
     """A damaged entry counts as a missing one."""
     try:
-        return open_artifact((base or root()) / "kernels" / key)
+        return open_artifact((base or cache_folder()) / "kernels" / key)
     except (FileError, OSError):
         return None
 
 
 def store(key: str, fill: Callable[[Path], None], base: Path | None = None) -> Artifact:
     """Have `fill` write the entry, unless another process gets there first."""
-    entry = (base or root()) / "kernels" / key
+    entry = (base or cache_folder()) / "kernels" / key
     with writing(entry), filelock.FileLock(entry.with_name(f".{key}.lock")):
         if found := lookup(key, base):
             return found
@@ -56,7 +49,7 @@ def store(key: str, fill: Callable[[Path], None], base: Path | None = None) -> A
 
 
 def entries() -> list[Artifact]:
-    found = (lookup(path.name) for path in sorted(root().glob("kernels/[!.]*")))
+    found = (lookup(path.name) for path in sorted(cache_folder().glob("kernels/[!.]*")))
     return [artifact for artifact in found if artifact]
 
 
@@ -64,6 +57,6 @@ def clear() -> int:
     """Remove the built kernels, and say how many there were. Tuning records stay."""
     count = len(entries())
     for folder in ("kernels", "selections", "emulator"):
-        with writing(root() / folder), contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(root() / folder)
+        with writing(cache_folder() / folder), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(cache_folder() / folder)
     return count

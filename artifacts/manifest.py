@@ -13,23 +13,12 @@ from ..core.documents import document, write_document
 from ..core.errors import FileError
 from ..core.spec import Spec, whole
 from ..core.targets import Target
+from ..records.format import Schedule
 
 MANIFEST = "manifest.json"
 # Version 2 added fused kernels, and a library that serves both layouts of a step.
 FORMAT_VERSION = 2
 _KIND = "artifact manifest"
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """It serves calls whose first tensor has `min_bytes` or more, up to the next schedule's."""
-
-    min_bytes: int
-    knobs: dict[str, int]
-    # Where the schedule was tuned, or None if nobody measured it for this kernel.
-    measured_on: dict[str, Any] | None = None
-    # The cost model that chose it, if one did.
-    estimated_by: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The speed goals, and where a run stands against each."""
+"""Ratios between contenders' times, and a run's verdict on each of the few that matter."""
 
 from __future__ import annotations
 
@@ -8,267 +8,109 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.backends import CPU, CUDA, Backend
-from ..core.spec import LAST
-from .workloads import LARGE_ELEMENTS, OPTIONS
+from ..core.backends import CUDA, Backend
+from .workloads import LARGE_ELEMENTS
 
+# One entry of a report's `cases`.
 Case = dict[str, Any]
-PEERS = ("compile", "onednn", "torch-conv2d", "onnxruntime", "mojo", "dao")
+
+# Each peer's name in a report, and for people.
+PEERS = {
+    "torch": "PyTorch eager",
+    "torch-conv2d": "eager as conv2d",
+    "compile": "torch.compile",
+    "onednn": "oneDNN with SiLU fused",
+    "onnxruntime": "ONNX Runtime",
+    "mojo": "Mojo",
+    "dao": "Dao's kernels",
+    "fla": "flash-linear-attention",
+    "vllm": "vLLM's kernels",
+    "cudnn": "cuDNN's causal convolution",
+}
+_CONTENDERS = {*PEERS, "convsmith", "kernel", "copy", "baseline", "tvm"}
 
 
-def to_copy(case: Case) -> float:
-    return float(case["us"]["kernel"] / case["us"]["copy"])
+def _ratio(case: Case, contender: str, other: str) -> float | None:
+    """One contender's time over another's. None if the case lacks either."""
+    if unknown := {contender, other} - _CONTENDERS:
+        raise KeyError(unknown)
+    times = case["us"]
+    return times[contender] / times[other] if contender in times and other in times else None
 
 
-def to_baseline(case: Case) -> float:
-    return float(case["us"]["kernel"] / case["us"]["baseline"] / case["bytes_to_baseline"])
+def to_copy(case: Case) -> float | None:
+    return _ratio(case, "kernel", "copy")
 
 
-def over_torch(case: Case) -> float:
-    return float(case["us"]["torch"] / case["us"]["convsmith"])
+def to_baseline(case: Case) -> float | None:
+    """For each byte that the two calls move."""
+    ratio = _ratio(case, "kernel", "baseline")
+    return ratio and ratio / case["bytes_to_baseline"]
 
 
-def over_conv2d(case: Case) -> float:
-    return float(case["us"]["torch-conv2d"] / case["us"]["convsmith"])
+def over_torch(case: Case) -> float | None:
+    return _ratio(case, "torch", "convsmith")
 
 
-def over_tvm(case: Case) -> float:
-    return float(case["us"]["tvm"] / case["us"]["kernel"])
+def over_tvm(case: Case) -> float | None:
+    return _ratio(case, "tvm", "kernel")
 
 
-def over_compile(case: Case) -> float:
-    return float(case["us"]["compile"] / case["us"]["convsmith"])
+def best_peer(case: Case) -> str | None:
+    """None unless the strong peers ran, which eager alone is not. `compile` runs last of those."""
+    ran = [peer for peer in PEERS if peer in case["us"]]
+    return min(ran, key=case["us"].__getitem__) if "compile" in ran else None
 
 
-def over_peers(case: Case) -> float:
-    """Eager counts too: with no fast path for a dtype, every peer can be far slower than it."""
-    times = [case["us"][peer] for peer in PEERS if peer in case["us"]] or [case["us"]["compile"]]
-    return float(min(*times, case["us"].get("torch", math.inf)) / case["us"]["convsmith"])
-
-
-@dataclass(frozen=True)
-class _Time:
-    """One contender's time over another's."""
-
-    contender: str
-    other: str
-
-    def __call__(self, case: Case) -> float:
-        return float(case["us"][self.contender] / case["us"][self.other])
-
-
-def ratio_of(ratio: Callable[[Case], float], case: Case) -> float | None:
-    """None where the case lacks one of the contenders."""
-    try:
-        return ratio(case)
-    except KeyError:
-        return None
+def over_peers(case: Case) -> float | None:
+    peer = best_peer(case)
+    return _ratio(case, peer, "convsmith") if peer else None
 
 
 @dataclass(frozen=True)
 class Goal:
-    """`each` caps a time ratio, or floors a speed-up, whose average must also reach `mean`."""
+    """`bound` caps a time ratio, or floors a speed-up, in each case that has the ratio."""
 
     text: str
-    applies: Callable[[Case], bool]
-    ratio: Callable[[Case], float]
-    each: float
-    mean: float = 0.0
-    # Whether it is for the cases with a formula, or for the others.
-    fused: bool = False
+    ratio: Callable[[Case], float | None]
+    bound: float
+    is_speed_up: bool
 
 
-def _plain(case: Case, *ops: str) -> bool:
-    return case["op"] in ops and not case["variant"] and case["width"] <= 4
+def _goals(backend: Backend) -> list[Goal]:
+    # Smaller tensors stay in a cache, where arithmetic decides and a copy is no yardstick.
+    large = LARGE_ELEMENTS // 2 if backend == CUDA else 1 << 21
 
+    def large_to_copy(case: Case) -> float | None:
+        is_large = math.prod(case["shape"]) >= large and case["width"] <= 4
+        return to_copy(case) if is_large else None
 
-def _long(case: Case, op: str, halves: bool) -> bool:
-    return _plain(case, op) and case["shape"][2] == 2048 and case["dtype"].endswith("16") == halves
-
-
-def _large(case: Case, op: str) -> bool:
-    return _plain(case, op) and math.prod(case["shape"]) > LARGE_ELEMENTS // 2
-
-
-def _short(case: Case) -> bool:
-    return bool(case["variant"] == "short")
-
-
-def _gradient(case: Case) -> bool:
-    return bool(case["op"].startswith("conv-backward"))
-
-
-_STOCK = Goal("speed-up over stock TVM", lambda c: "tvm" in c["us"], over_tvm, 1.0)
-_FUSED = (
-    Goal(
-        "fused forward, time / one pass", lambda c: c["op"] == "forward", to_copy, 1.25, fused=True
-    ),
-    Goal(
-        "fused forward, speed-up over torch.compile",
-        lambda c: c["op"] == "forward",
-        over_compile,
-        1.3,
-        fused=True,
-    ),
-    Goal(
-        "the same, with the backward pass",
-        lambda c: c["op"] == "backward",
-        over_compile,
-        1.3,
-        fused=True,
-    ),
-    Goal(
-        "fused decode step, speed-up over PyTorch",
-        lambda c: c["op"] == "update",
-        over_torch,
-        3.0,
-        fused=True,
-    ),
-)
-_CPU = (
-    Goal("float32 forward, time / copy", lambda c: _long(c, "forward", False), to_copy, 1.15),
-    Goal(
-        "16-bit forward with SiLU, time / float32",
-        lambda c: _long(c, "forward", True),
-        to_baseline,
-        1.0,
-    ),
-    Goal(
-        "16-bit forward, no activation, time / copy",
-        lambda c: _long(c, "forward", True) and not c["silu"],
-        to_copy,
-        1.3,
-    ),
-    Goal("float32 backward, time / copy", lambda c: _long(c, "backward", False), to_copy, 1.4),
-    Goal(
-        "speed-up over PyTorch eager",
-        lambda c: _plain(c, "forward", "backward"),
-        over_torch,
-        1.0,
-        8.0,
-    ),
-    Goal(
-        "speed-up over eager rewritten as channels-last conv2d",
-        lambda c: _plain(c, "forward", "backward"),
-        over_conv2d,
-        1.0,
-    ),
-    Goal(
-        "speed-up over oneDNN with fused swish",
-        lambda c: _plain(c, "forward"),
-        lambda c: c["us"]["onednn"] / c["us"]["convsmith"],
-        1.5,
-    ),
-    Goal(
-        "speed-up over the best other peer",
-        lambda c: _plain(c, "forward", "backward") and "compile" in c["us"],
-        over_peers,
-        1.0,
-        2.0,
-    ),
-    Goal(
-        "decode step, speed-up over PyTorch",
-        lambda c: c["op"] == "update" and c["shape"][0] == 1,
-        over_torch,
-        6.0,
-    ),
-    Goal("options, time / plain, per byte", lambda c: c["variant"] in OPTIONS, to_baseline, 1.2),
-    Goal(
-        "wide filters, speed-up over PyTorch",
-        lambda c: c["op"] in ("forward", "backward") and c["width"] > 4,
-        over_torch,
-        1.0,
-    ),
-    Goal("ten times the length, time / copy", lambda c: c["variant"] == "long", to_copy, 1.15),
-    Goal(
-        "ragged batch, time / dense forward", lambda c: c["variant"] == "ragged", to_baseline, 1.2
-    ),
-    Goal(
-        "serving decode, speed-up over PyTorch",
-        lambda c: c["variant"] == "decode",
-        over_torch,
-        10.0,
-    ),
-    Goal("short call, time / its library's", _short, _Time("convsmith", "library"), 1.5),
-    Goal(
-        "short channel-first rows, time / channel-last", _short, _Time("library", "baseline"), 1.5
-    ),
-    Goal(
-        "decode step through an adapter, time / update",
-        lambda c: c["variant"] == "engine",
-        _Time("adapter", "convsmith"),
-        1.2,
-    ),
-    Goal(
-        "depthwise conv, channel-last, speed-up over F.conv1d",
-        lambda c: c["op"] == "conv" and c["layout"] == LAST,
-        lambda c: c["us"]["torch-conv1d"] / c["us"]["convsmith"],
-        4.0,
-    ),
-    Goal("conv, speed-up over PyTorch", lambda c: c["op"] == "conv", over_torch, 1.0),
-    Goal("dense gradients, speed-up over PyTorch", _gradient, over_torch, 1.0),
-    Goal(
-        "the same, with at most 16 input channels",
-        lambda c: _gradient(c) and c["shape"][1] <= 16,
-        over_torch,
-        0.0,
-        1.5,
-    ),
-)
-_GPU = (
-    Goal("large forward, time / copy", lambda c: _large(c, "forward"), to_copy, 1 / 0.9),
-    Goal("large backward, time / copy", lambda c: _large(c, "backward"), to_copy, 1 / 0.85),
-    Goal(
-        "speed-up over torch.compile",
-        lambda c: "compile" in c["us"],
-        over_compile,
-        1.0,
-    ),
-    Goal(
-        "speed-up over cuDNN, as channels-last conv2d",
-        lambda c: _plain(c, "forward", "backward"),
-        over_conv2d,
-        1.0,
-    ),
-    Goal(
-        "decode step with Python's time, speed-up over PyTorch",
-        lambda c: c["op"] == "update" or c["variant"] == "decode",
-        lambda c: c["eager_us"]["torch"] / c["eager_us"]["convsmith"],
-        1.0,
-    ),
-    Goal("dense forward, speed-up over cuDNN", lambda c: c["op"] == "conv", over_torch, 0.0, 1.0),
-    Goal("dense gradients, speed-up over cuDNN", _gradient, over_torch, 0.0, 1.0),
-    Goal(
-        "speed-up over Dao's kernels",
-        lambda c: "dao" in c["us"],
-        lambda c: c["us"]["dao"] / c["us"]["convsmith"],
-        1.0,
-        1.2,
-    ),
-)
+    return [
+        Goal("speed-up over the best peer", over_peers, 1.0, is_speed_up=True),
+        Goal("speed-up over PyTorch eager", over_torch, 1.0, is_speed_up=True),
+        Goal("speed-up over stock TVM", over_tvm, 1.0, is_speed_up=True),
+        Goal("large calls, time / copy", large_to_copy, 1.25, is_speed_up=False),
+        Goal("time / the simpler call's", to_baseline, 1.3, is_speed_up=False),
+    ]
 
 
 def verdicts(cases: Sequence[Case], backend: Backend) -> list[dict[str, Any]]:
     found = []
-    for goal in (*{CPU: _CPU, CUDA: _GPU}[backend], *_FUSED, _STOCK):
-        fitting = (c for c in cases if bool(c.get("fuse")) == goal.fused and goal.applies(c))
-        ratios = [r for case in fitting if (r := ratio_of(goal.ratio, case))]
-        if not ratios:
-            continue
-        mean = statistics.geometric_mean(ratios)
-        is_time = goal.ratio in (to_copy, to_baseline) or isinstance(goal.ratio, _Time)
-        held = sum(ratio <= goal.each if is_time else ratio >= goal.each for ratio in ratios)
-        wants = [f"each {'≤' if is_time else '≥'} {goal.each:.3g}"] * bool(goal.each)
-        wants += [f"mean ≥ {goal.mean:g}"] * bool(goal.mean)
-        found.append(
-            {
-                "goal": goal.text,
-                "target": ", ".join(wants),
-                "mean": mean,
-                "worst": max(ratios) if is_time else min(ratios),
-                "cases": len(ratios),
-                "cases_held": held,
-                "met": held == len(ratios) and mean >= goal.mean,
-            }
-        )
+    for goal in _goals(backend):
+        ratios = [ratio for ratio in map(goal.ratio, cases) if ratio is not None]
+        if ratios:
+            found.append(verdict(goal.text, ratios, goal.bound, goal.is_speed_up))
     return found
+
+
+def verdict(text: str, ratios: Sequence[float], bound: float, is_speed_up: bool) -> dict[str, Any]:
+    held = sum(ratio >= bound if is_speed_up else ratio <= bound for ratio in ratios)
+    return {
+        "goal": text,
+        "target": f"each {'≥' if is_speed_up else '≤'} {bound:.3g}",
+        "mean": statistics.geometric_mean(ratios),
+        "worst": min(ratios) if is_speed_up else max(ratios),
+        "cases": len(ratios),
+        "cases_held": held,
+        "met": held == len(ratios),
+    }

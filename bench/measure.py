@@ -12,13 +12,12 @@ from torch import Tensor
 from ..core.backends import CUDA, Backend
 from ..core.errors import MachineError
 from ..core.signatures import signature
-from ..core.spec import CAUSAL_OPS
 from ..core.targets import Target
 from ..ops import internals
 from ..verify.accuracy import judge
 from ..verify.reference import expected
+from . import stock
 from .contests import contest
-from .peers import stock_tvm
 from .tensors import Contest
 from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
@@ -100,13 +99,10 @@ def _best_forms(
 
 
 def measure(
-    workload: Workload,
-    threads: int,
-    backend: Backend,
-    may_build: bool,
-    stock_for: Target | None = None,
+    workload: Workload, threads: int, target: Target, may_build: bool, tvm_trials: int = 0
 ) -> dict[str, Any]:
-    """With `stock_for`, the plain causal workloads get the contender `tvm`."""
+    """With `tvm_trials`, the plain workloads get the contender `tvm`."""
+    backend = target.backend
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
     internals.keep_saved_tensors()
@@ -114,11 +110,14 @@ def measure(
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name), may_build)
     if (
-        stock_for
-        and workload.spec.op in CAUSAL_OPS
-        and not (workload.variant or workload.spec.fuse)
+        tvm_trials
+        and workload.spec.op in stock.OUTPUTS
+        and not workload.spec.fuse
+        and not workload.variant
     ):
-        found.calls["tvm"] = stock_tvm(workload.spec, stock_for, found.arguments, found.result)
+        found.calls["tvm"] = stock.contender(
+            workload.spec, target, found.arguments, found.result, tvm_trials
+        )
     wrong = _wrong(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong

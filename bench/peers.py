@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.spec import Spec
-from ..core.targets import Target
-from . import stock
-from .timing import Call, clocks
+from .timing import Call
 
 Form = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-# Of MetaSchedule's, for each workload. The fastest is timed.
-_CANDIDATES = 32
 
 
 def copies(size: int, streams: int, device: torch.device) -> dict[str, Call]:
@@ -148,38 +142,3 @@ def onnxruntime(
         return y.mT if channel_last else y
 
     return {"onnxruntime": run}
-
-
-def stock_tvm(spec: Spec, target: Target, arguments: Mapping[str, Any], result: str) -> Call:
-    """The definition as TVM's own rules schedule it for these sizes.
-
-    It is given dense channel-first copies, made beforehand, and outputs to write into.
-    """
-    dense = torch.contiguous_format
-    given = {n: t.clone(memory_format=dense) for n, t in arguments.items() if isinstance(t, Tensor)}
-    x, numbers = given["x"], {"silu": int(arguments["silu"])}
-    outputs = stock.OUTPUTS[spec.op].items()
-    tensors = given | {
-        name: torch.empty_like(given[like]) for name, like in outputs if like in given
-    }
-    if x.is_cuda:
-
-        def allocate(size: int) -> int:
-            tensors[f"scratch{len(tensors)}"] = block = x.new_empty(size, dtype=torch.uint8)
-            return block.data_ptr()
-
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        found: list[Call] = [
-            stock.on_gpu(spec, target, tensors, numbers, rules, addresses, allocate)
-            for rules in stock.RULES
-        ]
-    else:
-        found = stock.on_cpu(spec, target, tensors, numbers, torch.get_num_threads(), _CANDIDATES)
-    sample, _ = clocks(target.backend)["us"]
-    best = min(found, key=lambda call: min(sample(call, 1) for _ in range(3)))
-
-    def run() -> Tensor:
-        best()
-        return tensors[result]
-
-    return run

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..artifacts.manifest import Artifact
+from ..core.backends import Backend
 from ..core.child import Child
 from ..core.targets import Target, require_runnable
 from .goals import verdicts
@@ -17,6 +18,21 @@ from .workloads import Workload
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(10**9), "MALLOC_TRIM_THRESHOLD_": str(10**9)}
 
 
+# Only the child process imports PyTorch.
+def _hardware(backend: Backend) -> dict[str, str]:
+    from .measure import hardware
+
+    return hardware(backend)
+
+
+def _measure(
+    workload: Workload, threads: int, target: Target, may_build: bool, tvm_trials: int
+) -> dict[str, Any]:
+    from .measure import measure
+
+    return measure(workload, threads, target, may_build, tvm_trials)
+
+
 def bench(
     workloads: Sequence[Workload],
     target: Target,
@@ -24,11 +40,11 @@ def bench(
     artifact: Artifact | None = None,
     done: Callable[[Workload], None] = lambda workload: None,
     keep: Callable[[dict[str, Any]], None] = lambda case: None,
-    tvm: bool = False,
+    tvm_trials: int = 0,
 ) -> dict[str, Any]:
     """With an `artifact`, its kernels are the only ones used. `keep` gets each finished case.
 
-    `tvm` adds the definitions under TVM's own schedules, which take a while to compile.
+    `tvm_trials` adds the definitions under TVM's own schedules, after a search of that length.
     """
     require_runnable(target)
     environment = dict(_ALLOCATOR)
@@ -36,20 +52,11 @@ def bench(
         environment["CONVSMITH_ARTIFACTS"] = os.fspath(artifact.folder)
     cases, backend = [], target.backend
     with Child(**environment) as child:
-        machine = child.call("bench.measure:hardware", backend)
+        machine = child.call(_hardware, backend)
         for threads in thread_counts:
             for workload in workloads:
                 alone = artifact is not None and not _has_partner(artifact, workload)
-                cases.append(
-                    child.call(
-                        "bench.measure:measure",
-                        workload,
-                        threads,
-                        backend,
-                        not alone,
-                        target if tvm else None,
-                    )
-                )
+                cases.append(child.call(_measure, workload, threads, target, not alone, tvm_trials))
                 keep(cases[-1])
                 done(workload)
     ok = all(case["ok"] for case in cases)

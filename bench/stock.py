@@ -9,19 +9,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import tvm_ffi
+from torch import Tensor
 
-from ..artifacts.builder import compiler
+from ..artifacts import compiler
 from ..core.errors import MachineError
 from ..core.machine import cuda_driver
 from ..core.spec import Spec
 from ..core.targets import Target
+from . import stock_requests
+from .timing import Call, clocks
 
 # Each output, and the input that it is shaped like. TVM's rules take no update in place.
 OUTPUTS = {
     "forward": {"out": "x"},
     "update": {"out": "x", "final_state_out": "conv_state"},
     "backward": {"dx": "x", "dweight": "weight", "dbias": "bias"},
+    "conv": {"out": "dout"},
+    "conv-backward-data": {"dx": "x"},
+    "conv-backward-weight": {"dweight": "weight"},
 }
 # dlight's usual order gives a whole block to each sum, however short. Its last rule gives a thread.
 RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback"), ("Fallback",)
@@ -37,14 +44,13 @@ def on_cpu(
     tensors: Mapping[str, Any],
     numbers: Mapping[str, int],
     threads: int,
-    count: int,
+    trials: int,
 ) -> list[Callable[[], object]]:
-    """A call on `tensors`, which are dense and aligned, for each of `count` schedules."""
-    with tempfile.TemporaryDirectory() as folder:
+    """A call on `tensors`, which are dense and aligned, for each of a search's best schedules."""
+    with tempfile.TemporaryDirectory() as folder, compiler.shared.borrow() as child:
         path = Path(folder) / "stock.so"
-        functions, names = compiler.call(
-            "codegen.stock:for_cpu", spec, target, _shapes(tensors), numbers, threads, count, path
-        )
+        call = stock_requests.FixedCall(spec, target, _shapes(tensors), numbers)
+        functions, names = child.call(stock_requests.for_cpu, call, threads, trials, path)
         library = tvm_ffi.load_module(path)
     return [partial(library[function], *map(tensors.__getitem__, names)) for function in functions]
 
@@ -65,9 +71,9 @@ def on_gpu(
     allocate: Callable[[int], int],
 ) -> Callable[[], None]:
     """A call on the dense `tensors`, in the current context's default stream."""
-    ptx, launches, scratch = compiler.call(
-        "codegen.stock:for_gpu", spec, target, _shapes(tensors), numbers, rules
-    )
+    with compiler.shared.borrow() as child:
+        call = stock_requests.FixedCall(spec, target, _shapes(tensors), numbers)
+        ptx, launches, scratch = child.call(stock_requests.for_gpu, call, rules)
     addresses = {**addresses, **{name: allocate(size) for name, size in scratch.items()}}
     module, queue = ctypes.c_void_p(), []
     _driver("ModuleLoadData", ctypes.byref(module), ptx)
@@ -83,5 +89,42 @@ def on_gpu(
     def run() -> None:
         for launch in queue:
             _driver("LaunchKernel", *launch)
+
+    return run
+
+
+def contender(
+    spec: Spec, target: Target, arguments: Mapping[str, Any], result: str, trials: int
+) -> Call:
+    """The definition as TVM's own rules schedule it for these sizes.
+
+    It is given dense channel-first copies, made beforehand, and outputs to write into.
+    """
+    dense = torch.contiguous_format
+    given = {n: t.clone(memory_format=dense) for n, t in arguments.items() if isinstance(t, Tensor)}
+    x = given["x"]
+    numbers = {"silu": int(arguments.get("silu", False))}
+    outputs = OUTPUTS[spec.op].items()
+    tensors = given | {
+        name: torch.empty_like(given[like]) for name, like in outputs if like in given
+    }
+    if x.is_cuda:
+
+        def allocate(size: int) -> int:
+            tensors[f"scratch{len(tensors)}"] = block = x.new_empty(size, dtype=torch.uint8)
+            return block.data_ptr()
+
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        found: list[Call] = [
+            on_gpu(spec, target, tensors, numbers, rules, addresses, allocate) for rules in RULES
+        ]
+    else:
+        found = on_cpu(spec, target, tensors, numbers, torch.get_num_threads(), trials)
+    sample, _ = clocks(target.backend)["us"]
+    best = min(found, key=lambda call: min(sample(call, 1) for _ in range(3)))
+
+    def run() -> Tensor:
+        best()
+        return tensors[result]
 
     return run

@@ -10,9 +10,9 @@ from tvm import ir, s_tir, tirx
 
 from ..core.backends import CPU, CUDA, Backend
 from ..core.targets import Target
+from ..core.toolchain import CUDA_RELEASE, compile_cuda
 from ..tracing.program import Program
 from .header import braces
-from .toolchain import CUDA_RELEASE, compile_cuda
 
 _EMBED = """
 .section .rodata

@@ -9,12 +9,12 @@ from tvm_ffi import libinfo
 
 from ..core.spec import Spec
 from ..core.targets import Target
+from ..core.toolchain import compiler, run_compiler
 from ..schedules import catalog
 from ..schedules.space import Knobs, settle
 from .backends import GENERATORS
 from .header import header
 from .reuse import compile_once
-from .toolchain import compiler, run_compiler
 
 Variants = Sequence[tuple[int, Knobs]]
 
@@ -30,7 +30,9 @@ def _distinct(variants: Variants) -> Variants:
     return [v for i, v in enumerate(variants) if i == 0 or v[1] != variants[i - 1][1]]
 
 
-def build_library(spec: Spec, target: Target, variants: Variants, folder: Path) -> list[Knobs]:
+def build_library(
+    spec: Spec, target: Target, variants: Variants, folder: Path
+) -> tuple[list[dict[str, int]], str | None]:
     """Write kernel.so into `folder`, and for a GPU kernel.cu, .ptx and .log too.
 
     Returns each variant's knobs, with the defaults filled in.
@@ -53,7 +55,7 @@ def build_library(spec: Spec, target: Target, variants: Variants, folder: Path) 
 
     facts = target, command, tables, getattr(program.arithmetic, "imports", None)
     compile_once([host, *generator.workers], facts, folder, compile_)
-    return [knobs for _, knobs in variants]
+    return [dict(knobs) for _, knobs in variants], None
 
 
 def listing(spec: Spec, target: Target, variants: Variants, form: str) -> str:

@@ -15,6 +15,7 @@ from ..core.backends import CUDA
 from ..core.child import LightChild
 from ..core.documents import write_whole
 from ..core.errors import InvalidValueError
+from ..core.installation import cache_folder
 from ..core.selection import Selection
 from ..records import lookup
 from .shared import Report, build_with_progress, progress, selected
@@ -57,7 +58,7 @@ def inspect(folder: Path, selection: Selection, show: str | None, length: int | 
     report["other_devices"] = sorted(measured - {lookup.local_device(artifact.target)})
     kernels = zip(entries, report["kernels"], strict=True)
     if show == "cost":
-        from ..tuning.cost import costs, workload
+        from ..tuning.counting import costs, workload
 
         with LightChild() as child:
             for entry, kernel in kernels:
@@ -105,8 +106,8 @@ def cache_list() -> Report:
         for a in cache.entries()
         for kernel in _describe(a, a.kernels)["kernels"]
     ]
-    return {"path": str(cache.root()), "kernels": kernels}
+    return {"path": str(cache_folder()), "kernels": kernels}
 
 
 def cache_clear() -> Report:
-    return {"path": str(cache.root()), "removed": cache.clear()}
+    return {"path": str(cache_folder()), "removed": cache.clear()}

@@ -15,6 +15,7 @@ from ..core.spec import CAUSAL_OPS, Spec
 from .shared import Report, build_with_progress, progress, selected
 
 _MAX_CHANNELS = 1 << 18
+_TVM_TRIALS = 32
 
 
 def _require_checkable(selection: Selection) -> None:
@@ -83,6 +84,7 @@ def bench(
     threads: int | None,
     suite: str,
     tvm: bool = False,
+    tvm_trials: int | None = None,
 ) -> Report:
     from ..bench import run, workloads
 
@@ -110,4 +112,5 @@ def bench(
     counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite == "quick" else counts
     with progress("timed", len(chosen) * len(counts)) as advance:
-        return run.bench(chosen, found, counts, artifact, advance, tvm=tvm)
+        trials = tvm_trials or (_TVM_TRIALS if tvm else 0)
+        return run.bench(chosen, found, counts, artifact, advance, tvm_trials=trials)

@@ -24,12 +24,12 @@ _SHOWN = 3
 def kit_export(
     selection: Selection, target: str, out: Path, candidates: int, wheels: str | None = None
 ) -> Report:
-    from ..tuning import kit
+    from ..kit import contents
 
     found = targets.resolve(target)
     specs = selection.specs(found)
     with progress("exported", len({spec.tuned_as for spec in specs})) as advance:
-        return kit.export(specs, found, out, candidates, wheels, advance)
+        return contents.export(specs, found, out, candidates, wheels, advance)
 
 
 def kit_measure(
@@ -41,17 +41,17 @@ def kit_measure(
     limit: float | None = None,
     restart: bool = False,
 ) -> Report:
-    from ..tuning import acceptance, kit
+    from ..kit import acceptance, contents
 
     def done(stage: Any, part: Report) -> None:
         print(f"after {part['seconds']} s, {_verdict(stage.name, part)}", file=sys.stderr)
 
-    results = out or folder / kit.RESULTS
+    results = out or folder / contents.RESULTS
     with tempfile.TemporaryDirectory() as scratch:
-        path = results.with_name(kit.REPORT)
+        path = results.with_name(contents.REPORT)
         if not (full or stages):
             # Tuning alone keeps no report, and so starts afresh each time.
-            path, stages, limit = Path(scratch, kit.REPORT), ["tune"], limit or math.inf
+            path, stages, limit = Path(scratch, contents.REPORT), ["tune"], limit or math.inf
         report = acceptance.measure(
             folder, results, path, stages or None, budget, limit, restart, done
         )
@@ -102,7 +102,7 @@ def summary(report: Report) -> str:
 
 
 def kit_import(source: Path, records: Path | None) -> Report:
-    from ..tuning import kit
+    from ..kit import contents
 
     path = records or lookup.user_file()
-    return {"records": str(path), "imported": len(kit.import_results(source, path))}
+    return {"records": str(path), "imported": len(contents.import_results(source, path))}

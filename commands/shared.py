@@ -21,6 +21,10 @@ from ..core.spec import Spec
 Report = dict[str, Any]
 
 
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
+
+
 @contextmanager
 def progress(verb: str, total: int | None) -> Iterator[Callable[..., None]]:
     with Progress(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
@@ -119,31 +120,47 @@ def compare(report: Report) -> None:
 
 
 def tune(report: Report) -> None:
-    def row(k: Report) -> Sequence[object]:
-        times = (
-            _number(k["default_us"]),
-            _number(k["best_us"]),
-            _number(k["default_us"] / k["best_us"]),
-        )
-        return k["name"], k["trials"], k["rejected"], *times, k["within_5_percent_at"]
+    def outcome(schedule: Report) -> str:
+        if schedule["changed"]:
+            return f"{schedule['before_us'] / schedule['best_us']:.2f} times as fast"
+        return "busy machine; no change" if schedule["busy"] else "no better than before"
 
     estimated = report.get("estimated", False)
-    times = [f"{'est. ' * estimated}{name}" for name in ("default µs", "best µs", "gain")]
-    _table(["kernel", "trials", "rejected", *times, "within 5% at"], map(row, report["kernels"]))
+    unit = "est. µs" if estimated else "µs"
+    for kernel in report["kernels"]:
+        _say(f"{kernel['name']}: {kernel['trials']} trial(s), {kernel['rejected']} rejected")
+        rows = (
+            (
+                schedule["timed_on"],
+                _number(schedule["before_us"]),
+                _number(schedule["best_us"]),
+                f"{schedule['noise']:.0%}",
+                outcome(schedule),
+            )
+            for schedule in kernel["schedules"]
+        )
+        headings = "timed on batch x channels x length", f"before, {unit}", f"after, {unit}"
+        _table([*headings, "noise", "result"], rows)
+    _say("Each time is the geometric mean over a row's calls; on a CPU, on one thread and on all.")
     if estimated:
         _say("The times are estimates from a cost model: no GPU ran these kernels.")
     _say(f"Records are in {report['records']}")
 
 
-def _cases(report: Report, columns: Mapping[str, Callable[[Any], float]]) -> None:
-    from ..bench.goals import ratio_of
+Column = Callable[[Any], float | None]
 
+
+def _time_of(contender: str, clock: str = "us") -> Column:
+    return lambda case: case[clock].get(contender)
+
+
+def _cases(report: Report, columns: Mapping[str, Column]) -> None:
     several = len({case["threads"] for case in report["cases"]}) > 1
     rows = (
         (
             case["name"],
             case["threads"] if several else None,
-            *(_number(ratio_of(column, case)) for column in columns.values()),
+            *(_number(column(case)) for column in columns.values()),
         )
         for case in report["cases"]
     )
@@ -156,11 +173,9 @@ def _goals(report: Report) -> None:
     _cases(
         report,
         {
-            "kernel µs": lambda case: case["us"]["kernel"],
+            "kernel µs": _time_of("kernel"),
             "spread %": lambda c: 100 * max(c["spread"].get(n, 0) for n in ("convsmith", "kernel")),
-            "kernel / copy": goals.to_copy,
             "kernel / baseline": goals.to_baseline,
-            "conv2d / call": goals.over_conv2d,
         },
     )
     rows = (
@@ -177,10 +192,8 @@ def _goals(report: Report) -> None:
     _table(["goal", "target", "geometric mean", "worst", "cases within", "met"], rows)
 
 
-def _speed_up(report: Report, peer: str, ratio: Callable[[Any], float]) -> None:
-    from ..bench.goals import ratio_of
-
-    if found := [r for case in report["cases"] if (r := ratio_of(ratio, case))]:
+def _speed_up(report: Report, peer: str, ratio: Column) -> None:
+    if found := [r for case in report["cases"] if (r := ratio(case))]:
         mean, low, high = map(_number, (geometric_mean(found), min(found), max(found)))
         _say(f"{mean} times as fast as {peer} (geometric mean of {len(found)}; {low} to {high}).")
 
@@ -192,19 +205,19 @@ def bench(report: Report) -> None:
     _cases(
         report,
         {
-            "device µs" if on_gpu else "call µs": lambda case: case["us"]["convsmith"],
-            "call / copy": lambda case: case["us"]["convsmith"] / case["us"]["copy"],
+            "device µs" if on_gpu else "call µs": _time_of("convsmith"),
+            "kernel / copy": goals.to_copy,
             "eager / call": goals.over_torch,
             "best peer / call": goals.over_peers,
-            "stock TVM / kernel": lambda case: case["us"]["tvm"] / case["us"]["kernel"],
+            "stock TVM / kernel": goals.over_tvm,
         },
     )
     if on_gpu:
         _cases(
             report,
             {
-                "wall clock µs": lambda case: case["eager_us"]["convsmith"],
-                "PyTorch's µs": lambda case: case["eager_us"]["torch"],
+                "wall clock µs": _time_of("convsmith", "eager_us"),
+                "PyTorch's µs": _time_of("torch", "eager_us"),
             },
         )
     if report.get("suite") != "quick":
@@ -218,7 +231,11 @@ def bench(report: Report) -> None:
     if not any(case["wrong"] for case in report["cases"]):
         _say("Results were checked against the float64 reference before they were timed.")
     _speed_up(report, "PyTorch eager", goals.over_torch)
+    raced = [case["us"] for case in report["cases"] if goals.best_peer(case)]
+    peers = [name for peer, name in goals.PEERS.items() if any(peer in times for times in raced)]
     _speed_up(report, "the best peer", goals.over_peers)
+    if peers:
+        _say(textwrap.fill(f"The peers were {', '.join(peers)}.", _WIDTH))
     if path:
         _say(f"Next, in Python: kernels = convsmith.load({path!r})")
 

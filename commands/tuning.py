@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..records import lookup
 from ..records.format import Trial
-from .shared import Report, progress
+from .shared import Report, progress, warn
 
 
 def tune(
@@ -24,6 +26,7 @@ def tune(
     rpc: str | None,
     estimate: bool = False,
 ) -> Report:
+    deadline = time.monotonic() + (budget or math.inf)
     from ..tuning.estimate import Estimator
     from ..tuning.runners import Runner
 
@@ -42,7 +45,8 @@ def tune(
 
     if not records:
         lookup.set_aside_if_damaged()
-    total = None if budget else len(specs) * ((trials or tuner.DEFAULT_TRIALS) - 1)
+    limits = tuner.Limits(trials or (math.inf if budget else tuner.DEFAULT_TRIALS), deadline)
+    total = None if budget else len(specs) * (int(limits.trials) - 1)
     with closing(runner), progress("tried", total) as advance:
 
         def tried(trial: Trial) -> None:
@@ -54,7 +58,7 @@ def tune(
             )
             advance(trial.spec, f"{knobs}: {outcome}")
 
-        summaries = tuner.tune(specs, found, path, runner, trials, budget, tried)
+        summaries = tuner.tune(specs, found, selection.model, path, runner, limits, tried, warn)
     return {
         "target": found.name,
         "estimated": estimate,

@@ -7,14 +7,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from . import machine
-from .errors import MachineError
 from .spec import DTYPES
-
-if TYPE_CHECKING:
-    from .targets import Target
 
 
 @dataclass(frozen=True)
@@ -36,9 +31,6 @@ class Backend:
     def require_driver(self) -> None:
         return
 
-    def require_device(self, target: Target, index: int) -> None:
-        return
-
 
 class _Cuda(Backend):
     def device_name(self) -> str:
@@ -49,13 +41,6 @@ class _Cuda(Backend):
 
     def require_driver(self) -> None:
         machine.cuda_driver()
-
-    def require_device(self, target: Target, index: int) -> None:
-        if (found := machine.gpu_sm(index)) < target.sm:
-            raise MachineError(
-                f"GPU {index} is sm_{found}; kernels built for {target.name} need that or newer. "
-                "Build with --target cuda."
-            )
 
 
 CPU = Backend("cpu", tuple(DTYPES), "float32", host_memory=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
+import pickle
+import queue
 import signal
 import subprocess
 import sys
@@ -12,11 +13,20 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from .errors import CrashError, Error, FileError
 from .installation import explained
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Arguments = TypeVarTuple("Arguments")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -54,8 +64,14 @@ class Child:
                 start_new_session=True,
             )
 
-    def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """`function` is `module:name` within convsmith."""
+    def call(
+        self,
+        function: Callable[[Unpack[Arguments]], Result],
+        *arguments: Unpack[Arguments],
+        timeout: float | None = None,
+    ) -> Result:
+        """`function` travels by its name, so it must stand at the top level of its module."""
+        result: Result
         if self._process is None or self._process.poll() is not None:
             self.close()
             self._process = self._start()
@@ -98,6 +114,34 @@ class LightChild(Child):
     PRELUDE = "import sys; sys.modules['torch'] = None; "
 
 
+class Pool:
+    """One child process for each core, and at most `limit`. Each starts when it is first needed."""
+
+    def __init__(self, limit: int, make: Callable[[], Child] = LightChild) -> None:
+        self.size = min(len(os.sched_getaffinity(0)), limit)
+        self._children = [make() for _ in range(self.size)]
+        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
+        for child in self._children:
+            self._idle.put(child)
+
+    def map(self, work: Callable[[Child, Item], Result], items: Iterable[Item]) -> list[Result]:
+        """`work` on each item, with a child that nothing else uses meanwhile."""
+
+        def with_child(item: Item) -> Result:
+            child = self._idle.get()
+            try:
+                return work(child, item)
+            finally:
+                self._idle.put(child)
+
+        with ThreadPoolExecutor(self.size) as threads:
+            return list(threads.map(with_child, items))
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+
 def _watch(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.1)
@@ -110,13 +154,13 @@ def _serve(descriptor: int, parent: int) -> None:
     connection = Connection(descriptor)
     while True:
         try:
-            function, arguments = connection.recv()
+            message = connection.recv_bytes()
         except EOFError:
             return
-        module, name = function.split(":")
         try:
-            work = getattr(importlib.import_module(f"convsmith.{module}"), name)
-            connection.send((True, work(*arguments)))
+            # This imports the function's module, which may fail too.
+            function, arguments = pickle.loads(message)
+            connection.send((True, function(*arguments)))
         except Error as error:
             connection.send((False, error))
         except ModuleNotFoundError as error:

@@ -1,9 +1,11 @@
-"""What a slim installation lacks, and what to tell the user who needs it."""
+"""This installation: where it keeps its files, what it lacks, and what to tell who needs that."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import os
+from pathlib import Path
 from types import ModuleType
 
 from .errors import MachineError, MissingPackageError
@@ -16,8 +18,16 @@ _NO_COMPILER = (
 _REMEDIES = {
     "tvm": _NO_COMPILER,
     "torch": "This needs PyTorch: pip install torch.",
+    "xgboost": "MetaSchedule's cost model needs XGBoost: pip install '.[peers]'.",
     "matplotlib": "--plot needs Matplotlib: pip install matplotlib.",
 }
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    chosen = os.environ.get("CONVSMITH_CACHE")
+    return Path(chosen or platformdirs.user_cache_dir("convsmith")).absolute()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import platform
 from pathlib import Path
 
@@ -68,3 +69,15 @@ def gpu_name(index: int) -> str:
     name = ctypes.create_string_buffer(256)
     cuda_driver().cuDeviceGetName(name, len(name), index)
     return name.value.decode()
+
+
+def busy_seconds() -> float:
+    """How long the cores that this process may use have worked since the machine started."""
+    mine = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    ticks = 0
+    for line in Path("/proc/stat").read_text().splitlines():
+        name, *counts = line.split()
+        if name in mine:
+            user, nice, system = map(int, counts[:3])
+            ticks += user + nice + system
+    return ticks / os.sysconf("SC_CLK_TCK")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .backends import CPU, CUDA, Backend
@@ -110,4 +111,13 @@ def host_gpu(index: int) -> Target:
 def require_runnable(target: Target, index: int = 0) -> None:
     """Refuse a target that this machine's CPU, or GPU `index`, cannot run."""
     require_cpu(target)
-    target.backend.require_device(target, index)
+    if target.backend == CUDA and (found := gpu_sm(index)) < target.sm:
+        raise MachineError(
+            f"GPU {index} is sm_{found}; kernels built for {target.name} need that or newer. "
+            "Build with --target cuda."
+        )
+
+
+def nearest_first(sm: int, others: Iterable[int]) -> list[int]:
+    """Compute capabilities by their likeness to `sm`. Its own generation comes first."""
+    return sorted(others, key=lambda other: (other // 10 != sm // 10, abs(other - sm), -other))

@@ -24,6 +24,18 @@ ESTIMATE = "estimate for "
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """It serves calls whose first tensor has `min_bytes` or more, up to the next schedule's."""
+
+    min_bytes: int
+    knobs: dict[str, int]
+    # Where the schedule was tuned, or None if nobody measured it for this kernel.
+    measured_on: dict[str, Any] | None = None
+    # The cost model that chose it, if one did.
+    estimated_by: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
 class Record:
     """The best knobs for calls of `min_bytes` and up. `measured_on` has at least a `device`."""
 

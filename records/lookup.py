@@ -6,25 +6,24 @@ import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..artifacts import cache
-from ..artifacts.manifest import Schedule
 from ..core import targets
 from ..core.backends import CUDA
 from ..core.documents import writing
 from ..core.errors import FileError, MachineError, NewerFormatError
+from ..core.installation import cache_folder
 from ..core.spec import Spec
-from .format import Record, read_records, shipped
+from .format import Record, Schedule, read_records, shipped
 
 _SAME_SIZE = {"float16": "bfloat16", "bfloat16": "float16"}
 
 
 def user_file() -> Path:
     """Where `convsmith tune` keeps its records unless told otherwise."""
-    return cache.root() / "records.json"
+    return cache_folder() / "records.json"
 
 
 def set_aside_if_damaged() -> None:
@@ -59,18 +58,13 @@ def local_device(target: targets.Target) -> str:
     return ""
 
 
-def nearest_first(sm: int, others: Iterable[int]) -> list[int]:
-    """Compute capabilities by their likeness to `sm`. Its own generation comes first."""
-    return sorted(others, key=lambda other: (other // 10 != sm // 10, abs(other - sm), -other))
-
-
 def _lenders(spec: Spec, target: targets.Target) -> Iterator[tuple[Spec, str]]:
     """The kernels whose records can serve this one: itself, then ever less alike."""
     specs, names = [spec, spec.plain], [target.name]
     if target.backend == CUDA:
         if twin := _SAME_SIZE.get(spec.dtype):
             specs.append(replace(spec, dtype=twin).plain)
-        sms = nearest_first(target.sm, targets.SMS)
+        sms = targets.nearest_first(target.sm, targets.SMS)
         names += [targets.cuda_target(sm).name for sm in sms if sm != target.sm]
     return ((lender, name) for name in names for lender in specs)
 

@@ -19,7 +19,7 @@ from ..tracing.program import Program
 from ..tracing.statements import otherwise, when
 from ..tracing.tensors import Tensor
 from . import unscheduled
-from .dense import Gather, WeightGradient
+from .dense.layer import Gather, WeightGradient
 from .forward import Forward
 from .gradients import Backward
 from .serving import Serving
@@ -46,9 +46,13 @@ _OPERATIONS = {
 }
 
 
+def define(blocks: Blocks) -> None:
+    _OPERATIONS[blocks.spec.op].define(blocks)
+
+
 def definition(spec: Spec, fixed: Mapping[str, int] | None = None) -> Blocks:
     blocks = Blocks(spec, fixed)
-    _OPERATIONS[spec.op].define(blocks)
+    define(blocks)
     return blocks
 
 

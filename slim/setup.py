@@ -5,6 +5,6 @@ from setuptools import find_packages, setup
 setup(
     package_dir={"convsmith": ".."},
     packages=["convsmith", *(f"convsmith.{name}" for name in find_packages(".."))],
-    package_data={"": ["py.typed", "*.json", "native/*", "emulator/*"]},
+    package_data={"": ["py.typed", "*.json", "native/*"]},
     include_package_data=False,
 )

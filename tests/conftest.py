@@ -4,7 +4,8 @@ import shutil
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "problems")
+pytest_plugins = ["counting"]
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None

@@ -1,1 +1,1 @@
-"""The search for fast schedules, and the machines that measure for it. Private."""
+"""The search for fast schedules. Private."""

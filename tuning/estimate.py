@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 from ..core.backends import CUDA
 from ..core.errors import InvalidValueError
 from ..core.spec import Spec
 from ..core.targets import Target, require_cpu
+from ..emulator.cost import cost_of
+from ..emulator.gpu_model import gpu_for
 from ..records import lookup
 from ..records.format import ESTIMATE, Trial
-from . import cost, measure
 from .candidates import Compilers
-from .gpu_model import gpu_for
-from .measure import Candidate
-from .runners import Job, Runner
+from .counting import profiles
+from .measure import Candidate, Timing
+from .runners import Failure, Job, Runner
 from .workloads import size_classes
 
 # A shortlist is chosen from so many times as many candidates.
@@ -28,11 +26,8 @@ _SURPLUS = 2
 
 
 class Estimator(Runner):
-    """Its child process calls `rejection` and `times` here, in place of those that measure."""
-
-    module = "tuning.estimate"
     # The model cannot tell closer candidates apart.
-    margin = 1.03
+    margin = 0.03
 
     def __init__(self, target: Target) -> None:
         if target.backend != CUDA:
@@ -41,26 +36,28 @@ class Estimator(Runner):
             )
         require_cpu(target)
         super().__init__()
+        self._known: dict[object, list[Timing]] = {}
 
     def describe(self, target: Target) -> dict[str, Any]:
         return {"device": ESTIMATE + gpu_for(target.sm).name}
 
+    def _rejection(self, job: Job, emulated: bool = True) -> str | None:
+        return super()._rejection(job, emulated)
 
-rejection = functools.partial(measure.rejection, emulated=True)
+    def _times(self, job: Job) -> list[list[Timing]]:
+        for candidate in job.candidates:
+            if candidate.library not in self._known:
+                self._known[candidate.library] = self._estimate(job, candidate)
+        return [self._known[candidate.library] for candidate in job.candidates]
 
-
-@functools.cache
-def _microseconds(spec: Spec, target: Target, library: Path, log: Path) -> list[float]:
-    classes = size_classes(spec, CUDA)
-    cases = tuple(case for size in classes for case in size.cases)
-    found = dict(zip(cases, cost.count(spec, target, library, log, cases), strict=True))
-    return [geometric_mean(found[case].estimated_us for case in size.cases) for size in classes]
-
-
-def times(
-    spec: Spec, target: Target, candidates: Sequence[Candidate], rounds: int
-) -> list[list[float]]:
-    return [_microseconds(spec, target, c.library, c.log) for c in candidates]
+    def _estimate(self, job: Job, candidate: Candidate) -> list[Timing]:
+        assert candidate.log
+        log, gpu = candidate.log.read_text(), gpu_for(job.target.sm)
+        classes = size_classes(job.spec, CUDA, job.model)
+        cases = tuple(case for size in classes for case in size.cases)
+        calls = self._child.call(profiles, job.spec, candidate.library, cases)
+        found = {case: cost_of(call, log, gpu) for case, call in zip(cases, calls, strict=True)}
+        return [Timing([found[case].estimated_us for case in size.cases]) for size in classes]
 
 
 def shortlist(spec: Spec, compilers: Compilers, count: int) -> list[Candidate]:
@@ -79,14 +76,19 @@ def shortlist(spec: Spec, compilers: Compilers, count: int) -> list[Candidate]:
         return (chosen + compilers.many(spec, search.propose(max(count - len(chosen), 0))))[:count]
     rated: list[tuple[Candidate, list[float]]] = []
     with closing(Estimator(target)) as estimator:
-        batch = list(chosen)
-        while batch:
-            outcomes = estimator.run([Job(spec, target, (c,), 1, check=False) for c in batch])
-            new = [(c, o[0]) for c, o in zip(batch, outcomes, strict=True) if isinstance(o, list)]
-            search.learn([Trial(spec, target.name, "", "", c.knobs, us) for c, us in new])
-            rated += new
-            room = min(compilers.count, _SURPLUS * count - len(rated))
-            batch = compilers.many(spec, search.propose(room))
+
+        def evaluate(points: Sequence[dict[str, int]]) -> list[Trial]:
+            trials = []
+            for candidate in compilers.many(spec, points):
+                (outcome,) = estimator.run([Job(spec, target, (candidate,), 1, check=False)])
+                if not isinstance(outcome, Failure):
+                    us = [timing.us for timing in outcome[0]]
+                    rated.append((candidate, us))
+                    trials.append(Trial(spec, target.name, "", "", candidate.knobs, us))
+            return trials
+
+        search.learn(evaluate([candidate.knobs for candidate in chosen]))
+        search.run(evaluate, lambda: min(compilers.count, _SURPLUS * count - len(rated)))
     # The size classes take turns to name their next best.
     rankings = (
         [c for c, _ in sorted(rated, key=lambda pair: pair[1][i])]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import random
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +15,10 @@ from typing import Any
 
 from ..core import targets
 from ..core.backends import CPU, CUDA, Backend
+from ..core.machine import busy_seconds
+from ..core.presets import Model
 from ..core.spec import Spec
-from ..verify.cases import edge_cases
+from ..verify.cases import Case, edge_cases
 from ..verify.check import Subject, changed_bits, check
 from ..verify.devices import Device, device_of
 from ..verify.inputs import make_arguments
@@ -34,6 +38,22 @@ class Candidate:
     knobs: dict[str, int]
     # What the assembler said of a GPU library, on the machine that compiled it.
     log: Path | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One candidate in one size class."""
+
+    # The median on each of the class's calls, for each number of threads.
+    each_us: list[float]
+    # Two standard errors of `us`, as a share of it.
+    noise: float = 0.0
+    # The share of the cores that other programs took meanwhile.
+    other_load: float = 0.0
+
+    @property
+    def us(self) -> float:
+        return statistics.geometric_mean(self.each_us)
 
 
 def describe(target: targets.Target) -> dict[str, Any]:
@@ -63,12 +83,12 @@ def rejection(
 
 
 @functools.lru_cache(maxsize=1)
-def _workloads(spec: Spec, backend: Backend) -> list[list[list[list[Any]]]]:
+def _workloads(spec: Spec, backend: Backend, model: Model | None) -> list[list[list[list[Any]]]]:
     """For each size class and case, one or more copies of the kernel's arguments."""
     device = _device(backend)
     device.release()
 
-    def copies(case: Any) -> list[list[Any]]:
+    def copies(case: Case) -> list[list[Any]]:
         arguments = make_arguments(spec, case)
         size = sum(getattr(value, "nbytes", 0) for value in arguments.values())
         count = min(-(-_ROTATION_BYTES // size), 64) if backend == CUDA else 1
@@ -76,34 +96,51 @@ def _workloads(spec: Spec, backend: Backend) -> list[list[list[list[Any]]]]:
             call_values(spec, arguments, place(spec, case, arguments, device)) for _ in range(count)
         ]
 
-    return [[copies(case) for case in size.cases] for size in size_classes(spec, backend)]
+    return [[copies(case) for case in size.cases] for size in size_classes(spec, backend, model)]
 
 
 def times(
-    spec: Spec, target: targets.Target, candidates: Sequence[Candidate], rounds: int
-) -> list[list[float]]:
-    """Each candidate's microseconds in each size class: the geometric mean, over the class's cases
-    on one thread and on all, of medians from interleaved rounds."""
+    spec: Spec,
+    target: targets.Target,
+    model: Model | None,
+    candidates: Sequence[Candidate],
+    rounds: int,
+) -> list[list[Timing]]:
+    """For each candidate and size class. Rounds are interleaved, on one thread and on all."""
     backend = target.backend
     runs = [Subject(spec, candidate.library, backend).open()[0] for candidate in candidates]
-    by_class = []
-    for cases in _workloads(spec, backend):
-        medians = []
+    classes = _workloads(spec, backend, model)
+    began, others_before = time.monotonic(), busy_seconds() - time.process_time()
+    # By size class, call, candidate and round.
+    samples: list[list[list[list[float]]]] = [[] for _ in classes]
+    for calls, found in zip(classes, samples, strict=True):
         for threads in backend.thread_counts():
             if backend == CPU:
                 ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
-            medians += [
-                _interleave(spec, _device(backend), runs, copies, rounds) for copies in cases
-            ]
-        by_class.append(
-            [statistics.geometric_mean(column) for column in zip(*medians, strict=True)]
-        )
-    return [list(row) for row in zip(*by_class, strict=True)]
+            found += [_interleave(spec, _device(backend), runs, call, rounds) for call in calls]
+    others = busy_seconds() - time.process_time() - others_before
+    # The kernel counts in hundredths of a second, which a short run would take for a load.
+    available = max(time.monotonic() - began, 0.5) * backend.thread_counts()[-1]
+    load = max(others / available, 0.0) if backend == CPU else 0.0
+    return [
+        [_timing([call[number] for call in found], load) for found in samples]
+        for number in range(len(runs))
+    ]
+
+
+def _timing(samples: Sequence[Sequence[float]], load: float) -> Timing:
+    """`samples` has the microseconds of each round, for each call."""
+    by_round = [statistics.mean(map(math.log, calls)) for calls in zip(*samples, strict=True)]
+    # The median deviation, scaled to a standard one, is not swayed by one interrupted round.
+    middle = statistics.median(by_round)
+    deviation = 1.48 * statistics.median(abs(value - middle) for value in by_round)
+    noise = 2 * deviation / math.sqrt(len(by_round))
+    return Timing([statistics.median(rounds) for rounds in samples], noise, load)
 
 
 def _interleave(
     spec: Spec, device: Device, runs: list[Any], copies: list[list[Any]], rounds: int
-) -> list[float]:
+) -> list[list[float]]:
     batches = [[device.prepare(spec, run, values) for values in copies] for run in runs]
     repeats = int(_SAMPLE_SECONDS / device.seconds(batches[0])) + 1
     samples: list[list[float]] = [[] for _ in runs]
@@ -111,4 +148,4 @@ def _interleave(
         for i in random.sample(range(len(runs)), len(runs)):
             batches[i][0]()
             samples[i].append(device.seconds(batches[i] * repeats) / (len(copies) * repeats))
-    return [statistics.median(seconds) * 1e6 for seconds in samples]
+    return [[each * 1e6 for each in seconds] for seconds in samples]

@@ -20,10 +20,11 @@ from typing import Any
 
 from ..artifacts.manifest import digest
 from ..core.errors import BY_NAME, Error, InvalidValueError, MachineError
+from ..core.presets import Model
 from ..core.spec import Spec
 from ..core.targets import Target
-from .measure import Candidate
-from .runners import Job, Outcome, Runner
+from .measure import Candidate, Timing
+from .runners import Failure, Job, Outcome, Runner
 
 _FUNCTION = "convsmith.serve"
 _WAIT_SECONDS = 20
@@ -118,14 +119,19 @@ class FleetRunner(Runner):
         libraries = [
             [base64.b64encode(c.library.read_bytes()).decode(), c.knobs] for c in job.candidates
         ]
-        request = {"target": asdict(job.target), "spec": job.spec.to_json(), "libraries": libraries}
+        request = {
+            "target": asdict(job.target),
+            "device": self._device,
+            "spec": job.spec.to_json(),
+            "model": job.model and asdict(job.model),
+            "libraries": libraries,
+            "rounds": job.rounds,
+            "check": job.check,
+        }
         for _ in range(_ATTEMPTS):
             session = self._take()
             try:
-                outcome: Outcome = self._ask(
-                    session,
-                    request | {"rounds": job.rounds, "check": job.check, "device": self._device},
-                )
+                answer = self._ask(session, request)
             except Error:
                 raise
             except Exception:
@@ -134,8 +140,10 @@ class FleetRunner(Runner):
                     self._sessions -= 1
             else:
                 self._idle.put(session)
-                return outcome
-        return f"{_ATTEMPTS} workers were lost while measuring it."
+                if isinstance(answer, str):
+                    return Failure(answer)
+                return [[Timing(**fields) for fields in row] for row in answer]
+        return Failure(f"{_ATTEMPTS} workers were lost while measuring it.", lasting=False)
 
     def close(self) -> None:
         self._idle = queue.SimpleQueue()
@@ -163,8 +171,12 @@ def _answer(runner: Runner, folder: Path, request: dict[str, Any]) -> Any:
         tuple(candidates),
         request["rounds"],
         request["check"],
+        request["model"] and Model(**request["model"]),
     )
-    return runner.run([job])[0]
+    (outcome,) = runner.run([job])
+    if isinstance(outcome, Failure):
+        return outcome.reason
+    return [[asdict(timing) for timing in row] for row in outcome]
 
 
 def _register() -> None:

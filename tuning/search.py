@@ -1,7 +1,8 @@
-"""MetaSchedule's evolutionary search over a schedule's knobs.
+"""MetaSchedule's evolutionary search, with the definition as its workload.
 
-The workload is the unscheduled definition. A trace samples each knob and notes it on the root
-block, and the schedule is generated from those notes.
+The workload is the definition at the sizes of one timed call. The template is the one schedule
+rule: it samples each knob and notes it on the root block. The kernel, whose sizes are symbolic, is
+generated from those notes, once the definition is found to be what the template assumes.
 """
 
 from __future__ import annotations
@@ -9,38 +10,64 @@ from __future__ import annotations
 import logging
 import random
 import signal
-import sys
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import s_tir, tirx
+from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from ..core.spec import Spec
-from ..core.targets import CPUS, Target
+from ..core.targets import Target
 from ..records.format import Trial
 from ..schedules import catalog
+from ..schedules.meta import sizes_of, skip_tensor_intrinsics
 from ..schedules.space import Space, settle
+from ..verify.inputs import make_arguments
+from .workloads import size_classes
 
 _POPULATION = 48
 _PREFIX = "knob."
 
 
-def _workload(spec: Spec) -> Any:
-    program, _ = catalog.trace(spec, CPUS[0], [])
-    function = next(iter(program.workers.values())).function
-    # MetaSchedule takes only buffers of fixed shape as parameters.
-    slots = tirx.decl_buffer((program.fields.count,), "int64", "slots", layout=None)
-    values = slots.data, tirx.const(0, "int64"), tirx.const(1, "int64")
-    body = tirx.SeqStmt([*map(tirx.Bind, function.params, values), function.body])
-    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
-    attributes = {"global_symbol": "main", "s_tir": True}
-    return tvm.IRModule({"main": tirx.PrimFunc([slots], root).with_attr(attributes)})
+def workload(spec: Spec, target: Target) -> tvm.IRModule:
+    """MetaSchedule takes only buffers of fixed shape, so the sizes are those of one call."""
+    arguments = make_arguments(spec, size_classes(spec, target.backend)[0].cases[0])
+    shapes = {name: value.shape for name, value in arguments.items() if hasattr(value, "shape")}
+    numbers = {name: value for name, value in arguments.items() if isinstance(value, int)}
+    function = catalog.definition(spec, sizes_of(spec, shapes) | numbers).function()
+    return tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+
+
+def _apply_template(schedule: Any, space: Space, knobs: dict[str, int] | None = None) -> None:
+    """Sample each knob, or with `knobs` decide it."""
+    root = schedule.get_sblock("root")
+    for name, options in space.items():
+        decision = options.index(knobs[name]) if knobs else None
+        value = schedule.sample_categorical(options, [1 / len(options)] * len(options), decision)
+        schedule.annotate(root, _PREFIX + name, value)
+
+
+@derived_object
+class _TemplateRule(ms.schedule_rule.PyScheduleRule):  # type: ignore[misc]
+    """A template replaces the whole function, so it is applied once, at the root block."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+
+    def _initialize_with_tune_context(self, context: Any) -> None:
+        return
+
+    def apply(self, schedule: Any, block: Any) -> list[Any]:
+        if schedule.get(block).name_hint == "root":
+            _apply_template(schedule, self.space)
+        return [schedule]
+
+    def clone(self) -> Any:
+        return _TemplateRule(self.space)
 
 
 @contextmanager
@@ -128,16 +155,18 @@ class Search:
         self._waiting: list[dict[str, int]] = []
         if not self._unused:
             return
-        # TuneContext would import these intrinsics, which takes a minute and is of no use here.
-        stub = sys.modules.setdefault("tvm.s_tir.tensor_intrin", types.ModuleType("unused"))
-        s_tir.tensor_intrin = stub
-        self._module, self._database = _workload(spec), ms.database.MemoryDatabase()
+        skip_tensor_intrinsics()
+        self._module = workload(spec, target)
+        self._database = ms.database.MemoryDatabase()
         self._model = _CostModel(space, self._trials, seed)
         self._context = ms.TuneContext(
             self._module,
             target=tvm.target.Target({"kind": "llvm", "num-cores": 1}),
-            space_generator=ms.space_generator.ScheduleFn(
-                self._sample, [], [], {_Mutator(seed): 1.0}
+            space_generator=ms.space_generator.PostOrderApply(
+                f_block_filter=lambda block: block.name_hint == "root",
+                sch_rules=[_TemplateRule(space)],
+                postprocs=[],
+                mutator_probs={_Mutator(seed): 1.0},
             ),
             search_strategy=ms.search_strategy.EvolutionarySearch(
                 population_size=_POPULATION,
@@ -151,14 +180,12 @@ class Search:
         )
         self._context.pre_tuning(1 << 30, batch, database=self._database, cost_model=self._model)
 
-    def _sample(self, schedule: Any, knobs: dict[str, int] | None = None) -> None:
-        root = schedule.get_sblock("root")
-        for name, options in self.space.items():
-            decision = options.index(knobs[name]) if knobs else None
-            value = schedule.sample_categorical(
-                options, [1 / len(options)] * len(options), decision
-            )
-            schedule.annotate(root, _PREFIX + name, value)
+    def run(
+        self, evaluate: Callable[[list[dict[str, int]]], list[Trial]], room: Callable[[], int]
+    ) -> None:
+        """Propose, evaluate and learn, for as long as there is `room` for another batch."""
+        while (count := room()) > 0 and (points := self.propose(count)):
+            self.learn(evaluate(points))
 
     def _take(self, knobs: dict[str, int]) -> bool:
         if knobs in self._seen:
@@ -196,10 +223,10 @@ class Search:
             self._trials.append(trial)
             if self._unused > 0 and not trial.rejected:
                 schedule = s_tir.Schedule(self._module)
-                self._sample(schedule, trial.knobs)
-                workload = self._database.commit_workload(self._module)
+                _apply_template(schedule, self.space, trial.knobs)
+                committed = self._database.commit_workload(self._module)
                 seconds = [float(np.exp(np.mean(np.log(trial.us)))) / 1e6]
                 record = ms.database.TuningRecord(
-                    schedule.trace, workload, seconds, self._context.target, []
+                    schedule.trace, committed, seconds, self._context.target, []
                 )
                 self._database.commit_tuning_record(record)

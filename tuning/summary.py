@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.spec import Spec
-from ..records.format import Record, Trial
+from ..records.format import Trial
+from .contest import Verdict
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Summary:
 
     spec: Spec
     trials: tuple[Trial, ...]
-    records: tuple[Record, ...]
+    verdicts: tuple[Verdict, ...]
     resumed: int = 0
 
     def named(self, spec: Spec) -> Summary:
@@ -34,6 +35,7 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         new, progress = self.trials[self.resumed :], self.progress()
+        records = [verdict.record for verdict in self.verdicts]
         return {
             **self.spec.to_json(),
             "name": self.spec.name,
@@ -41,10 +43,23 @@ class Summary:
             "trials": len(new),
             "resumed": self.resumed,
             "rejected": sum(bool(trial.rejected) for trial in new),
-            "default_us": statistics.geometric_mean(record.default_us for record in self.records),
-            "best_us": statistics.geometric_mean(record.best_us for record in self.records),
+            "default_us": statistics.geometric_mean(record.default_us for record in records),
+            "before_us": statistics.geometric_mean(v.before_us for v in self.verdicts),
+            "best_us": statistics.geometric_mean(record.best_us for record in records),
             "within_5_percent_at": 1
             + next(i for i, us in enumerate(progress) if us <= 1.05 * progress[-1]),
             "progress_us": progress,
-            "schedules": [{"min_bytes": r.min_bytes, "knobs": r.knobs} for r in self.records],
+            "schedules": [
+                {
+                    "min_bytes": verdict.record.min_bytes,
+                    "knobs": verdict.record.knobs,
+                    "timed_on": verdict.timed_on,
+                    "before_us": verdict.before_us,
+                    "best_us": verdict.record.best_us,
+                    "noise": verdict.noise,
+                    "changed": verdict.changed,
+                    "busy": verdict.busy,
+                }
+                for verdict in self.verdicts
+            ],
         }

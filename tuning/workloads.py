@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..core.backends import CUDA, Backend
+from ..core.presets import Model
 from ..core.spec import DTYPES, Spec
 from ..verify.cases import Case
 
@@ -21,6 +22,10 @@ class SizeClass:
     # win the timing of this kernel alone and still slow the model, so it may not.
     cached: bool = False
 
+    def __str__(self) -> str:
+        sizes = ("x".join(map(str, case.sizes)) for case in self.cases)
+        return ", ".join(dict.fromkeys(sizes))
+
     def admits(self, knobs: Mapping[str, int]) -> bool:
         return not (self.cached and knobs.get("stream"))
 
@@ -29,11 +34,31 @@ def _case(batch: int, channels: int, length: int, options: str, memory: str = "t
     return Case(batch, channels, length, frozenset(options.split()), memory)
 
 
-def size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
+def size_classes(spec: Spec, backend: Backend, model: Model | None = None) -> list[SizeClass]:
+    def fitted(case: Case) -> Case:
+        return (_as_in(model, case) if model and not spec.geometry else case).for_spec(spec)
+
     return [
-        replace(size, cases=tuple(case.for_spec(spec) for case in size.cases))
+        replace(size, cases=tuple(dict.fromkeys(map(fitted, size.cases))))
         for size in _size_classes(spec, backend)
     ]
+
+
+def _as_in(model: Model, case: Case) -> Case:
+    """The model's channels, rows and options, in a call of about the same number of elements."""
+    length = case.length
+    if length >= 256:
+        length = max(length * case.channels // model.channels // 32 * 32, 32)
+    own = {name for name, has in (("silu", model.silu), ("bias", model.bias)) if has}
+    options = case.options - {"silu", "bias"} | own
+    return replace(
+        case,
+        channels=model.channels,
+        length=length,
+        options=options,
+        memory="tight",
+        pitch=model.row,
+    )
 
 
 def _size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:

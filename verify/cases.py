@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..artifacts.manifest import Schedule
 from ..core.errors import InvalidValueError
 from ..core.spec import DTYPES, LAST, Spec
+from ..records.format import Schedule
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,22 @@ class Case:
     seed: int = 0
     # The first of a dense operation's two spatial axes.
     rows: int = 1
+    # The channels of the wider rows that a channel-last x is a slice of.
+    pitch: int | None = None
+    # How many bytes past its usual place the output begins.
+    output_offset: int = 0
 
     def for_spec(self, spec: Spec) -> Case:
         return replace(self, options=self.options - _UNFUSED) if spec.fuse else self
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        spatial = (self.rows, self.length) if self.rows > 1 else (self.length,)
+        return self.batch, self.channels, *spatial
+
     def __str__(self) -> str:
-        size = (self.batch, self.channels, *[self.rows][: self.rows > 1], self.length)
-        return " ".join(["x".join(map(str, size)), self.memory, *sorted(self.options)])
+        memory = f"pitch {self.pitch}" if self.pitch else self.memory
+        return " ".join(["x".join(map(str, self.sizes)), memory, *sorted(self.options)])
 
 
 def _sets(*texts: str) -> list[frozenset[str]]:

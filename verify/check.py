@@ -40,7 +40,7 @@ class Subject:
 
     def open(self) -> tuple[Any, Device]:
         if self.emulated:
-            from .emulation import activate
+            from ..emulator.driver import activate
 
             activate()
         return _entry_point(self.library), device_of(self.backend)

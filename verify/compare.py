@@ -20,6 +20,7 @@ from ..core.backends import CUDA
 from ..core.child import Child, LightChild
 from ..core.errors import CrashError, FileError, InvalidValueError
 from ..core.spec import Spec
+from ..verify.check import check
 from .accuracy import WRONG, Array, Worst
 from .cases import Case, cases_for
 from .check import Subject
@@ -166,7 +167,7 @@ def compare(
             for case, arguments in _own_cases(spec, inputs) if inputs else cases:
                 try:
                     worst = child.call(
-                        "verify.check:check",
+                        check,
                         tested,
                         case,
                         arguments,

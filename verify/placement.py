@@ -84,6 +84,10 @@ def place(
                 pad = array.shape[order[-1]]
             elif case.memory == "sliced" and argument.name in ("x", "dx"):
                 pad = 24
+            if case.pitch and argument.name == "x" and spec.layout == LAST:
+                pad = case.pitch - case.channels
+            if argument.name in ("out", "dx"):
+                shift += case.output_offset // array.itemsize
             by_array[id(array)] = Placed(array, order, pad, shift, device, case.seed % 3 != 1)
         placed[argument.name] = by_array[id(array)]
     return placed

@@ -1,0 +1,1 @@
+"""The templates for dense layers. `layer.py` has what they share."""

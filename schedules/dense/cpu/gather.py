@@ -1,0 +1,257 @@
+"""Dense convolution and its backward-data on a CPU: a register tile of channels by positions.
+
+Its vectors lie across the channels, where they are aligned and no lane falls in a gap, or, if there
+are few channels, along the positions. With a stride, backward-data splits the positions into
+phases, each with its own taps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from ....core.spec import DTYPES, LAST, Spec
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Memory, Variable, loop, when
+from ....tracing.tensors import Tensor
+from ....tracing.values import Int, Value, ceil_div, clamp, constant, minimum
+from ...cpu.isa import cpu, native_lanes
+from ...cpu.stages import share
+from ...cpu.vectors import load_some
+from ...space import Knobs, Space, choices
+from ..layer import Gather
+from .panels import Line, Reach, Tile, Tiling
+from .products import (
+    GRAIN,
+    accumulate,
+    channel_tiles,
+    chunks,
+    even_parts,
+    load_vectors,
+    own_memory,
+    registers,
+)
+
+
+def _side_by_side(spec: Spec) -> int:
+    """How many groups of a channel-last depthwise layer are taken as one."""
+    g = spec.geometry
+    assert g
+    depthwise = g.in_channels == g.out_channels == g.groups and spec.layout == LAST
+    return max(n for n in range(1, 257) if g.groups % n == 0) if depthwise else 1
+
+
+def space(spec: Spec, target: Target) -> Space:
+    many, g = registers(target) == 32, spec.geometry
+    assert g
+    lanes, accumulators = native_lanes(spec, target), (24, 16, 28) if many else (12, 8)
+    produced = (g.out_channels if spec.op == "conv" else g.in_channels) // g.groups
+    produced *= _side_by_side(spec)
+
+    def padded(rows: int) -> int:
+        return math.prod(even_parts(-(-produced // lanes), accumulators[0] // rows))
+
+    rows = (6, 4, 3, 8) if many else (4, 6, 3)
+    found: Space = {
+        # The tile's rows: channels or, with `across`, positions. The default wastes fewest lanes.
+        "channels": choices(min(rows[:2], key=padded), *rows),
+        "accumulators": accumulators,
+        "tile": choices(2048 if g.in_channels == g.groups else 512, 128, 256, 512, 1024, 2048),
+        # Terms summed in registers at a time: it bounds both the cache footprint and the error.
+        "depth": (128, 64, 96),
+        "unroll": (4, 2, 1),
+    }
+    if 2 * produced > lanes:
+        found["across"] = (1, 0)
+    return found
+
+
+def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
+    plan, variant = (
+        (_AcrossChannels if knobs.get("across") else _Plan)(gather, knobs),
+        program.variant,
+    )
+    tiling, dtype = plan.tiling(), program.spec.compute_dtype
+    tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
+    work = tasks * tiling.flat * plan.terms * plan.produced
+    parts = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
+    program.scratch("terms", "int64", 4 * plan.terms + plan.phases + 1)
+    program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
+    program.scratch("panels", dtype, parts * sum(plan.room(tiling)))
+    plan.list_terms(tiling)
+    program.parallel(f"factors{variant}", plan.terms * plan.padded >> 15, plan.pack_factors)
+    program.parallel(f"gather{variant}", parts, plan.worker)
+
+
+class _Plan:
+    """A group's produced channels are cut into `tiles` of `channels`."""
+
+    across = False
+
+    def __init__(self, gather: Gather, knobs: Knobs) -> None:
+        self.gather, self.program, self.knobs = gather, gather.program, knobs
+        forward = gather.forward
+        reach, rank = Reach.of_input if forward else Reach.of_output, len(gather.geometry.kernel)
+        self.reaches = [reach(axis, rank) for axis in gather.axes]
+        self.steps = [1 if forward else axis.stride for axis in gather.axes]
+        self.phases = self.steps[0] * self.steps[1]
+        self.merged = _side_by_side(self.program.spec) if self.across else 1
+        self.groups = gather.geometry.groups // self.merged
+        self.gathered = gather.gathered_channels * self.merged
+        self.produced = gather.produced_channels * self.merged
+        self.terms = gather.gathered_channels * gather.geometry.taps
+        rows, accumulators = knobs["channels"], knobs["accumulators"]
+        if self.across:
+            self.tiles, self.vectors, self.rows = channel_tiles(self.produced, rows, accumulators)
+            self.channels, self.block = self.vectors * cpu().lanes, self.rows
+        else:
+            self.tiles, self.channels = even_parts(self.produced, rows)
+            self.vectors = min(accumulators // self.channels, 8)
+            self.block = self.vectors * cpu().lanes
+        self.padded = self.tiles * self.channels
+
+    def tiling(self) -> Tiling:
+        extents = [ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2)]
+        per_position = self.gathered * self.reaches[0].planes * self.reaches[1].planes + self.padded
+        fitting = (1 << 20) // (per_position * DTYPES[arithmetic().dtype].itemsize)
+        size = min(self.knobs["tile"], fitting)
+        pixels = self.across and self.program.spec.layout == LAST
+        return Tiling(self.reaches, extents, size, self.block, self.gathered, pixels)
+
+    def room(self, tiling: Tiling) -> list[Value]:
+        """One thread's panel, and its results."""
+        return [tiling.panel_size, self.padded * tiling.flat]
+
+    def _table(self, column: int, index: Int) -> Value:
+        """Columns 0 to 3 have each term's panel offset, channel and two taps, sorted by phase;
+        column 4 has where each phase begins."""
+        return self.program.memory("terms", "int64").load(column * self.terms + index)
+
+    def list_terms(self, tiling: Tiling) -> None:
+        table, count = self.program.memory("terms", "int64"), Variable(0)
+        for phase in loop(self.phases):
+            table.store(4 * self.terms + phase, count.get())
+            for c in loop(self.gather.gathered_channels):
+                for ky, kx, i, j in self.gather.links(
+                    phase // self.steps[1], phase % self.steps[1]
+                ):
+                    for column, value in enumerate((tiling.offset(c, (ky, kx), (i, j)), c, ky, kx)):
+                        table.store(column * self.terms + count.get(), value)
+                    count.add(1)
+        table.store(4 * self.terms + self.phases, count.get())
+
+    def pack_factors(self, part: Value, parts: Value) -> None:
+        factors = self.program.memory("factors", arithmetic().dtype)
+        begin, end = share(self.groups * self.tiles, part, parts)
+        for tile in loop(end, begin):
+            for term in loop(self.terms):
+                link = [self._table(column, term) for column in (1, 2, 3)]
+                for m in loop(self.channels):
+                    group = tile // self.tiles
+                    own = minimum(tile % self.tiles * self.channels + m, self.produced - 1)
+                    which = (group * self.merged + own, 0) if self.merged > 1 else (group, own)
+                    factor = self.gather.factor(*which, *link)
+                    factors.store((tile * self.terms + term) * self.channels + m, factor)
+
+    def worker(self, part: Value, parts: Value) -> None:
+        gather, tiling, lanes = self.gather, self.tiling(), cpu().lanes
+        panel, sums = own_memory(self.program, part, self.room(tiling))
+        begin, end = share(gather.produced.size(0) * tiling.per_image * self.groups, part, parts)
+        # Lanes in the gaps read whatever is here, and subnormal leftovers would be slow.
+        for i in loop(0 if self.across and self.merged == 1 else tiling.panel_size // lanes):
+            panel.store(i * lanes, arithmetic().zero().spread(lanes))
+        for task in loop(end, begin):
+            tile, group = tiling.tile(task // self.groups), (task % self.groups).let()
+            tiling.pack(gather.gathered, tile, group * self.gathered, panel)
+            for phase in loop(self.phases):
+                self.produce(tiling, tile, group, phase, panel, sums)
+
+    def chunks(self, phase: Value) -> Iterator[tuple[Value, Value, Value]]:
+        return chunks(self._table(4, phase), self._table(4, phase + 1), self.knobs["depth"])
+
+    def lines(
+        self, tile: Tile, phase: Value, first: Value, channels: Int
+    ) -> Iterator[tuple[Value, Line]]:
+        """Each row of the tile that is in the produced image, for some of its channels."""
+        produced, (down, across) = self.gather.produced, self.steps
+        for i in loop(tile.rows):
+            row = ((tile.top + i) * down + phase // across).let()
+            column = (tile.left * across + phase % across).let()
+            with when(produced.has(0, row)):
+                yield i, Line(produced, tile.image, first, channels, row, column, across)
+
+    def produce(
+        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+    ) -> None:
+        gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
+
+        def term(k: Value) -> Callable[[int, Value], Value]:
+            samples = load_vectors(panel, self._table(0, k) + position, self.vectors)
+            at = (row + k) * self.channels
+            return lambda m, total: gather.add(total, factors.load(at + m), samples)
+
+        for block in loop(ceil_div(tiling.length(tile), self.block)):
+            position = (block * self.block).let()
+            for chunk in self.chunks(phase):
+                for number in loop(self.tiles):
+                    row = ((group * self.tiles + number) * self.terms).let()
+                    own = (number * self.channels + m for m in range(self.channels))
+                    places = [channel * tiling.flat + position for channel in own]
+                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+        first = (group * self.produced).let()
+
+        def sample(i: Value, channel: Int, j: Value) -> Value:
+            total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
+            return gather.finish(total, first + channel)
+
+        for i, line in self.lines(tile, phase, first, constant(self.produced)):
+            line.write(tile.columns, partial(sample, i))
+
+
+class _AcrossChannels(_Plan):
+    across = True
+
+    def room(self, tiling: Tiling) -> list[Value]:
+        return [tiling.panel_size + self.channels, self.channels * tiling.flat]
+
+    def produce(
+        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+    ) -> None:
+        gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
+        table, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
+        count = tiling.list_places(tile, table)
+
+        def term(k: Value) -> Callable[[int, Value], Value]:
+            weights = load_vectors(factors, (row + k) * self.channels, self.vectors)
+            at = self._table(0, k)
+
+            def samples(m: int) -> Value:
+                if self.merged == 1:
+                    return starts[m].load(at)
+                return load_vectors(starts[m], at + number * self.channels, self.vectors)
+
+            return lambda m, total: gather.add(total, weights, samples(m))
+
+        def sample(i: Value, j: Value, channel: Value, some: Value) -> Value:
+            def bias(tensor: Tensor) -> Value:
+                offset = tensor.offset(first + channel)
+                return load_some(tensor, offset, tensor.stride(0), some, lanes)
+
+            total = sums.load((i * tile.columns + j) * self.channels + channel, lanes)
+            return gather.finish(total, first + channel, bias)
+
+        for number in loop(self.tiles):
+            row = ((group * self.tiles + number) * self.terms).let()
+            for chunk in self.chunks(phase):
+                for block in loop(ceil_div(count, self.rows)):
+                    positions = [block * self.rows + m for m in range(self.rows)]
+                    starts = [panel.after(table.load(minimum(p, count - 1))) for p in positions]
+                    places = [position * self.channels for position in positions]
+                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+            first = (group * self.produced + number * self.channels).let()
+            channels = minimum(self.produced - number * self.channels, self.channels).let()
+            for i, line in self.lines(tile, phase, first, channels):
+                line.write_pixels(tile.columns, partial(sample, i))

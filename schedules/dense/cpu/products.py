@@ -1,0 +1,86 @@
+"""The register tile that dense layers multiply in: some scalars by some vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Memory, Variable, choose, loop
+from ....tracing.values import Int, Value, bundle, ceil_div, maximum
+from ...cpu.isa import cpu
+
+# Multiply-adds that make a thread worth waking.
+GRAIN = 1 << 18
+# Each row of a tile may need a pointer, and x86 has few registers for them.
+_MAX_ROWS = 8
+
+
+def registers(target: Target) -> int:
+    return 16 if target.machine == "x86_64" and target.vector_bytes < 64 else 32
+
+
+def even_parts(total: int, most: int) -> tuple[int, int]:
+    """How many parts of at most `most` make up `total`, and their size."""
+    count = -(-total // most)
+    return count, -(-total // count)
+
+
+def channel_tiles(channels: int, rows: int, accumulators: int) -> tuple[int, int, int]:
+    """With channels in the vectors: how many tiles hold them all, and their vectors and rows."""
+    count, vectors = even_parts(-(-channels // cpu().lanes), accumulators // rows)
+    return count, vectors, min(accumulators // vectors, _MAX_ROWS)
+
+
+def own_memory(program: Program, part: Value, sizes: Sequence[Int]) -> list[Memory]:
+    """One thread's share of the scratch `panels`, in pieces of these sizes."""
+    own = program.memory("panels", arithmetic().dtype).after(part * sum(sizes))
+    return [own.after(sum(sizes[:i])) for i in range(len(sizes))]
+
+
+def chunks(first: Int, last: Value, depth: int) -> Iterator[tuple[Value, Value, Value]]:
+    """Even runs of at most `depth` terms, and at least one: its number, its start and its end."""
+    count = maximum(ceil_div(last - first, depth), 1).let()
+    for number in loop(count):
+        begin, end = ((first + (last - first) * i // count).let() for i in (number, number + 1))
+        yield number, begin, end
+
+
+def load_vectors(memory: Memory, offset: Value, count: int) -> Value:
+    offset, lanes = offset.let(), cpu().lanes
+    return bundle(memory.load(offset + i * lanes, lanes) for i in range(count))
+
+
+def accumulate(
+    chunk: tuple[Value, Value, Value],
+    term: Callable[[Value], Callable[[int, Value], Value]],
+    sums: Memory,
+    places: Sequence[Value],
+    vectors: int,
+    unroll: int = 1,
+) -> None:
+    """Sum a chunk in registers, and add it to the earlier chunks' sums, with a row at each place.
+
+    `term(k)` loads what the rows share, and returns what adds term k to one row's total.
+    """
+    (number, begin, end), lanes = chunk, cpu().lanes
+    totals = [Variable(arithmetic().zero().spread(lanes, vectors)) for _ in places]
+
+    def add_term(k: Value) -> None:
+        add = term(k)
+        for row, total in enumerate(totals):
+            total.set(add(row, total.get()))
+
+    steps = ((end - begin) // unroll).let()
+    for step in loop(steps):
+        for i in range(unroll):
+            add_term(begin + step * unroll + i)
+    if unroll > 1:
+        for k in loop(end, begin + steps * unroll):
+            add_term(k)
+    for place, total in zip(places, totals, strict=True):
+        at, value = place.let(), total.get()
+        value = choose(number > 0, lambda: value + load_vectors(sums, at, vectors), value)
+        for i, vector in enumerate(value):
+            sums.store(at + i * lanes, vector)

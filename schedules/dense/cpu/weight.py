@@ -1,0 +1,205 @@
+"""Dense backward-weight on a CPU: a register tile of dot products along the positions.
+
+It serves layers with few output channels in a group; `weight_across.py` has the others.
+
+Threads share the output channels, and each sums its tiles in order, so the thread count does not
+change the result.
+"""
+
+from __future__ import annotations
+
+from ....core.spec import Spec
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Memory, Variable, loop, when
+from ....tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle
+from ...cpu.isa import cpu, native_lanes
+from ...cpu.stages import share
+from ...cpu.vectors import add_lanes
+from ...space import Knobs, Space
+from ..layer import Sum, WeightGradient
+from . import weight_across
+from .panels import Line, Reach, Tile, Tiling, mark_positions
+from .products import GRAIN, even_parts, own_memory, registers
+
+
+def space(spec: Spec, target: Target) -> Space:
+    many, g = registers(target) == 32, spec.geometry
+    assert g
+    if g.out_channels // g.groups >= native_lanes(spec, target):
+        return weight_across.space(target)
+    return {
+        "channels": (4, 3, 5, 6) if many else (3, 2, 4),
+        "accumulators": (24, 16, 20) if many else (9, 8, 12),
+        # In vectors, which is also the length of each float32 sum.
+        "tile": (64, 32, 48, 96),
+        # Output channels whose gradients are held in a panel together.
+        "block": (96, 48, 192),
+    }
+
+
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    if "block" not in knobs:
+        weight_across.schedule(program, backward, knobs)
+        return
+    plan = _Plan(backward, knobs)
+    tiling, dout = plan.tiling(), backward.result
+    work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
+    parts = clamp(minimum(work // GRAIN, plan.units), 1, program.threads()).let()
+    program.scratch("totals", "float64", plan.units * plan.unit_size)
+    program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
+    weight_across.list_terms(backward, tiling, plan.columns * plan.width)
+    program.parallel(f"dweight{program.variant}", parts, plan.worker)
+
+
+def _add_each(vectors: list[Value]) -> Value:
+    """Lane i of the result is the sum of vector i's lanes. There is one vector for each lane."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        pairs = [bundle(vectors[i : i + 2]) for i in range(0, len(vectors), 2)]
+        vectors = [
+            shuffle(p, range(0, 2 * lanes, 2)) + shuffle(p, range(1, 2 * lanes, 2)) for p in pairs
+        ]
+    return vectors[0]
+
+
+class _Plan:
+    """A unit is `height` output channels of one group; its terms are cut into `columns`."""
+
+    def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
+        self.backward, self.program, self.knobs = backward, backward.program, knobs
+        self.per_group, self.height = even_parts(backward.outputs, knobs["channels"])
+        self.width = min(knobs["accumulators"] // self.height, backward.terms, 8)
+        self.units = self.per_group * backward.geometry.groups
+        self.columns = -(-backward.terms // self.width)
+        self.lanes = cpu().lanes
+        self.cell = -(-self.height * self.width // self.lanes) * self.lanes
+        # One more cell holds the bias gradients.
+        self.unit_size = (self.columns + 1) * self.cell
+        self.block = max(knobs["block"] // self.height, 1)
+
+    def tiling(self) -> Tiling:
+        dout, rank = self.backward.result, len(self.backward.geometry.kernel)
+        reaches = [Reach.of_input(axis, rank) for axis in self.backward.axes]
+        size = self.knobs["tile"] * self.lanes
+        extents = dout.extent(0), dout.extent(1)
+        return Tiling(reaches, extents, size, self.lanes, self.backward.inputs)
+
+    def room(self, tiling: Tiling) -> list[Value]:
+        """One thread's panel of x, its mask, and its panel of dout."""
+        return [tiling.panel_size, 2 * tiling.flat, self.block * self.height * tiling.flat]
+
+    def worker(self, part: Value, parts: Value) -> None:
+        backward, tiling = self.backward, self.tiling()
+        x, mask, dout = own_memory(self.program, part, self.room(tiling))
+        totals = self.program.memory("totals", "float64")
+        begin, end = share(self.units, part, parts)
+        for i in loop(end * self.unit_size, begin * self.unit_size):
+            totals.store(i, 0.0)
+        for group in loop(ceil_div(end, self.per_group), begin // self.per_group):
+            base = (group * self.per_group).let()
+            low, high = (clamp(unit - base, 0, self.per_group).let() for unit in (begin, end))
+            for number in loop(backward.result.size(0) * tiling.per_image):
+                tile = tiling.tile(number)
+                tiling.pack(backward.source, tile, group * backward.inputs, x)
+                mark_positions(tiling, tile, mask)
+                for i in loop(ceil_div(high - low, self.block)):
+                    first = (low + i * self.block).let()
+                    count = minimum(high - first, self.block).let()
+                    channels = self._pack_dout(tiling, tile, group, first, count, dout)
+                    self._multiply(tiling, tile, base + first, count, channels, x, mask, dout)
+        for unit in loop(end, begin):
+            self._store(unit, totals)
+
+    def _pack_dout(
+        self, tiling: Tiling, tile: Tile, group: Value, first: Value, count: Value, panel: Memory
+    ) -> Value:
+        backward, zero = self.backward, arithmetic().zero().spread(self.lanes)
+        own = (first * self.height).let()
+        channels = minimum(count * self.height, backward.outputs - own).let()
+        for i in loop(tile.rows):
+            line = Line(
+                backward.result,
+                tile.image,
+                group * backward.outputs + own,
+                channels,
+                tile.top + i,
+                tile.left,
+                1,
+            )
+            line.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
+            for c in loop(channels):
+                for v in loop(ceil_div(tiling.pitch - tile.columns, self.lanes) + 1):
+                    gap = minimum(tile.columns + v * self.lanes, tiling.pitch)
+                    panel.store(c * tiling.flat + i * tiling.pitch + gap, zero)
+        return channels
+
+    def _multiply(
+        self,
+        tiling: Tiling,
+        tile: Tile,
+        first: Value,
+        count: Value,
+        channels: Value,
+        x: Memory,
+        mask: Memory,
+        dout: Memory,
+    ) -> None:
+        maths, lanes = arithmetic(), self.lanes
+        table, totals = (
+            self.program.memory("terms", "int64"),
+            self.program.memory("totals", "float64"),
+        )
+        vectors, zero = ceil_div(tiling.length(tile), lanes).let(), maths.zero().spread(lanes)
+        for column in loop(self.columns):
+            offsets = [table.load(column * self.width + j) for j in range(self.width)]
+            for unit in loop(count):
+                rows = [
+                    (minimum(unit * self.height + m, channels - 1) * tiling.flat).let()
+                    for m in range(self.height)
+                ]
+                sums = [Variable(zero.spread(lanes, self.height)) for _ in offsets]
+                for v in loop(vectors):
+                    gradients = bundle(dout.load(row + v * lanes, lanes) for row in rows)
+                    # A zero gradient in a gap would not cancel an infinite sample.
+                    real = mask.load(v * lanes, lanes) > 0.0
+                    for offset, total in zip(offsets, sums, strict=True):
+                        sample = select(real, x.load(offset + v * lanes, lanes), 0.0)
+                        total.set(self.backward.add(total.get(), sample, gradients))
+                each = [vector for total in sums for vector in total.get()]
+                each += [zero] * (self.cell - len(each))
+                for i in range(0, self.cell, lanes):
+                    at = ((first + unit) * self.unit_size + column * self.cell + i).let()
+                    totals.store(
+                        at, totals.load(at, lanes) + _add_each(each[i : i + lanes]).cast("float64")
+                    )
+        with when(self.backward.dbias.given):
+            for c in loop(channels):
+                bias = Sum(zero)
+                for v in loop(vectors):
+                    bias.add(dout.load(c * tiling.flat + v * lanes, lanes))
+                at = (
+                    (first + c // self.height) * self.unit_size
+                    + self.columns * self.cell
+                    + c % self.height
+                )
+                totals.store(at, totals.load(at) + add_lanes(bias.total.get()))
+
+    def _store(self, unit: Value, totals: Memory) -> None:
+        backward, dtype = self.backward, arithmetic().dtype
+        own = (unit % self.per_group * self.height).let()
+        first = (unit // self.per_group * backward.outputs + own).let()
+        for m in loop(minimum(backward.outputs - own, self.height)):
+            base, term = (unit * self.unit_size + m).let(), Variable(0)
+            for c in loop(backward.inputs):
+                for ky, kx in backward.taps():
+                    at = (
+                        term.get() // self.width * self.cell + term.get() % self.width * self.height
+                    )
+                    total = totals.load(base + at).cast(dtype)
+                    backward.write_weight(total, first + m, c, ky, kx)
+                    term.add(1)
+            with when(backward.dbias.given):
+                total = totals.load(base + self.columns * self.cell).cast(dtype)
+                backward.write_bias(total, first + m)

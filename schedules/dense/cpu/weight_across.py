@@ -1,0 +1,197 @@
+"""Dense backward-weight on a CPU: a register tile of terms by vectors of output channels.
+
+A *cell* is one such tile's sums. Threads share the cells, and each sums its positions in order, so
+the thread count does not change the result. A small weight has a set of cells for each of several
+*slices* of the positions, or every thread would pack all of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from ....core.spec import LAST
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Memory, Variable, loop, when
+from ....tracing.values import Value, ceil_div, clamp, constant, minimum, unravel
+from ...cpu.isa import cpu
+from ...cpu.stages import share
+from ...space import Knobs, Space
+from ..layer import WeightGradient
+from .panels import Line, Reach, Tile, Tiling
+from .products import (
+    GRAIN,
+    accumulate,
+    channel_tiles,
+    chunks,
+    load_vectors,
+    own_memory,
+    registers,
+)
+
+_SLICES, _SMALL_WEIGHT = 8, 1 << 14
+
+
+def space(target: Target) -> Space:
+    many = registers(target) == 32
+    return {
+        "terms": (6, 4, 8) if many else (6, 4),
+        "accumulators": (24,) if many else (12,),
+        # Positions summed in registers, and in float32: together they bound the error.
+        "depth": (96, 64),
+        "tile": (1024, 256, 512),
+        "unroll": (4, 2, 1),
+    }
+
+
+def list_terms(backward: WeightGradient, tiling: Tiling, count: int) -> None:
+    """Each term's offset in a panel of x. The last one fills the table up to `count`."""
+    program = backward.program
+    program.scratch("terms", "int64", count)
+    for term in loop(count):
+        last = minimum(term, backward.terms - 1).let()
+        c, *taps = unravel(last, *(axis.kernel for axis in backward.axes[::-1]))[::-1]
+        places = [axis.source(0, k) for axis, k in zip(backward.axes, taps, strict=True)]
+        program.memory("terms", "int64").store(term, tiling.offset(c, taps, places))
+
+
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    plan, dout = _Plan(backward, knobs), backward.result
+    tiling = plan.tiling()
+    cells = plan.slices(tiling) * backward.geometry.groups * plan.per_group
+    work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
+    parts = clamp(minimum(work // GRAIN, cells), 1, program.threads()).let()
+    list_terms(backward, tiling, plan.columns * plan.rows)
+    program.scratch("totals", "float64", cells * plan.cell)
+    program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
+    program.parallel(f"sums{program.variant}", parts, plan.worker)
+    program.parallel(f"dweight{program.variant}", cells * plan.cell >> 15, plan.store)
+
+
+class _Plan:
+    """A unit is `channels` outputs of one group. It has a cell for each of the `columns` that its
+    terms are cut into, and one more for the bias."""
+
+    def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
+        self.backward, self.program, self.knobs = backward, backward.program, knobs
+        self.units, self.vectors, self.rows = channel_tiles(
+            backward.outputs, knobs["terms"], knobs["accumulators"]
+        )
+        self.channels, self.columns = self.vectors * cpu().lanes, -(-backward.terms // self.rows)
+        self.cell, self.per_unit = self.rows * self.channels, self.columns + 1
+        self.per_group = self.units * self.per_unit
+
+    def tiling(self) -> Tiling:
+        backward, dout = self.backward, self.backward.result
+        reaches = [Reach.of_input(axis, len(backward.geometry.kernel)) for axis in backward.axes]
+        extents, pixels = (dout.extent(0), dout.extent(1)), self.program.spec.layout == LAST
+        return Tiling(reaches, extents, self.knobs["tile"], 1, backward.inputs, pixels)
+
+    def slices(self, tiling: Tiling) -> Value:
+        small = math.prod(self.backward.geometry.weight_shape) <= _SMALL_WEIGHT
+        return clamp(self.backward.result.size(0) * tiling.per_image, 1, _SLICES if small else 1)
+
+    def room(self, tiling: Tiling) -> list[Value]:
+        """One thread's panels of x and of dout, and a unit's sums over one tile."""
+        return [tiling.panel_size, tiling.flat * self.channels, constant(self.per_unit * self.cell)]
+
+    def worker(self, part: Value, parts: Value) -> None:
+        backward, tiling, lanes = self.backward, self.tiling(), cpu().lanes
+        groups, slices = backward.geometry.groups, self.slices(tiling).let()
+        x, dout, sums = own_memory(self.program, part, self.room(tiling))
+        totals = self.program.memory("totals", "float64")
+        table = Memory.allocate("int64", self.knobs["tile"])
+        begin, end = share(slices * groups * self.per_group, part, parts)
+        for i in loop(end * self.cell, begin * self.cell):
+            totals.store(i, 0.0)
+        # Lanes past the last channel are never written, and subnormal leftovers would be slow.
+        for i in loop(tiling.flat * self.vectors if backward.outputs % self.channels else 0):
+            dout.store(i * lanes, arithmetic().zero().spread(lanes))
+        for task in loop(ceil_div(end, self.per_group), begin // self.per_group):
+            group, base = (task % groups).let(), (task * self.per_group).let()
+            low, high = (clamp(cell - base, 0, self.per_group).let() for cell in (begin, end))
+            tiles = share(backward.result.size(0) * tiling.per_image, task // groups, slices)
+            for number in loop(tiles[1], tiles[0]):
+                tile = tiling.tile(number)
+                tiling.pack(backward.source, tile, group * backward.inputs, x)
+                count = tiling.list_places(tile, table)
+                for unit in loop(ceil_div(high, self.per_unit), low // self.per_unit):
+                    own = (unit * self.per_unit).let()
+                    first, last = (clamp(c - own, 0, self.per_unit).let() for c in (low, high))
+                    self._pack_dout(tile, group, unit, dout)
+                    self._multiply(first, last, count, table, x, dout, sums)
+                    unit_totals = totals.after((base + own) * self.cell)
+                    for i in loop(last * self.cell // lanes, first * self.cell // lanes):
+                        more = sums.load(i * lanes, lanes).cast("float64")
+                        unit_totals.store(i * lanes, unit_totals.load(i * lanes, lanes) + more)
+
+    def _pack_dout(self, tile: Tile, group: Value, unit: Value, panel: Memory) -> None:
+        backward, own = self.backward, unit * self.channels
+        first = (group * backward.outputs + own).let()
+        channels = minimum(backward.outputs - own, self.channels).let()
+        for i in loop(tile.rows):
+            line = Line(backward.result, tile.image, first, channels, tile.top + i, tile.left, 1)
+            line.read_pixels(tile.columns, panel, i * tile.columns * self.channels, self.channels)
+
+    def _multiply(
+        self,
+        first: Value,
+        last: Value,
+        count: Value,
+        table: Memory,
+        x: Memory,
+        dout: Memory,
+        sums: Memory,
+    ) -> None:
+        """A unit's cells from `first` to `last`, over the `count` positions of a tile."""
+        offsets = self.program.memory("terms", "int64")
+
+        def term(k: Value) -> Callable[[int, Value], Value]:
+            gradients, at = load_vectors(dout, k * self.channels, self.vectors), table.load(k)
+            return lambda m, total: self.backward.add(total, starts[m].load(at), gradients)
+
+        def bias_term(k: Value) -> Callable[[int, Value], Value]:
+            return lambda _, total: total + load_vectors(dout, k * self.channels, self.vectors)
+
+        for chunk in chunks(0, count, self.knobs["depth"]):
+            for column in loop(minimum(last, self.columns), first):
+                terms = [column * self.rows + m for m in range(self.rows)]
+                starts = [x.after(offsets.load(number)) for number in terms]
+                places = [number * self.channels for number in terms]
+                accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+            with when(self.backward.dbias.given & (last > self.columns)):
+                place = constant(self.columns * self.cell)
+                accumulate(chunk, bias_term, sums, [place], self.vectors)
+
+    def store(self, part: Value, parts: Value) -> None:
+        backward, lanes, dtype = self.backward, cpu().lanes, arithmetic().dtype
+        groups, slices = backward.geometry.groups, self.slices(self.tiling()).let()
+        totals, staging = self.program.memory("totals", "float64"), Memory.allocate(dtype, lanes)
+
+        def each(term: Value | int) -> Iterator[tuple[Value, Value]]:
+            total = Variable(constant(0.0, "float64").spread(lanes))
+            for i in loop(slices):
+                at = (i * groups * self.per_group + cell) * self.cell + term * self.channels
+                total.add(totals.load(at + vector * lanes, lanes))
+            staging.store(0, total.get().cast(dtype))
+            for lane in loop(clamp(backward.outputs - own, 0, lanes)):
+                yield staging.load(lane), group * backward.outputs + own + lane
+
+        begin, end = share(groups * self.units * self.vectors, part, parts)
+        for number in loop(end, begin):
+            vector, unit, group = unravel(number, self.vectors, self.units)
+            own, cell = (
+                unit * self.channels + vector * lanes,
+                number // self.vectors * self.per_unit,
+            )
+            term = Variable(0)
+            for c in loop(backward.inputs):
+                for ky, kx in backward.taps():
+                    for total, output in each(term.get()):
+                        backward.write_weight(total, output, c, ky, kx)
+                    term.add(1)
+            with when(backward.dbias.given):
+                for total, output in each(self.columns * self.rows):
+                    backward.write_bias(total, output)

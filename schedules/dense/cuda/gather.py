@@ -1,0 +1,85 @@
+"""Dense convolution and its backward-data on a GPU, where tensor cores do not suit.
+
+A thread computes several channels of one position. A warp's threads have neighbouring positions
+and the same channels, so they read the same weights.
+"""
+
+from __future__ import annotations
+
+from ....core.spec import Spec
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Variable, loop, when
+from ....tracing.values import Value, bundle, ceil_div, minimum, select, unravel
+from ...space import Knobs, Space
+from ..layer import Gather
+from . import gather_mma
+from . import product as tiled
+from .instructions import sm
+
+# Terms in one inner sum. Summing in two levels bounds the rounding error.
+_DEPTH = 64
+
+
+def space(spec: Spec, target: Target) -> Space:
+    if gather_mma.suits(spec, target.sm):
+        return tiled.space(spec, target)
+    return {"channels": (8, 4, 16), "threads": (128, 64, 256)}
+
+
+def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
+    if gather_mma.suits(program.spec, sm()):
+        gather_mma.schedule(program, gather, knobs)
+        return
+    produced, threads = gather.produced, knobs["threads"]
+    tiles = -(-gather.produced_channels // knobs["channels"])
+    count = -(-gather.produced_channels // tiles)
+
+    def tasks() -> Value:
+        return (
+            produced.size(0)
+            * produced.extent(0)
+            * produced.extent(1)
+            * (tiles * gather.geometry.groups)
+        )
+
+    def kernel(block: Value, thread: Value) -> None:
+        task, maths = (block * threads + thread).let(), arithmetic()
+        with when(task < tasks()):
+            extents = produced.extent(1), produced.extent(0), tiles, gather.geometry.groups
+            column, row, tile, group, n = unravel(task, *extents)
+            own = [
+                minimum(tile * count + m, gather.produced_channels - 1).let() for m in range(count)
+            ]
+            first = (group * gather.produced_channels).let()
+            total, lost = (Variable(maths.zero().spread(1, count)) for _ in range(2))
+            for ky, kx, i, j in gather.links(row, column):
+                for chunk in loop(-(-gather.gathered_channels // _DEPTH)):
+                    inner = Variable(lost.get())
+                    for c in loop(
+                        minimum((chunk + 1) * _DEPTH, gather.gathered_channels), chunk * _DEPTH
+                    ):
+                        sample = gather.gathered.padded(
+                            n, group * gather.gathered_channels + c, i, j
+                        )
+                        factors = bundle(
+                            gather.factor(group, channel, c, ky, kx) for channel in own
+                        )
+                        inner.set(gather.add(inner.get(), factors, sample))
+                    _add_compensated(total, lost, inner.get())
+            for m, value in enumerate(total.get()):
+                with when(tile * count + m < gather.produced_channels):
+                    result = gather.finish(value, first + own[m])
+                    produced.store(produced.at(n, first + own[m], row, column), result)
+
+    program.launch(f"gather{program.variant}", ceil_div(tasks(), threads), threads, kernel)
+
+
+def _add_compensated(total: Variable, lost: Variable, term: Value) -> None:
+    """Kahan's step: what the addition rounds away starts the next inner sum."""
+    before = total.get()
+    after = before + term
+    error = term - (after - before)
+    total.set(after)
+    lost.set(select((after - after).eq(0.0), error, 0.0))

@@ -1,0 +1,232 @@
+"""Images as tensor cores need them: channel-last, with each group's channels in aligned chunks.
+
+A tap moves a channel-first row by one element, which no wide load can follow. So an image in any
+other form is first copied into the workspace, with zeros to fill each group's last chunk.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ....core.errors import InvalidValueError
+from ....core.spec import FIRST
+from ....tracing.statements import choose, otherwise, when
+from ....tracing.values import (
+    Condition,
+    Int,
+    Value,
+    bundle,
+    ceil_div,
+    constant,
+    minimum,
+    select,
+    unravel,
+)
+from ...cuda.isa import WARP
+from ...cuda.ptx import pure
+from ..layer import Image
+from . import instructions
+from .instructions import CHUNK, CHUNK_BYTES
+from .product import MAX_COORDINATE, Place
+
+_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The positions of a batch of images, numbered row by row."""
+
+    batch: Value
+    # Columns, and then rows if there are any.
+    extents: Sequence[Value]
+
+    @classmethod
+    def of(cls, image: Image, steps: Sequence[int] = (1, 1)) -> Grid:
+        axes = (1, 0)[: len(image.axes) - 2]
+        return cls(image.size(0), [ceil_div(image.extent(i), steps[i]) for i in axes])
+
+    @property
+    def count(self) -> Value:
+        return math.prod(self.extents, start=self.batch)
+
+
+class Stretch:
+    """Up to `limit` positions from `start` on. Only the start takes real divisions."""
+
+    def __init__(self, grid: Grid, start: Value, limit: Int) -> None:
+        self.count = minimum(grid.count - start, limit).cast("uint32").let()
+        *place, self.image = unravel(start.let(), *grid.extents)
+        self.place = [index.cast("uint32").let() for index in place]
+        self.extents = [extent.cast("uint32").let() for extent in grid.extents]
+        self.inverses = [(constant(2**32 - 1, "uint32") // e).let() for e in self.extents]
+
+    def at(self, number: Value) -> tuple[Value, Value, Value]:
+        """The image, row and column of the position that is `number` after the start."""
+        found = [constant(0, "int32")] * 2
+        for i, extent in enumerate(self.extents):
+            # The product with the inverse gives the quotient, or one less.
+            total = (self.place[i] + number).let()
+            guess = pure("mul.hi.u32 %0, %1, %2", "uint32", total, self.inverses[i])
+            rest = (total - guess * extent).let()
+            number = (guess + (rest >= extent).cast("uint32")).let()
+            found[i] = select(rest >= extent, rest - extent, rest).cast("int32").let()
+        return self.image + number.cast("int64"), found[1], found[0]
+
+
+def _aligned(image: Image, count: int, *strides: Value) -> Value:
+    bits = image.address
+    for stride in strides:
+        bits |= stride * image.itemsize
+    return (bits & (count * image.itemsize - 1)).eq(0)
+
+
+def wide_along_channels(image: Image, channels: int, count: int) -> Condition:
+    """Whether each `count` of a group's `channels` can be accessed together."""
+    strides = image.stride(0), image.pitch(0), image.pitch(1)
+    return channels % count == 0 and image.stride(1).eq(1) & _aligned(image, count, *strides)
+
+
+def wide_along_positions(image: Image, count: int) -> Value:
+    """Whether each `count` positions can be accessed together, even across the end of a row."""
+    rows, columns = image.extent(0), image.extent(1)
+    flat = image.pitch(1).eq(1) & (image.pitch(0).eq(columns) | rows.eq(1))
+    return flat & _aligned(image, count, image.stride(0), image.stride(1), rows * columns)
+
+
+def require_small(*images: Image) -> None:
+    for image in images:
+        for extent in (image.extent(0), image.extent(1)):
+            image.program.require(
+                extent <= MAX_COORDINATE,
+                InvalidValueError,
+                f"{image.name} has a spatial size of {{}}; expected at most {MAX_COORDINATE} for "
+                "16-bit data on a GPU.",
+                extent,
+            )
+
+
+class Chunked:
+    """An image whose groups have `channels` each, where it lies or as its copy."""
+
+    def __init__(self, image: Image, channels: int, groups: int) -> None:
+        self.image, self.channels, self.groups = image, channels, groups
+        self.program, self.name = image.program, f"chunked_{image.name}"
+        self.chunks = -(-channels // CHUNK)
+        # A warp copies up to four chunks, and so 64 adjacent bytes, of each of its positions.
+        self._together = min(1 << (groups * self.chunks).bit_length() - 1, 4)
+        self._span = WARP // self._together * CHUNK
+        self._sets = -(-groups * self.chunks // self._together)
+
+    def _in_place(self) -> Value:
+        return constant(wide_along_channels(self.image, self.channels, CHUNK), "bool")
+
+    def reserve(self) -> None:
+        count = Grid.of(self.image).count * (self.groups * self.chunks * CHUNK)
+        self.program.scratch(self.name, "uint16", select(self._in_place(), 0, count))
+
+    def prepare(self) -> None:
+        """On the host, after every reservation."""
+        warps = ceil_div(Grid.of(self.image).count, self._span) * self._sets
+        with when(~self._in_place()):
+            self.program.launch(self.name, ceil_div(warps * WARP, _THREADS), _THREADS, self._copy)
+
+    def view(self, group: Value) -> View:
+        image, in_place = self.image, self._in_place().let()
+        pixel = constant(self.groups * self.chunks * CHUNK_BYTES)
+        packed = pixel * image.extent(1) * image.extent(0), pixel * image.extent(1), pixel
+        strides = zip((image.stride(0), image.pitch(0), image.pitch(1)), packed, strict=True)
+        address = select(in_place, image.address, self.program.field(self.name))
+        return View(
+            (address + group * (self.chunks * CHUNK_BYTES)).let(),
+            [select(in_place, own * image.itemsize, copy).let() for own, copy in strides],
+            [image.extent(i).cast("uint32").let() for i in range(4 - len(image.axes), 2)],
+        )
+
+    def _copy(self, block: Value, thread: Value) -> None:
+        """A thread copies one chunk of eight positions."""
+        image, grid, lanes = self.image, Grid.of(self.image), WARP // self._together
+        low, lane, high, tile = unravel(
+            block * _THREADS + thread, self._together, lanes, self._sets
+        )
+        chunk, start = (high * self._together + low).let(), (tile * self._span).let()
+        own = (chunk % self.chunks * CHUNK).let()
+        first = (chunk // self.chunks * self.channels + own).let()
+        real = [i < self.channels and own + i < self.channels for i in range(CHUNK)]
+
+        def store(number: Value, words: Sequence[Value]) -> None:
+            place = (start + number) * (self.groups * self.chunks) + chunk
+            instructions.store_words(self.program.field(self.name) + place * CHUNK_BYTES, words)
+
+        def transpose() -> None:
+            number = lane * CHUNK
+            with when(number.cast("uint32") < stretch.count):
+                offset = locate(image, first, *stretch.at(number.cast("uint32"))).let()
+                rows = [self._load_row(offset + image.stride(1) * i, real[i]) for i in range(CHUNK)]
+                for j in range(CHUNK):
+                    words = [row[j // 2] for row in rows]
+                    pairs = zip(words[::2], words[1::2], strict=True)
+                    store(number + j, [instructions.pick_halves(*pair, j % 2) for pair in pairs])
+
+        def gather() -> None:
+            # All loads come before the first store, so that they wait together.
+            numbers, found = [lane + j * lanes for j in range(CHUNK)], []
+            for number in numbers:
+                place = stretch.at(minimum(number.cast("uint32"), stretch.count - 1))
+                offset = locate(image, first, *place).let()
+                found.append(
+                    [
+                        choose(
+                            real[i],
+                            lambda: image.memory.load(offset + image.stride(1) * i),
+                            constant(0, "uint16"),
+                        )
+                        for i in range(CHUNK)
+                    ]
+                )
+            for number, halves in zip(numbers, found, strict=True):
+                with when(number.cast("uint32") < stretch.count):
+                    store(number, instructions.join(halves))
+
+        with when((start < grid.count) & (chunk < self.groups * self.chunks)):
+            stretch = Stretch(grid, start, self._span)
+            if self.program.spec.layout == FIRST and self._together > 1:
+                with when(wide_along_positions(image, CHUNK)):
+                    transpose()
+                with otherwise():
+                    gather()
+            else:
+                gather()
+
+    def _load_row(self, offset: Value, exists: Condition) -> list[Value]:
+        address = self.image.address + offset * self.image.itemsize
+        zeros = constant(0, "uint32").spread(1, CHUNK // 2)
+        return list(choose(exists, lambda: bundle(instructions.load_chunk(address)), zeros))
+
+
+def locate(image: Image, channel: Int, n: Value, row: Value, column: Value) -> Value:
+    return image.at(n, channel, row.cast("int64"), column.cast("int64"))
+
+
+@dataclass(frozen=True)
+class View:
+    """One group of a chunked image, inside a kernel. Strides count bytes."""
+
+    address: Value
+    strides: Sequence[Value]
+    # Of the spatial axes that the image really has.
+    extents: Sequence[Value]
+
+    def _place(self, offset: Value, row: Value, column: Value, exists: Condition) -> Place:
+        coordinates = [value.cast("int32").let() for value in (row, column)[-len(self.extents) :]]
+        for coordinate, stride in zip(coordinates[::-1], self.strides[::-1], strict=False):
+            offset += coordinate.cast("int64") * stride
+        return Place(offset.let(), coordinates, exists)
+
+    def position(self, n: Value, row: Value, column: Value, exists: Condition = True) -> Place:
+        return self._place(self.address + n * self.strides[0], row, column, exists)
+
+    def tap(self, chunk: Value, down: Value, across: Value, exists: Condition = True) -> Place:
+        """A chunk of the pixel that lies so far from a position."""
+        return self._place((chunk * CHUNK_BYTES).cast("int64"), down, across, exists)

@@ -1,0 +1,243 @@
+"""One block's tile of a matrix product on tensor cores: sum over k of a[row, k] * b[column, k].
+
+Operands arrive in chunks of eight elements, through a ring of stages in shared memory. The caller
+says only where each chunk lies, so neither matrix needs to exist as such.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ....core.spec import Spec
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.statements import Memory, Variable, loop, when
+from ....tracing.values import Condition, Value, apply, ceil_div, constant
+from ...cuda.isa import WARP, barrier
+from ...cuda.ptx import shared_address
+from ...space import Knobs, Space
+from . import instructions
+from .instructions import CHUNK, CHUNK_BYTES
+
+# Tensor cores truncate as they add. So they sum only this many terms, and ordinary additions,
+# which round, sum those runs.
+RUN = 128
+# The runs that one float32 sum can take within the accuracy rule, by the size of the result.
+MAX_RUNS = {2: 256, 4: 64}
+# Coordinates are 32-bit, and this leaves room to add two.
+MAX_COORDINATE = 1 << 30
+_FRAGMENT = 16
+_SHARED_BYTES = 48 << 10
+
+
+def suits(spec: Spec, sm: int) -> bool:
+    """Whether tensor cores can and should take this layer. Thin groups would be mostly padding."""
+    g = spec.geometry
+    assert g
+    spans = (k * d + sum(p) for k, d, p in zip(g.kernel, g.dilation, g.padding, strict=True))
+    return (
+        (spec.dtype == "float16" or (spec.dtype == "bfloat16" and sm >= 80))
+        and (g.groups == 1 or min(g.in_channels, g.out_channels) >= 4 * g.groups)
+        and max(spans) < MAX_COORDINATE // 2
+    )
+
+
+def space(spec: Spec, target: Target) -> Space:
+    return {
+        "rows": (128, 64),
+        "columns": (64, 32, 128),
+        "depth": (32, 64),
+        "warps": (4, 8),
+        # Whether copies go through L1, where neighbouring taps find them again.
+        "cached": (1, 0),
+    }
+
+
+@dataclass(frozen=True)
+class Place:
+    """One index's share of a chunk's byte address, and of its coordinates in an image."""
+
+    offset: Value
+    coordinates: Sequence[Value] = ()
+    exists: Condition = True
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`fixed` places a row of the tile, or if transposed, a chunk of rows. A chunk is zeros where
+    its coordinates are outside `extents`, and ones in the rows for which `ones` holds."""
+
+    fixed: Callable[[Value], Place]
+    extents: Sequence[Value] = ()
+    ones: Callable[[Value], Value] | None = None
+
+
+class Product:
+    """A chunk runs along k, or if `transposed`, along the rows and the columns."""
+
+    def __init__(self, spec: Spec, knobs: Knobs, columns: int, transposed: bool) -> None:
+        self.dtype, self.transposed, self.cached = spec.dtype, transposed, bool(knobs["cached"])
+        self.rows = knobs["rows"]
+        self.columns = min(knobs["columns"], max(1 << (columns - 1).bit_length(), _FRAGMENT))
+        # Two stages must fit.
+        self.depth = min(knobs["depth"], 64 if self.rows + self.columns <= 192 else 32)
+        fitting = _SHARED_BYTES // (2 * self.depth * (self.rows + self.columns))
+        self.stages = min(RUN // self.depth, 4 if fitting >= 4 else 2)
+        # A warp has at most 64 by 32 results, as each takes two registers of a thread.
+        self.warp_columns = min(self.columns, 32)
+        self.across = self.columns // self.warp_columns
+        self.warp_rows = min(max(self.rows * self.across // knobs["warps"], _FRAGMENT), 64)
+        self.threads = self.rows // self.warp_rows * self.across * WARP
+
+    def corner(self, thread: Value) -> tuple[Value, Value]:
+        """The first row and column of the thread's warp."""
+        warp = thread // WARP
+        return warp // self.across * self.warp_rows, warp % self.across * self.warp_columns
+
+    def owned(self, thread: Value) -> tuple[list[Value], list[Value]]:
+        """The rows and the columns of a thread's results, as the hardware deals them out."""
+        (top, left), lane = self.corner(thread), thread % WARP
+        top, left = (top + lane // 4).let(), (left + lane % 4 * 2).let()
+        return (
+            [top + 8 * i for i in range(self.warp_rows // 8)],
+            [left + (j // 2 * 8 + j % 2) for j in range(self.warp_columns // 4)],
+        )
+
+    def multiply(
+        self,
+        thread: Value,
+        operands: tuple[Operand, Operand],
+        moving: Callable[[Value], Sequence[Place]],
+        terms: Value,
+    ) -> list[list[Value]]:
+        """The sums over `terms` values of k, by the rows and then the columns of `owned`.
+
+        `moving` places a chunk of k, or if transposed, one k, in each operand. It is also asked
+        for those past the end. `thread` and all indices are uint32.
+        """
+        sizes, steps = (self.rows, self.columns), ceil_div(terms, self.depth).let()
+        a, b = tiles = [_Tile(self, *pair, thread) for pair in zip(operands, sizes, strict=True)]
+        top, left = self.corner(thread)
+
+        def fetch(step: Value, stage: int) -> None:
+            places = moving((step * a.per_step + a.k).let())
+            for tile, place in zip(tiles, places, strict=True):
+                tile.fetch(place, stage)
+            instructions.commit_copies()
+
+        for stage in range(self.stages - 1):
+            fetch(constant(stage, "uint32"), stage)
+        zero = arithmetic().zero().spread(1, 4)
+        shape = range(self.warp_rows // _FRAGMENT), range(self.warp_columns // 8)
+        keys = [(i, j) for i in shape[0] for j in shape[1]]
+        totals, sums = ({key: Variable(zero) for key in keys} for _ in range(2))
+        # The steps of a run are unrolled, so that each one's stage is a constant.
+        for run in loop(ceil_div(terms, RUN).cast("int64")):
+            for number in range(RUN // self.depth):
+                step = (run.cast("uint32") * (RUN // self.depth) + number).let()
+                with when(step < steps if number else True):
+                    instructions.wait_for_copies(self.stages - 2)
+                    barrier()
+                    found = {key: sums[key].get() if number else zero for key in keys}
+                    for k in range(0, self.depth, _FRAGMENT):
+                        rows = a.fragments(number % self.stages, k, top, self.warp_rows, False)
+                        columns = b.fragments(
+                            number % self.stages, k, left, self.warp_columns, True
+                        )
+                        if k == 0:
+                            fetch(step + (self.stages - 1), (number - 1) % self.stages)
+                        for i, j in keys:
+                            pair = columns[j // 2][j % 2 * 2 :][:2]
+                            found[i, j] = instructions.mma(self.dtype, rows[i], pair, found[i, j])
+                    for key in keys:
+                        sums[key].set(found[key])
+            for key in keys:
+                totals[key].add(sums[key].get())
+        instructions.wait_for_copies(0)
+        results = {key: list(total.get()) for key, total in totals.items()}
+        return [
+            [value for j in shape[1] for value in results[i, j][half : half + 2]]
+            for i in shape[0]
+            for half in (0, 2)
+        ]
+
+
+class _Tile:
+    """One operand's stages. A stage has a line of chunks for each row, or if transposed, each k.
+
+    In every step a thread copies one k, or chunk of k, for several rows.
+    """
+
+    def __init__(self, product: Product, operand: Operand, size: int, thread: Value) -> None:
+        self.product, self.operand, self.lane = product, operand, thread % WARP
+        self.stage_bytes = 2 * size * product.depth
+        memory = Memory.allocate("uint32", product.stages * self.stage_bytes // 4, "tile", "shared")
+        self.address = shared_address(memory)
+        if product.transposed:
+            self.per_step, self.width = product.depth, size // CHUNK
+            count, together = self.width, product.threads // self.per_step
+            self.k, first = thread // together, thread % together
+        else:
+            self.per_step = self.width = product.depth // CHUNK
+            count, together = size, product.threads // self.per_step
+            self.k, first = thread % self.per_step, thread // self.per_step
+        self.copies = []
+        for skip in range(0, count, together):
+            index = (first + skip).let()
+            target = (
+                self._at(self.k, index) if product.transposed else self._at(first, self.k, skip)
+            )
+            wanted: Condition = index < count if together > count else True
+            if operand.ones:
+                ones = operand.ones(index).let()
+                with when(ones & wanted):
+                    for stage in range(product.stages):
+                        instructions.store_ones(product.dtype, target + stage * self.stage_bytes)
+                wanted = ~ones & wanted
+            self.copies.append((operand.fixed(index), target, wanted))
+
+    def _at(self, line: Value, chunk: Value, more_lines: int = 0) -> Value:
+        """Chunks are permuted within their line. Then the same chunk of eight lines covers all the
+        banks, and so do four chunks of two lines. `more_lines` is a multiple of eight."""
+        if self.width >= 8:
+            key = line % 2 * 4 + line // 2 % 4
+        else:
+            key = line // (8 // self.width) % self.width
+        place = line * self.width + apply(tirx.BitwiseXor, chunk, key)
+        return (self.address + place * CHUNK_BYTES).let() + more_lines * self.width * CHUNK_BYTES
+
+    def fetch(self, moving: Place, stage: int) -> None:
+        for fixed, target, wanted in self.copies:
+            inside = constant(moving.exists, "bool")
+            for a, b, extent in zip(
+                fixed.coordinates, moving.coordinates, self.operand.extents, strict=True
+            ):
+                # As unsigned, a negative coordinate is beyond any extent.
+                inside &= (a + b).cast("uint32") < extent
+            with when(wanted):
+                instructions.copy_chunk(
+                    target + stage * self.stage_bytes,
+                    fixed.offset + moving.offset,
+                    inside,
+                    self.product.cached,
+                )
+
+    def fragments(
+        self, stage: int, k: int, first: Value, count: int, k_first: bool
+    ) -> list[list[Value]]:
+        """16 values of k for `count` rows. Each 16 rows come as four 8 by 8 matrices, which step
+        along the rows first, or along k."""
+        halves = self.lane // 8 % 2, self.lane // 16
+        (k_half, row_half), line = halves if k_first else halves[::-1], self.lane % 8
+        found = []
+        for row in range(0, count, _FRAGMENT):
+            if self.product.transposed:
+                address = self._at(k_half * 8 + line, (first + row) // CHUNK + row_half, k)
+            else:
+                address = self._at(first + row_half * 8 + line, k_half + k // CHUNK, row)
+            address += stage * self.stage_bytes
+            found.append(instructions.load_matrices(address, self.product.transposed))
+        return found

@@ -1,0 +1,117 @@
+"""Dense backward-weight on a GPU, where tensor cores do not suit.
+
+It is a matrix product of dout and x. A block takes 32 output channels by 32 terms (tap and input
+channel) over one slice of positions. It stages them in shared memory, with zeros where they do not
+fill the tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ....core.spec import LAST, Spec
+from ....core.targets import Target
+from ....tracing.arithmetic import arithmetic
+from ....tracing.program import Program
+from ....tracing.statements import Memory, Variable, choose, loop, when
+from ....tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, unravel
+from ...cuda.isa import barrier
+from ...space import Knobs, Space
+from ..layer import Image, Sum, WeightGradient
+from . import product as tiled
+from . import weight_mma
+from .images import Grid
+from .instructions import sm
+from .slices import Slices
+
+_TILE, _THREADS = 32, 128
+# Each thread multiplies one row of dout by this many rows of x.
+_EACH = _TILE * _TILE // _THREADS
+# Positions in one float32 sum, which then moves to float64.
+_RUN = 128
+
+
+def space(spec: Spec, target: Target) -> Space:
+    if tiled.suits(spec, target.sm):
+        return weight_mma.space(spec, target)
+    return {"depth": (32, 16, 64), "slices": (32, 8, 128)}
+
+
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    if tiled.suits(program.spec, sm()):
+        weight_mma.schedule(program, backward, knobs)
+        return
+    plan = _Plan(backward, knobs["depth"])
+    slices = clamp(ceil_div(Grid.of(backward.result).count, 4 * _RUN), 1, knobs["slices"]).let()
+    plan.slices.reserve(slices)
+    blocks = slices * (backward.geometry.groups * plan.tiles[0] * plan.tiles[1])
+    program.launch(f"dweight{program.variant}", blocks, _THREADS, plan.kernel)
+    plan.slices.add_up()
+
+
+class _Plan:
+    def __init__(self, backward: WeightGradient, depth: int) -> None:
+        self.backward, self.program, self.depth = backward, backward.program, depth
+        self.slices = Slices(backward, backward.inputs)
+        self.tiles = -(-(backward.terms + 1) // _TILE), -(-backward.outputs // _TILE)
+        # Rows are padded to spread over the banks.
+        self.pitch = depth + 8
+
+    def kernel(self, block: Value, thread: Value) -> None:
+        backward, maths = self.backward, arithmetic()
+        across, down, group, part = unravel(block, *self.tiles, backward.geometry.groups)
+        positions, slices = Grid.of(backward.result).count, self.program.field("slices")
+        runs, zeros = ceil_div(positions, _RUN).let(), maths.zero().spread(1, _EACH)
+        staged = [Memory.allocate("float32", _TILE * self.pitch, name, "shared") for name in "ab"]
+        spacing, total = _TILE // _EACH, Sum(zeros)
+        row, columns = thread // spacing, [thread % spacing + j * spacing for j in range(_EACH)]
+
+        def dout(row: Value, n: Value, p: Value, q: Value) -> Value:
+            own = down * _TILE + row
+            return _read(
+                backward.result, own < backward.outputs, n, group * backward.outputs + own, p, q
+            )
+
+        def x(row: Value, n: Value, p: Value, q: Value) -> Value:
+            term = (across * _TILE + row).let()
+            c, ky, kx = self.slices.term(term)
+            place = backward.axes[0].source(p, ky), backward.axes[1].source(q, kx)
+            sample = _read(
+                backward.source, term < backward.terms, n, group * backward.inputs + c, *place
+            )
+            return choose(term.eq(backward.terms), lambda: constant(1.0, "float32"), sample)
+
+        for run in loop(runs * (part + 1) // slices, runs * part // slices):
+            sums = Variable(zeros)
+            for step in loop(ceil_div(minimum(positions - run * _RUN, _RUN), self.depth)):
+                for memory, sample in zip(staged, (dout, x), strict=True):
+                    self._stage(memory, thread, run * _RUN + step * self.depth, sample)
+                barrier()
+                for k in loop(self.depth):
+                    samples = bundle(staged[1].load(column * self.pitch + k) for column in columns)
+                    gradient = staged[0].load(row * self.pitch + k)
+                    sums.set(backward.add(sums.get(), samples, gradient))
+                barrier()
+            total.add(sums.get())
+        for column, value in zip(columns, total.get(), strict=True):
+            own, term = down * _TILE + row, across * _TILE + column
+            with when((own < backward.outputs) & (term <= backward.terms)):
+                self.slices.store(part, group * backward.outputs + own, term, value)
+
+    def _stage(
+        self, memory: Memory, thread: Value, first: Value, sample: Callable[..., Value]
+    ) -> None:
+        dout = self.backward.result
+        for i in loop(_TILE * self.depth // _THREADS):
+            number = i * _THREADS + thread
+            if self.program.spec.layout == LAST:
+                row, column = unravel(number, _TILE)
+            else:
+                column, row = unravel(number, self.depth)
+            q, p, n = unravel((first + column).let(), dout.extent(1), dout.extent(0))
+            value = choose(n < dout.size(0), lambda: sample(row, n, p, q), 0.0)
+            memory.store(row * self.pitch + column, value)
+
+
+def _read(image: Image, wanted: Value, *index: Value) -> Value:
+    return choose(wanted, lambda: image.padded(*index), 0.0)

@@ -1,0 +1,107 @@
+"""Dense backward-weight on tensor cores.
+
+Rows are taps and input channels, columns are output channels, and k runs over one slice of the
+positions.
+"""
+
+from __future__ import annotations
+
+from ....core.spec import DTYPES, Spec
+from ....core.targets import Target
+from ....tracing.program import Program
+from ....tracing.statements import when
+from ....tracing.values import Value, ceil_div, clamp, constant, maximum, minimum, unravel
+from ...space import Knobs, Space
+from ..layer import WeightGradient
+from . import product as tiled
+from .images import Chunked, Grid, Stretch, require_small
+from .instructions import CHUNK, CHUNK_BYTES
+from .product import MAX_RUNS, RUN, Operand, Place, Product
+from .slices import Slices
+
+
+def space(spec: Spec, target: Target) -> Space:
+    # `blocks` is how many the positions are cut up for. The defaults are whole waves of an H100.
+    return tiled.space(spec, target) | {"blocks": (264, 132, 396, 528, 1056)}
+
+
+def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+    assert backward.is_product
+    plan, spec = _Plan(backward, knobs), program.spec
+    require_small(backward.source, backward.result)
+    runs = maximum(ceil_div(Grid.of(backward.result).count, RUN), 1).let()
+    tiles = (plan.row_tiles() * (plan.column_tiles * plan.groups)).let()
+    longest = MAX_RUNS[
+        min(max(DTYPES[d].itemsize for d in (spec.weight_dtype, spec.bias_dtype)), 4)
+    ]
+    each = clamp(ceil_div(runs, maximum(constant(knobs["blocks"]) // tiles, 1)), 2, longest).let()
+    program.share("slice_length", each * RUN)
+    slices = ceil_div(runs, each).let()
+    plan.slices.reserve(slices)
+    for image in plan.images:
+        image.reserve()
+    for image in plan.images:
+        image.prepare()
+    program.launch(f"dweight{program.variant}", slices * tiles, plan.product.threads, plan.kernel)
+    plan.slices.add_up()
+
+
+class _Plan:
+    def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
+        self.backward, self.program = backward, backward.program
+        self.groups = backward.geometry.groups
+        self.product = Product(self.program.spec, knobs, backward.outputs, transposed=True)
+        self.images = (
+            Chunked(backward.source, backward.inputs, self.groups),
+            Chunked(backward.result, backward.outputs, self.groups),
+        )
+        self.slices = Slices(backward, self.images[0].chunks * CHUNK)
+        self.column_tiles = -(-backward.outputs // self.product.columns)
+
+    def row_tiles(self) -> Value:
+        terms = self.backward.dbias.given.cast("int64") + self.slices.bias_term
+        return ceil_div(terms, self.product.rows)
+
+    def kernel(self, block: Value, thread: Value) -> None:
+        backward, product, slices = self.backward, self.product, self.slices
+        thread, length = thread.cast("uint32").let(), self.program.field("slice_length")
+        across, down, group, part = unravel(block, self.column_tiles, self.row_tiles(), self.groups)
+        top, left = (down * product.rows).let(), (across * product.columns).let()
+        stretch = Stretch(Grid.of(backward.result), part * length, length)
+        x, dout = (image.view(group) for image in self.images)
+
+        def term(chunk: Value) -> Value:
+            return top + chunk.cast("int64") * CHUNK
+
+        def sample(chunk: Value) -> Place:
+            c, *taps = slices.term(minimum(term(chunk), slices.bias_term - CHUNK))
+            y, z = (
+                a.source(0, k) - a.source(0, 0) for a, k in zip(backward.axes, taps, strict=True)
+            )
+            return x.tap(c // CHUNK, y, z)
+
+        def gradient(chunk: Value) -> Place:
+            own = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
+            return Place((own * CHUNK_BYTES).let())
+
+        def moving(number: Value) -> tuple[Place, Place]:
+            (n, *place), exists = stretch.at(number), (number < stretch.count).let()
+            y, z = (axis.source(i, 0) for axis, i in zip(backward.axes, place, strict=True))
+            return (
+                x.position(n, y, z, exists),
+                Place(dout.position(n, *place).offset, (), exists),
+            )
+
+        def is_bias(chunk: Value) -> Value:
+            return term(chunk).eq(slices.bias_term)
+
+        operands = Operand(sample, x.extents, is_bias), Operand(gradient)
+        sums = product.multiply(thread, operands, moving, stretch.count)
+        rows, columns = product.owned(thread)
+        for j, column in enumerate(columns):
+            own = (left + column.cast("int64")).let()
+            with when(own < backward.outputs):
+                first = (top + rows[0].cast("int64")).let()
+                for i, values in enumerate(sums):
+                    with when(first + 8 * i < slices.terms):
+                        slices.store(part, group * backward.outputs + own, first + 8 * i, values[j])

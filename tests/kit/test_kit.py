@@ -1,0 +1,115 @@
+"""A kit's stages, and the PyTorch checks that it shares with these tests."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from support import cli, run
+
+from convsmith.core.spec import Spec
+from convsmith.emulator import driver
+from convsmith.kit import pytorch_checks
+from convsmith.records.format import read_records
+
+KERNELS = [(op, "last") for op in ("forward", "backward", "update", "serving")]
+KERNELS += [("forward", "first"), ("backward", "first")]
+# The emulator runs at a millionth of a GPU's speed, so its timing inputs are made tiny.
+SHRINK = """
+from . import workloads
+_ROTATION_BYTES = 1
+workloads._case = lambda *_: workloads.Case(2, 64, 1)
+"""
+
+
+@pytest.mark.parametrize(("op", "layout"), KERNELS)
+@pytest.mark.parametrize("mode", ["eager", "compile"])
+def test_pytorch_on_the_cpu(op, layout, mode):
+    assert pytorch_checks.attempt(Spec.of(op, layout=layout), mode, "cpu") == {"ok": True}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("op", "layout"), KERNELS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mode", ["eager", "compile", "side-stream", "graph", "cupy"])
+def test_pytorch_on_the_gpu(op, layout, dtype, mode):
+    result = pytorch_checks.attempt(Spec.of(op, dtype, layout=layout), mode, "cuda")
+    if "skipped" in result:
+        pytest.skip(result["skipped"])
+    assert result == {"ok": True}
+
+
+def test_the_pytorch_checks_notice_a_state_that_is_not_written(monkeypatch):
+    real = pytorch_checks.causal_conv1d_update
+    monkeypatch.setattr(
+        pytorch_checks, "causal_conv1d_update", lambda x, state, *rest: real(x, state + 0, *rest)
+    )
+    assert "Result 1 is off" in pytorch_checks.attempt(Spec.of("update"), "eager", "cpu")["error"]
+
+
+def sanitizer(folder, script):
+    path = folder / "compute-sanitizer"
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+def test_an_emulated_kit_on_a_bare_python(tmp_path):
+    """The machine has NumPy alone, and a sanitizer that finds a fault, hangs, then refuses."""
+    kit, version = tmp_path / "kit", "{}.{}".format(*sys.version_info)
+    selection = ["--op", "update", "--dtype", "bfloat16", "--layout", "last", "--target", "h100"]
+    cli("kit", "export", *selection, "--candidates", 2, "--wheels", version, "--out", kit)
+    with (kit / "convsmith" / "tuning" / "measure.py").open("a") as file:
+        file.write(SHRINK)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env" / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "numpy")
+    env = driver.environment() | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+    def measure(*flags, status=0):
+        printed = run(python, kit / "run.py", *flags, env=env, status=status).stdout
+        return printed, json.loads((kit / "report.json").read_text())
+
+    # It runs the program that follows its six arguments, which must work.
+    sanitizer(
+        tmp_path, 'tool=$2; shift 6; "$@" || exit 0; echo Invalid write; [ $tool != memcheck ]'
+    )
+    printed, first = measure(status=1)
+    assert (first["compare"]["ok"], first["tune"]["ok"], first["ok"]) == (True, True, False)
+    assert first["compare"]["cases"] > 20
+    assert first["sanitizer"]["memcheck"] == {"ok": False, "output": "Invalid write\n"}
+    assert first["sanitizer"]["racecheck"]["ok"]
+    assert "pytorch: skipped; it needs PyTorch" in printed
+    assert [trial.rejected for trial in read_records(kit / "results.json").trials] == [None, None]
+
+    sanitizer(tmp_path, "sleep 300")
+    (kit / "report.json").write_text(json.dumps(first | {"sanitizer": {"steps": {}}}))
+    printed, second = measure("--limit", 4, "--stage", "compare", "--stage", "sanitizer")
+    assert (second["compare"], second["tune"]) == (first["compare"], first["tune"])
+    assert (second["finished"], second["ok"]) == (False, None)
+    assert "sanitizer: unfinished" in printed
+
+    sanitizer(tmp_path, "echo Device not supported; exit 1")
+    printed, third = measure("--stage", "sanitizer")
+    assert (third["finished"], third["ok"]) == (True, True)
+    assert "sanitizer: skipped; compute-sanitizer does not support" in printed
+
+
+def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
+    kit = tmp_path / "kit"
+    cli("kit", "export", "--op", "update", "--layout", "last", "--candidates", 2, "--out", kit)
+    assert json.loads((kit / "kit.json").read_text())["format_version"] == 1
+    with (kit / "convsmith" / "verify" / "compare.py").open("a") as file:
+        file.write("\ndef compare(*arguments): raise KeyError('planted')")
+    stages = [flag for name in ("compare", "tune", "bench") for flag in ("--stage", name)]
+    report = json.loads(run(sys.executable, kit / "run.py", *stages, "--json", status=1).stdout)
+    assert [report[name]["ok"] for name in ("compare", "tune", "bench")] == [False, True, True]
+    assert "planted" in str(report["compare"]["steps"])
+    (record,) = read_records(kit / "results.json").records
+    assert [case["knobs"] for case in report["bench"]["cases"]] == [record.knobs] * 2
+
+
+@pytest.mark.parametrize("flags", [["--candidates", 10**9], ["--wheels", "new"]])
+def test_an_impossible_kit_is_refused_and_leaves_nothing(flags, tmp_path):
+    assert flags[0][2:] in cli("kit", "export", *flags, "--out", tmp_path / "kit", status=2)
+    assert not (tmp_path / "kit").exists()

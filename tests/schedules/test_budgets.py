@@ -1,0 +1,130 @@
+"""The default H100 kernels keep to counts that let them run at the speed of memory.
+
+An H100 copies 3 TB/s. At perfect issue, 90% of that allows 50 instructions an element forward and
+74 backward; issue is never perfect, so the budgets are lower. None of this depends on a clock.
+"""
+
+import functools
+import importlib.metadata
+import re
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from support import run
+
+from convsmith.artifacts import builder
+from convsmith.core import targets
+from convsmith.core.child import LightChild
+from convsmith.core.spec import DENSE_OPS, Geometry, Spec
+from convsmith.core.toolchain import compile_cuda
+from convsmith.records import lookup
+from convsmith.records.format import Schedule
+from convsmith.tuning.counting import costs, profiles, workload
+
+H100 = targets.resolve("h100")
+RESNET = Geometry.of(64, 64, (3, 3), padding=1)
+
+
+@pytest.fixture(scope="module")
+def child():
+    with LightChild() as process:
+        yield process
+
+
+@functools.cache
+def default(op, layout="last", shipped=False):
+    """With `shipped`, the schedule that the shipped records give to the largest calls."""
+    spec = Spec.of(op, "bfloat16", 4, layout, geometry=RESNET if op in DENSE_OPS else None)
+    knobs = lookup.schedules_for(spec, H100, [lookup.shipped()])[-1].knobs if shipped else {}
+    artifact = builder.kernel(spec, H100, [Schedule(0, knobs)])
+    return artifact, artifact.kernels[0]
+
+
+def cost_of(child, op, layout="last", length=None, shipped=False, **changes):
+    artifact, entry = default(op, layout, shipped)
+    (cost,) = costs(artifact, entry, [replace(workload(entry.spec, length), **changes)], child)
+    assert cost.spill_bytes == 0
+    return cost
+
+
+@pytest.mark.parametrize("shipped", [False, True])
+@pytest.mark.parametrize(
+    ("op", "layout", "length", "instructions", "warps"),
+    [
+        ("forward", "last", 2048, 22, 16),
+        ("forward", "last", 2047, 22, 16),
+        ("forward", "first", 2048, 28, 1),
+        ("forward", "first", 2047, 36, 1),
+        ("backward", "last", 2048, 50, 12),
+        ("backward", "last", 2047, 50, 12),
+        ("backward", "first", 2048, 55, 1),
+        ("backward", "first", 2047, 65, 1),
+    ],
+)
+def test_whole_sequences(child, op, layout, length, instructions, warps, shipped):
+    cost = cost_of(child, op, layout, length, shipped)
+    assert cost.instructions_per_element <= instructions
+    assert cost.warps_per_sm >= warps
+    assert cost.sector_efficiency >= 0.9
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("layout", "memory"), [("first", "pitched"), ("first", "odd"), ("last", "pitched")]
+)
+def test_an_odd_pitch_wastes_no_sectors(child, op, layout, memory):
+    """Channel-last outputs of an odd pitch do waste them: they take 2-byte stores."""
+    assert cost_of(child, op, layout, memory=memory).sector_efficiency >= 0.9
+
+
+def test_a_step_waits_on_memory_once_after_its_slot(child):
+    cost = cost_of(child, "update")
+    assert cost.memory_waits <= 1
+    assert cost.sector_efficiency >= 0.9
+    assert cost_of(child, "update", options=frozenset(["silu", "bias", "slots"])).memory_waits <= 2
+
+
+@pytest.mark.parametrize("op", DENSE_OPS)
+def test_dense_layers_keep_the_tensor_cores_busy(child, op):
+    cost = cost_of(child, op, batch=8)
+    assert cost.instructions_per_hmma <= 15
+    assert cost.sector_efficiency >= 0.9
+
+
+def machine_instructions(artifact, entry, folder):
+    """How many the assembler made of each line of the PTX, by its own line table."""
+    source = artifact.path(entry, "source").read_text()
+    code = compile_cuda(source, artifact.target.sm, "--ptxas-options=-lineinfo")
+    assert code.ptx == artifact.path(entry, "ptx").read_bytes()
+    (folder / "kernel.cubin").write_bytes(code.cubin)
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    program = next(file for file in files if file.name == "nvdisasm").locate()
+    listing = run(program, "--print-code", "--print-line-info-ptx", folder / "kernel.cubin").stdout
+    counts = Counter()
+    for kernel in listing.split("\n.text.")[1:]:
+        # Subroutines follow the kernel's own code, and have no lines.
+        for part in kernel.partition("\n$__internal")[0].split('ptx_txt", line ')[1:]:
+            line = int(re.match(r"\d+", part)[0])
+            counts[line] += len(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?!NOP)\S", part))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("op", "layout", "length"),
+    [
+        ("forward", "last", None),
+        ("backward", "first", 2047),
+        ("update", "last", None),
+        ("conv-backward-weight", "last", 28),
+    ],
+)
+def test_the_counts_agree_with_the_machine_code(child, op, layout, length, tmp_path):
+    artifact, entry = default(op, layout)
+    cost, case = cost_of(child, op, layout, length), workload(entry.spec, length)
+    (call,) = child.call(profiles, entry.spec, artifact.path(entry), (case,))
+    launch = next(launch for launch in call.launches if launch.kernel == cost.launch)
+    times = {executed.line: executed.times for executed in launch.executed}
+    counts = machine_instructions(artifact, entry, tmp_path)
+    issued = sum(counts[line] * times[line] for line in times) * launch.blocks / launch.sampled
+    assert cost.instructions_per_element == pytest.approx(32 * issued / call.elements, rel=0.15)

@@ -1,0 +1,87 @@
+"""Counting a GPU kernel's calls in the emulator, for `inspect --show cost` and `--estimate`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..artifacts.manifest import Artifact, Entry
+from ..core.backends import CUDA
+from ..core.child import Child
+from ..core.errors import InvalidValueError
+from ..core.spec import Spec
+from ..core.targets import require_cpu
+from ..emulator.cost import Cost, Profile, cost_of
+from ..emulator.gpu_model import gpu_for
+from ..emulator.profile import profile
+from ..verify.cases import Case
+from ..verify.check import Subject
+from ..verify.devices import Gpu
+from ..verify.inputs import make_arguments
+from ..verify.placement import call_values, place
+
+_CHANNELS = 5376
+_MAX_ELEMENTS = 1 << 28
+# The calls have a device object of their own, as a check frees all that the shared one holds.
+_device = functools.cache(Gpu)
+
+
+def workload(spec: Spec, length: int | None = None) -> Case:
+    """A call that fills a GPU. `length` is that of each sequence, or an image's side."""
+    options = frozenset(["silu", "bias"])
+    if geometry := spec.geometry:
+        image = len(geometry.kernel) == 2
+        reach = max((k - 1) * d for k, d in zip(geometry.kernel, geometry.dilation, strict=True))
+        length = length or reach + (56 if image else 4096)
+        case = Case(32, geometry.in_channels, length, rows=length if image else 1)
+    elif spec.op == "update":
+        case = Case(128, _CHANNELS, length or 1, options)
+    elif spec.op == "serving":
+        requests = {"ragged", "slots", "all_live", "transposed", "shortest"}
+        case = Case(8, _CHANNELS, length or 256, options | requests)
+    else:
+        case = Case(1, _CHANNELS, length or 2048, options)
+    if case.batch * case.channels * case.rows * case.length > _MAX_ELEMENTS:
+        raise InvalidValueError(
+            f"length is {case.length}, which gives {spec.name} the workload {case}; expected at "
+            f"most {_MAX_ELEMENTS} elements."
+        )
+    return case.for_spec(spec)
+
+
+@functools.lru_cache(maxsize=1)
+def _calls(spec: Spec, cases: tuple[Case, ...]) -> list[tuple[list[Any], int, int]]:
+    """For each case: the library's arguments, the elements of x and the bytes of all tensors."""
+    device = _device()
+    device.release()
+    calls = []
+    for case in cases:
+        arguments = make_arguments(spec, case)
+        placed = place(spec, case, arguments, device)
+        counted = ("out", "dout") if spec.geometry else ("x",)
+        elements = max(arguments[name].size for name in counted if name in placed)
+        size = sum(arguments[name].nbytes for name in placed)
+        calls.append((call_values(spec, arguments, placed), elements, size))
+    return calls
+
+
+def profiles(spec: Spec, library: Path, cases: tuple[Case, ...]) -> list[Profile]:
+    """It loads the stand-in driver, so it belongs in a child process."""
+    run, _ = Subject(spec, library, CUDA, emulated=True).open()
+    found = []
+    for case, (values, elements, size) in zip(cases, _calls(spec, cases), strict=True):
+        launches = profile(functools.partial(_device().prepare, spec, run, values))
+        found.append(Profile(str(case), launches, elements, size))
+    return found
+
+
+def costs(artifact: Artifact, entry: Entry, cases: Sequence[Case], child: Child) -> list[Cost]:
+    target = artifact.target
+    if target.backend != CUDA:
+        raise InvalidValueError(f"--show cost is for GPU kernels; these are for {target.name}.")
+    require_cpu(target)
+    log = artifact.path(entry, "log").read_text()
+    calls = child.call(profiles, entry.spec, artifact.path(entry), tuple(cases))
+    return [cost_of(call, log, gpu_for(target.sm)) for call in calls]
