@@ -12,6 +12,8 @@ from .core.installation import import_lazily
 __version__ = "0.2.0"
 __all__ = [
     "Error",
+    "Fused",
+    "Kernels",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "conv",
@@ -31,27 +33,34 @@ if TYPE_CHECKING:
     from .compat._patch import patch, served, unpatch
     from .ops.causal import causal_conv1d_fn
     from .ops.dense import conv, conv_backward_data, conv_backward_weight
-    from .ops.fused import fuse
+    from .ops.fused import Fused, fuse
     from .ops.update import causal_conv1d_update
     from .ops.warmup import warmup
-    from .runtime.kernels import load
+    from .runtime.kernels import Kernels, load
 
 # Imported on first use, so that `import convsmith` and `load` need neither PyTorch nor TVM.
 _HOMES = {
-    "load": "runtime.kernels",
+    **dict.fromkeys(("load", "Kernels"), "runtime.kernels"),
     "causal_conv1d_fn": "ops.causal",
     "causal_conv1d_update": "ops.update",
-    "fuse": "ops.fused",
+    **dict.fromkeys(("fuse", "Fused"), "ops.fused"),
     "warmup": "ops.warmup",
     **dict.fromkeys(("conv", "conv_backward_data", "conv_backward_weight"), "ops.dense"),
     **dict.fromkeys(("patch", "served", "unpatch"), "compat._patch"),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("nn", "compat"):
-        return import_lazily(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_lazily(f"{__name__}.{_HOMES[name]}"), name)
-    return globals()[name]
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "compat", "nn"]
+
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("nn", "compat"):
+            return import_lazily(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_lazily(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

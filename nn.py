@@ -11,10 +11,10 @@ from .core.errors import InvalidTypeError, InvalidValueError
 from .core.spec import DTYPES, MAX_EXTENT, Spec, truth, whole
 from .ops import dense, serving  # noqa: F401  # For their operators.
 from .ops.causal import causal_conv1d_fn
-from .ops.fused import Fused
+from .ops.fused import Fused, Results
 from .ops.provider import whole_when_traced
 from .ops.update import causal_conv1d_update
-from .runtime.requests import is_silu
+from .runtime.requests import Activation, is_silu
 
 __all__ = ["CausalConv1d"]
 
@@ -35,7 +35,22 @@ def _empty(shape: tuple[int, ...], device: Any, dtype: Any) -> Tensor:
 class CausalConv1d(torch.nn.Module):
     """A causal depthwise convolution, with the parameters of `torch.nn.Conv1d(groups=channels)`.
 
-    With `fuse`, a formula or what `convsmith.fuse` made of one, calls take its operands by keyword.
+    Args:
+        channels: D, the channels of x. The weight is (D, 1, width), and the bias (D,).
+        width: The number of taps, 1 to 128.
+        bias: Whether it has a bias.
+        activation: None, or "silu" (also spelt "swish").
+        dilation: How many tokens lie from one tap to the next.
+        device: Of the parameters.
+        dtype: Of the parameters.
+        fuse: A formula, or what `convsmith.fuse` made of one. Calls take its operands by keyword.
+
+    Example:
+        >>> layer = convsmith.nn.CausalConv1d(8, 4, activation="silu")
+        >>> layer(torch.randn(2, 8, 5)).shape
+        torch.Size([2, 8, 5])
+        >>> layer.step(torch.randn(2, 8), layer.new_state(2)).shape
+        torch.Size([2, 8])
     """
 
     # Also for layers that were pickled before there were formulas.
@@ -46,7 +61,7 @@ class CausalConv1d(torch.nn.Module):
         channels: int,
         width: int,
         bias: bool = True,
-        activation: str | None = None,
+        activation: Activation = None,
         dilation: int = 1,
         *,
         device: Any = None,
@@ -72,8 +87,16 @@ class CausalConv1d(torch.nn.Module):
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -(self.width**-0.5), self.width**-0.5)
 
-    def forward(self, x: Tensor, **options: Any) -> Any:
-        """x is (B, channels, L). `options` are the keywords of `causal_conv1d_fn`."""
+    def forward(self, x: Tensor, **options: Any) -> Results | tuple[Results, Tensor]:
+        """Convolve whole sequences.
+
+        Args:
+            x: (B, channels, L).
+            **options: The keywords of `causal_conv1d_fn`, and a formula's operands.
+
+        Returns:
+            What `causal_conv1d_fn` or the formula does: as a rule, one tensor like x.
+        """
         weight = self.weight.squeeze(1)
         if self.fused is not None:
             return self.fused(x, weight, self.bias, dilation=self.dilation, **options)
@@ -82,13 +105,22 @@ class CausalConv1d(torch.nn.Module):
         )
 
     def new_state(self, batch: int) -> Tensor:
-        """The state of `batch` sequences that have not begun."""
+        """Zeros of (batch, channels, H): the state of `batch` sequences that have not begun."""
         return self.weight.new_zeros(
             whole_when_traced("batch", batch, 0), self.channels, (self.width - 1) * self.dilation
         )
 
-    def step(self, x: Tensor, state: Tensor, **options: Any) -> Tensor:
-        """Continue from `state`, which changes in place. `options` go to `causal_conv1d_update`."""
+    def step(self, x: Tensor, state: Tensor, **options: Any) -> Results:
+        """A decode step, with no gradient.
+
+        Args:
+            x: (B, channels), or (B, channels, L).
+            state: (B, channels, H), as `new_state` gives. It changes in place.
+            **options: The keywords of `causal_conv1d_update`, and a formula's operands.
+
+        Returns:
+            A tensor like x, or a formula's tuple of results.
+        """
         weight = self.weight.squeeze(1)
         if self.fused is not None:
             return self.fused.update(x, state, weight, self.bias, dilation=self.dilation, **options)

@@ -30,7 +30,8 @@ from .manifest import Artifact, Entry, digest, stem
 
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
-    *("core/backends.py", "core/formula.py", "core/signatures.py", "core/spec.py"),
+    *("core/backends.py", "core/signatures.py", "core/spec.py"),
+    *("core/derive.py", "core/formula.py", "core/functions.py", "core/parser.py", "core/terms.py"),
     *("core/c_interface.py", "core/nvrtc.py", "core/targets.py", "core/toolchain.py"),
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",

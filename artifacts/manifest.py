@@ -16,8 +16,9 @@ from ..core.targets import Target
 from ..records.format import Schedule
 
 MANIFEST = "manifest.json"
-# Version 2 added fused kernels, and a library that serves both layouts of a step.
-FORMAT_VERSION = 2
+# Version 2 added fused kernels, and a library that serves both layouts of a step. Version 3
+# added formulas with names, sums, taps or lookahead.
+FORMAT_VERSION = 3
 _KIND = "artifact manifest"
 
 
@@ -82,7 +83,8 @@ class Artifact:
             not entry.spec.fuse and entry.files["library"].startswith(stem(entry.spec))
             for entry in self.kernels
         )
-        write_document(self.folder / MANIFEST, _KIND, 1 if old else FORMAT_VERSION, content)
+        version = 3 if any(entry.spec.is_extended for entry in self.kernels) else 1 if old else 2
+        write_document(self.folder / MANIFEST, _KIND, version, content)
 
 
 def digest(data: bytes) -> str:

@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.formula import CHANNELS, FUNCTIONS, POSITIONS, TOKENS, Term
+from ..core.formula import CHANNELS, POSITIONS, TOKENS
+from ..core.functions import FUNCTIONS
 from ..core.spec import LAST
+from ..core.terms import Term
 from ..ops.fused import fuse
 from ..ops.provider import kernels
 from . import peers

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.backends import CPU, CUDA, Backend
-from ..core.formula import parse
+from ..core.parser import parse
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, Geometry, Spec

@@ -47,7 +47,7 @@ def header(program: Program, target: Target, declarations: list[str]) -> str:
     fields = program.fields
     arguments = ",\n".join(_argument(argument, fields) for argument in fields.arguments.values())
     lines = [
-        f"enum {{ ARGUMENT_COUNT = {len(fields.arguments)}, FIELD_COUNT = {fields.count},",
+        f"enum {{ ARGUMENT_COUNT = {len(fields.arguments)}, FIELD_COUNT = {len(fields.names)},",
         f"  WORKSPACE_AT = {workspace_position(program.spec)},",
         f"  FIRST_SIZE = {fields[fields.sizes[0]]}, SIZE_COUNT = {len(fields.sizes)} }};",
         f"static const Argument ARGUMENTS[] = {{\n{arguments}}};",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from ..schedules.space import Knobs, settle
 from .backends import GENERATORS
 from .header import header
 from .reuse import compile_once
+
+# Tracing a deep formula takes some frames for each of its terms.
+sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))
 
 Variants = Sequence[tuple[int, Knobs]]
 
@@ -35,7 +39,7 @@ def build_library(
 ) -> tuple[list[dict[str, int]], str | None]:
     """Write kernel.so into `folder`, and for a GPU kernel.cu, .ptx and .log too.
 
-    Returns each variant's knobs, with the defaults filled in.
+    Returns each variant's knobs, with the defaults filled in, and a warning if it runs unscheduled.
     """
     command = compiler(target.machine)
     variants = _settled(spec, target, variants)
@@ -55,7 +59,7 @@ def build_library(
 
     facts = target, command, tables, getattr(program.arithmetic, "imports", None)
     compile_once([host, *generator.workers], facts, folder, compile_)
-    return [dict(knobs) for _, knobs in variants], None
+    return [dict(knobs) for _, knobs in variants], program.warning
 
 
 def listing(spec: Spec, target: Target, variants: Variants, form: str) -> str:

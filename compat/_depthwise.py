@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 from torch.nn import Conv1d, Module
 
-from ..core.spec import DTYPES, MAX_EXTENT, MAX_WIDTH
+from ..core.spec import DTYPES, MAX_EXTENT, MAX_HISTORY, MAX_WIDTH
+from ..ops.causal import causal_conv1d_fn
 from ..ops.dense import conv
+from ..ops.fused import Fused
 from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
 from ..ops.provider import PLAIN_TYPES
 
@@ -125,6 +127,26 @@ class _Convolve:
         return result
 
 
+def _with_lookahead(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, before: int, after: int
+) -> Tensor:
+    """By the causal kernels, which give as many tokens as they get. They pad `ahead` taps' worth
+    after those, and the rest of the history before them. Other padding is added, or cut off."""
+    width = int(weight.shape[1])
+    ahead = min(after // dilation, width - 1)
+    extra_before = before - (width - 1 - ahead) * dilation
+    extra_after = after - ahead * dilation
+    if extra_before > 0 or extra_after > 0:
+        x = torch.nn.functional.pad(x, (max(extra_before, 0), extra_after))
+    if ahead:
+        y = Fused(f"conv(x, ahead={ahead})")(x, weight, bias, dilation=dilation)
+    else:
+        y = causal_conv1d_fn(x, weight, bias, dilation=dilation)
+    assert isinstance(y, Tensor)
+    # PyTorch's output is contiguous whatever its input is, and a model may count on that.
+    return (y[..., -extra_before:] if extra_before < 0 else y).contiguous()
+
+
 def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dim() == 2:
         return _convolve(layer, x[None], weight, bias)[0]
@@ -132,14 +154,20 @@ def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     if layer.padding_mode != "zeros":
         x = torch.nn.functional.pad(x, getattr(layer, PADDING_ATTRIBUTE), layer.padding_mode)
         padding = 0
-    # PyTorch's output is contiguous whatever its input is, and a model may count on that.
+    stride, dilation = _single(layer.stride), _single(layer.dilation)
+    history = (int(weight.shape[2]) - 1) * dilation
+    sides = {"same": (history // 2, history - history // 2), "valid": (0, 0)}.get(padding)
+    before, after = sides or (padding, padding)
+    fits = x.shape[1] == layer.groups and x.shape[2] + before + after > history
+    if stride == 1 and history <= MAX_HISTORY and fits:
+        return _with_lookahead(x, weight[:, 0], bias, dilation, before, after)
     return conv(
         x.contiguous(),
         weight,
         bias,
-        stride=_single(layer.stride),
+        stride=stride,
         padding=padding,
-        dilation=_single(layer.dilation),
+        dilation=dilation,
         groups=layer.groups,
     )
 

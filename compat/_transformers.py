@@ -22,6 +22,7 @@ from torch.nn import Module
 
 from ..core.errors import InvalidValueError, UnsupportedError
 from ..ops.causal import causal_conv1d_fn
+from ..ops.fused import Fused
 from ..ops.internals import assert_at_run_time
 from ..ops.provider import differentiating, needs_gradient
 from ..ops.update import causal_conv1d_update
@@ -109,9 +110,30 @@ def _step(
     return y[..., -hidden_states.shape[-1] :].to(hidden_states.dtype)
 
 
+_DYNAMIC = Fused("conv(x, taps[t, h, -k])")
+
+
+def _dynamic(
+    slot: Any, hidden_states: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **ignored: Any
+) -> Tensor:
+    """Inkling 2's, for a prompt or a step. The cache has put its state in front of the tokens."""
+    _, length, _, width = dynamic_weights.shape
+    state_length = hidden_states.shape[2] - length
+    state = None
+    if state_length:
+        state = hidden_states[..., :state_length]
+        state = torch.nn.functional.pad(state, (max(width - 1 - state_length, 0), 0))
+    tokens, weight = hidden_states[..., state_length:], static_weight.flip(0).T
+    y = _DYNAMIC(tokens.float(), weight, initial_states=state, taps=dynamic_weights)
+    assert isinstance(y, Tensor)
+    return y.mT
+
+
 _ROUTES: dict[str, Callable[..., Tensor]] = {
     "causal_conv1d_fn": _whole,
     "causal_conv1d_update": _step,
+    "dynamic_causal_conv1d_fn": _dynamic,
+    "dynamic_causal_conv1d_update": _dynamic,
 }
 
 
@@ -135,6 +157,8 @@ def calls_functions(layer: Module) -> bool:
     if _own_slots(layer):
         return True
     scope = _globals(layer)
+    if "dynamic_causal_conv1d_fn" in scope and hasattr(layer, "static_weight"):
+        return True
     if "causal_conv1d_fn" not in scope or not any(map(is_depthwise, layer.children())):
         return False
     # Earlier versions import these from a CUDA package, and otherwise convolve in line.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import InvalidValueError
-from .formula import parse
+from .parser import parse
 from .presets import Model, find_model
 from .spec import (
     CAUSAL_OPS,

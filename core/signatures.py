@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .formula import POSITIONS, TOKENS
-from .spec import Spec
+from .formula import POSITIONS, TAPS, TOKENS
+from .spec import DTYPES, Spec
 
 # Kinds of argument that are not a floating-point dtype.
 INDEX, FLAGS, NUMBER = "index", "flags", "number"
@@ -37,6 +37,13 @@ class Argument:
     later: bool = False
     # What messages call it, if not `name`. It is the user's text.
     label: str | None = None
+    # For a result that is a part, and for its gradient: the channels of x that it has.
+    channels: range | None = None
+
+    @property
+    def is_like_x(self) -> bool:
+        """Whether its axes are batch, channels and tokens."""
+        return self.axes == TOKENS or self.channels is not None
 
     @property
     def shown_as(self) -> str:
@@ -64,21 +71,39 @@ def _later(*arguments: Argument) -> list[Argument]:
 
 def _operands(spec: Spec) -> list[Argument]:
     """A fused formula's operands and then, in a backward pass, their gradients."""
-    stepping, found = spec.op in ("update", "serving"), []
+    operands, gradients = [], []
     for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
-        short = stepping and "L" in operand.axes
+        axes = (*TAPS[:-1], spec.width) if operand.axes == TAPS else operand.axes
+        may_drop = spec.op in ("update", "serving") and axes[-1] == "L"
+        argument = Argument(
+            operand.name, dtype, axes, optional=False, may_drop_axis=may_drop, label=operand.label
+        )
+        operands.append(argument)
+        if operand.axes != POSITIONS or (spec.position_gradients and dtype in DTYPES):
+            label = f"the gradient of {operand.label}"
+            gradients.append(replace(argument, name=f"d{operand.name}", written=True, label=label))
+    return _later(*operands, *gradients) if spec.op == "backward" else _later(*operands)
+
+
+def _results(spec: Spec) -> list[Argument]:
+    """What the formula gives or, in a backward pass, the gradients of that."""
+    is_backward, is_tuple = spec.op == "backward", spec.formula.is_tuple
+    found = []
+    for number, result in enumerate(spec.formula.results):
+        prefix = "d" if is_backward else ""
         found.append(
             Argument(
-                operand.name, dtype, operand.axes, False, may_drop_axis=short, label=operand.label
+                prefix + result.name,
+                spec.dtype,
+                ("B", len(result.channels), "L") if result.channels else TOKENS,
+                optional=False,
+                written=not is_backward,
+                may_drop_axis=spec.op in ("update", "serving"),
+                label=f"{prefix}out[{number}]" if is_tuple else None,
+                channels=result.channels,
             )
         )
-    if spec.op == "backward":
-        found += [
-            replace(a, name=f"d{a.name}", written=True, label=f"the gradient of {a.label}")
-            for a in found
-            if a.axes != POSITIONS
-        ]
-    return _later(*found)
+    return found
 
 
 _LENGTHS = _later(Argument("lengths", INDEX, ("B",)))
@@ -89,7 +114,7 @@ def _forward(spec: Spec) -> list[Argument]:
     return [
         Argument("x", spec.dtype, TOKENS, optional=False),
         *_filter(spec),
-        Argument("out", spec.dtype, TOKENS, optional=False, written=True),
+        _results(spec)[0],
         *_numbers("silu"),
         Argument("residual", spec.dtype, TOKENS),
         *_SEQUENCES,
@@ -106,7 +131,7 @@ def _backward(spec: Spec) -> list[Argument]:
     return [
         Argument("x", spec.dtype, TOKENS, optional=False),
         *_filter(spec),
-        Argument("dout", spec.dtype, TOKENS, optional=False),
+        _results(spec)[0],
         Argument("dx", spec.dtype, TOKENS, optional=False, written=True),
         Argument("dweight", spec.weight_dtype, ("D", spec.width), optional=False, written=True),
         Argument("dbias", spec.bias_dtype, ("D",), written=True),
@@ -120,11 +145,12 @@ def _backward(spec: Spec) -> list[Argument]:
 
 
 def _step(spec: Spec, pool: Argument, out_may_be: tuple[str, ...]) -> list[Argument]:
+    out, *others = _results(spec)
     return [
         Argument("x", spec.dtype, TOKENS, optional=False, may_drop_axis=True),
         pool,
         *_filter(spec),
-        Argument("out", spec.dtype, TOKENS, False, True, may_drop_axis=True, may_be=out_may_be),
+        out if others or out.channels else replace(out, may_be=out_may_be),
         *_numbers("silu", "keep_skipped"),
         Argument("residual", spec.dtype, TOKENS, may_drop_axis=True),
     ]
@@ -198,7 +224,7 @@ def _dense(spec: Spec) -> list[Argument]:
 
 def signature(spec: Spec) -> list[Argument]:
     causal = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
-    return causal.get(spec.op, _dense)(spec) + _operands(spec)
+    return causal.get(spec.op, _dense)(spec) + _operands(spec) + _later(*_results(spec)[1:])
 
 
 def workspace_position(spec: Spec) -> int:
@@ -212,8 +238,6 @@ class Fields:
     axis of size 1). A number and a named size take one field each. The kernel's own follow.
     """
 
-    SPARE = 16
-
     def __init__(self, spec: Spec) -> None:
         self.arguments = {argument.name: argument for argument in signature(spec)}
         self.names: list[str] = []
@@ -225,7 +249,6 @@ class Fields:
         axes = (axis for argument in self.arguments.values() for axis in argument.axes)
         self.sizes = list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
         self.names += self.sizes
-        self.count = len(self.names) + self.SPARE
 
     def __getitem__(self, name: str) -> int:
         return self.names.index(name)
@@ -233,4 +256,3 @@ class Fields:
     def claim(self, name: str) -> None:
         if name not in self.names:
             self.names.append(name)
-        assert len(self.names) <= self.count

@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .errors import InvalidTypeError, InvalidValueError
-from .formula import POSITIONS, TOKENS, Formula, Operand, parse
+from .formula import CHANNELS, POSITIONS, TAPS, TOKENS, Formula, Operand
+from .parser import parse
 
 MAX_WIDTH = 128
 # A kernel keeps one history per channel group on its stack.
@@ -172,14 +173,15 @@ class Geometry:
 def _operand_dtypes(
     operands: Sequence[Operand], given: Sequence[str] | None, dtype: str, weight_dtype: str
 ) -> tuple[str, ...]:
-    """Those shaped like x have its dtype. By default `name[d]` has the weight's, and `name[t]` is
-    bool."""
-    choices = [
-        {TOKENS: (dtype,), POSITIONS: (*MASK_DTYPES, *DTYPES)}.get(
-            operand.axes, tuple(dict.fromkeys((weight_dtype, *DTYPES)))
-        )
-        for operand in operands
-    ]
+    """Those shaped like x have its dtype. By default taps have it too, `name[d]` has the weight's,
+    and `name[t]` is bool."""
+    by_axes: dict[tuple[str, ...], tuple[str, ...]] = {
+        TOKENS: (dtype,),
+        POSITIONS: (*MASK_DTYPES, *DTYPES),
+        CHANNELS: (weight_dtype, *DTYPES),
+        TAPS: (dtype, *DTYPES),
+    }
+    choices = [tuple(dict.fromkeys(by_axes[operand.axes])) for operand in operands]
     if given is None:
         return tuple(options[0] for options in choices)
     if not isinstance(given, (list, tuple)) or len(given) != len(operands):
@@ -190,6 +192,18 @@ def _operand_dtypes(
         canonical(f"The dtype of {operand.label}", name, options)
         for operand, name, options in zip(operands, given, choices, strict=True)
     )
+
+
+def _check_lookahead(ahead: int, op: str, width: int) -> None:
+    if op in ("update", "serving"):
+        raise InvalidValueError(
+            f"The formula has ahead={ahead}, for op {op}; expected none, since a step has no later "
+            "tokens to see."
+        )
+    if ahead >= width:
+        raise InvalidValueError(
+            f"The formula has ahead={ahead}; expected at most {width - 1}, for width {width}."
+        )
 
 
 @dataclass(frozen=True)
@@ -209,6 +223,8 @@ class Spec:
     # A fused formula's canonical text, and the dtype of each of its operands.
     fuse: str | None = None
     operand_dtypes: tuple[str, ...] = ()
+    # Whether a backward pass also gives the gradients of floating-point operands `name[t]`.
+    position_gradients: bool = False
 
     @classmethod
     def of(
@@ -225,6 +241,7 @@ class Spec:
         geometry: Geometry | Mapping[str, Any] | None = None,
         fuse: str | None = None,
         operand_dtypes: Sequence[str] | None = None,
+        position_gradients: bool = False,
     ) -> Spec:
         def dtype_or(what: str, given: str | None, default: str) -> str:
             return default if given is None else canonical(what, given, tuple(DTYPES))
@@ -246,6 +263,12 @@ class Spec:
             raise InvalidValueError(f"fuse is {fuse!r} for op {op}; only causal operations fuse.")
         formula = None if fuse is None else parse(fuse)
         operands = formula.operands if formula else ()
+        if formula and formula.ahead:
+            _check_lookahead(formula.ahead, op, width)
+        dtypes = _operand_dtypes(operands, operand_dtypes, dtype, weight_dtype)
+        kinds = zip(operands, dtypes, strict=True)
+        has_positions = any(o.axes == POSITIONS and kind in DTYPES for o, kind in kinds)
+        wanted = truth("position_gradients", position_gradients)
         return cls(
             op,
             dtype,
@@ -258,7 +281,8 @@ class Spec:
             dtype_or("final_dtype", final_dtype, dtype),
             geometry,
             formula.text if formula else None,
-            _operand_dtypes(operands, operand_dtypes, dtype, weight_dtype),
+            dtypes,
+            wanted and has_positions and op == "backward",
         )
 
     @classmethod
@@ -304,6 +328,16 @@ class Spec:
         return (self.width - 1) * self.dilation
 
     @property
+    def lookahead(self) -> int:
+        """How many of the `history` tokens lie after the output's own."""
+        return self.formula.ahead * self.dilation
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the second release would not understand it."""
+        return self.formula.is_extended or self.position_gradients
+
+    @property
     def dtypes(self) -> set[str]:
         own = {self.dtype, self.weight_dtype, self.bias_dtype, self.state_dtype, self.final_dtype}
         return own | (set(self.operand_dtypes) & set(DTYPES))
@@ -328,4 +362,6 @@ class Spec:
             extras.append(
                 f"fused-{zlib.crc32(repr((self.fuse, self.operand_dtypes)).encode()):08x}"
             )
+        if self.position_gradients:
+            extras.append("dpositions")
         return "-".join([self.op, self.dtype, size, self.layout, *extras])

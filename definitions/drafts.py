@@ -29,7 +29,12 @@ def ancestry(f: Blocks, requests: Expr) -> Callable[[Expr, Expr, Expr], Expr]:
         return where(tirx.all(earlier >= 0, found > 0), moved, found)
 
     found = f.scan("search", [requests, tokens], tokens, lambda r, t: t, search)
-    parent = f.compute("parent", [requests, tokens], lambda r, t: tirx.max(-1 - found[r, t], 0))
+    parent = f.compute(
+        "parent",
+        [requests, tokens],
+        lambda r, t: where(tirx.all(tree, f["real"][r]), tirx.max(-1 - found[r, t], 0), 0),
+        materialized=True,
+    )
     # The state's columns come before the root, at negative positions.
     previous = f.compute(
         "previous",

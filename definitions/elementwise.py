@@ -1,103 +1,144 @@
-"""The element-wise parts on either side of the convolution, and their derivatives."""
+"""A formula's terms, and their derivatives, as blocks of (B, D, L)."""
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from collections import Counter
+from collections.abc import Callable, Iterable
 
-from tvm import ir, tirx
+from tvm import tirx
 
-from ..core.formula import FUNCTIONS, SLOPES, Term, parse
-from ..tracing.blocks import Blocks, Expr, select, where
+from ..core.functions import expander
+from ..core.parser import parse
+from ..core.terms import Group, Term, in_order, make
+from ..tracing.blocks import Blocks, Expr, GroupSum, select, where
 
-Leaves = Mapping[str, Expr]
-
-_PRIMITIVES = SimpleNamespace(
-    where=select, sigmoid=tirx.sigmoid, exp=tirx.exp, tanh=tirx.tanh, erf=tirx.erf, log1p=tirx.log1p
-)
-_OPERATORS = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul, "/": tirx.Div}
-
-
-def operands(f: Blocks, b: Expr, d: Expr, t: Expr) -> dict[str, Expr]:
-    """x and the formula's other operands, at one element."""
-    index = {"B": b, "D": d, "L": t}
-    names = ["x", *(operand.name for operand in f.spec.formula.operands)]
-    return {n: f.load(n, *(index[str(axis)] for axis in f.arguments[n].axes)) for n in names}
-
-
-def _expression(f: Blocks, term: Term, leaves: Leaves) -> Expr:
-    if term.op == "number":
-        return f.real(term.value)
-    if term.op in ("operand", "conv"):
-        return leaves[str(term.value) if term.op == "operand" else "conv"]
-    args = [_expression(f, arg, leaves) for arg in term.args]
-    if term.op in _OPERATORS:
-        return _OPERATORS[term.op](*args)
-    return FUNCTIONS[term.op](_PRIMITIVES, *args)
-
-
-def before(f: Blocks, leaves: Leaves) -> Expr:
-    return _expression(f, f.spec.formula.before, leaves)
-
-
-def after(f: Blocks, leaves: Leaves, take: Callable[[Expr], Expr] = lambda y: y) -> Expr:
-    """`take` of the output. With no formula of its own, a kernel chooses between two as it runs."""
-    own = take(_expression(f, f.spec.formula.after, leaves))
-    if f.spec.fuse:
-        return own
-    return where(f.flag("silu"), take(_expression(f, parse("silu(conv(x))").after, leaves)), own)
-
-
-def _is_silu(expr: Expr) -> bool:
-    if not isinstance(expr, tirx.Mul) or not isinstance(expr.b, ir.Call):
-        return False
-    return bool(expr.b.op.name.endswith(".sigmoid") and expr.b.args[0].same_as(expr.a))
-
-
-def _pass_back(expr: Expr, g: Expr) -> list[tuple[Expr, Expr]]:
-    """Each input of one operation, with its part of the gradient `g` of the result."""
-    if _is_silu(expr):
-        # The product rule gives the same, in two more instructions.
-        scaled = g * expr.b
-        return [(expr.a, scaled + scaled * (expr.a - expr))]
-    if isinstance(expr, tirx.Add):
-        return [(expr.a, g), (expr.b, g)]
-    if isinstance(expr, tirx.Sub):
-        return [(expr.a, g), (expr.b, -g)]
+_OPERATORS: dict[str, Callable[..., Expr]] = {
     # Python's operators would fold g * 0, though g may be NaN, and refuse to divide by 0.
-    if isinstance(expr, tirx.Mul):
-        return [(expr.a, tirx.Mul(g, expr.b)), (expr.b, tirx.Mul(g, expr.a))]
-    if isinstance(expr, tirx.Div):
-        return [(expr.a, tirx.Div(g, expr.b)), (expr.b, tirx.Mul(tirx.Div(-g, expr.b), expr))]
-    if isinstance(expr, tirx.Select):
-        test = expr.condition
-        return [(expr.true_value, select(test, g, 0)), (expr.false_value, select(test, 0, g))]
-    if isinstance(expr, ir.Call):
-        (argument,), slope = expr.args, SLOPES[expr.op.name.rpartition(".")[2]]
-        return [(argument, g * slope(_PRIMITIVES, argument, expr))]
-    return []
+    "+": tirx.Add,
+    "-": tirx.Sub,
+    "*": tirx.Mul,
+    "/": tirx.Div,
+    "<": operator.lt,
+    "<=": operator.le,
+    "where": select,
+}
+# These cost nothing to say again.
+_NEVER_SHARED = ("<", "<=", "part")
 
 
-def derive(result: Expr, leaf: Expr, gradient: Expr) -> Expr | None:
-    """The gradient of `leaf`, given that of `result`. None if `result` does not depend on it."""
-    order: dict[int, Expr] = {}
+def block(name: str) -> Term:
+    """A leaf that reads a block or an argument of (B, D, L)."""
+    return make("operand", value=name)
 
-    def visit(expr: Expr) -> None:
-        if expr.__chandle__() not in order:
-            for source, _ in _pass_back(expr, gradient):
-                visit(source)
-            order[expr.__chandle__()] = expr
 
-    visit(result)
-    parts = {result.__chandle__(): [gradient]}
-    # Each expression comes after all that use it, so its gradient is complete by then.
-    for expr in reversed(order.values()):
-        if found := parts.get(expr.__chandle__()):
-            total = functools.reduce(operator.add, found)
-            if expr.same_as(leaf):
-                return total
-            for source, part in _pass_back(expr, total):
-                parts.setdefault(source.__chandle__(), []).append(part)
-    return None
+class Primitives:
+    """A spec's formula, spelt out. Without one of its own, a kernel has SiLU as an option."""
+
+    def __init__(self, f: Blocks) -> None:
+        expand = expander()
+        self.before = expand(f.spec.formula.before)
+        self.tails = [expand(tail.term) for tail in f.spec.formula.tails]
+        self.silu = None if f.spec.fuse else expand(parse("silu(conv(x))").results[0].term)
+
+    @property
+    def all(self) -> list[Term]:
+        return [self.before, *self.tails, *([self.silu] if self.silu else [])]
+
+
+class Elementwise:
+    """Turns terms into expressions. A term that `roots` use more than once gets a block of its own,
+    and a sum over channels gets three."""
+
+    def __init__(self, f: Blocks, roots: Iterable[Term]) -> None:
+        self.f = f
+        self._without_parts: dict[Term, Term] = {}
+        distinct = [self._plain(root) for root in roots]
+        uses = Counter([*distinct, *(arg for term in in_order(distinct) for arg in set(term.args))])
+        self._shared = {
+            t for t, n in uses.items() if n > 1 and t.args and t.op not in _NEVER_SHARED
+        }
+        self._blocks: dict[Term, str] = {}
+
+    def _plain(self, term: Term) -> Term:
+        """Kernels compute a part on all channels, and store only its own."""
+        if term not in self._without_parts:
+            args = [self._plain(arg) for arg in term.args]
+            plain = args[0] if term.op == "part" else make(term.op, *args, value=term.value)
+            self._without_parts[term] = plain
+        return self._without_parts[term]
+
+    def at(self, term: Term, b: Expr, d: Expr, t: Expr) -> Expr:
+        return self._expression(self._plain(term), (b, d, t), own_block=False)
+
+    def _expression(self, root: Term, at: tuple[Expr, ...], own_block: bool) -> Expr:
+        # One object for each term, by which the reader knows what it has traced.
+        built: dict[Term, Expr] = {}
+
+        def build(term: Term) -> Expr:
+            if term not in built:
+                has_block = term in self._shared or term.op in ("sum", "within")
+                if has_block and not (own_block and term is root):
+                    name = self._block_of(term)
+                    built[term] = self.f[name][at[1] if term.op == "within" else at]
+                else:
+                    built[term] = self._operation(term, [build(arg) for arg in term.args], at)
+            return built[term]
+
+        return build(root)
+
+    def _operation(self, term: Term, args: list[Expr], at: tuple[Expr, ...]) -> Expr:
+        f = self.f
+        match term.op:
+            case "number":
+                return f.real(term.value)
+            case "channels":
+                return f.real(f.number("D"))
+            case "conv":
+                return f["z"][at]
+            case "operand":
+                axes = f.arguments[term.value].axes if term.value in f.arguments else "BDL"
+                return f.load(term.value, *(at["BDL".index(str(axis))] for axis in axes))
+            case "rounded":
+                return f.real(args[0].astype(f["x"].dtype))
+            case "power":
+                return tirx.exp(tirx.Mul(tirx.log(args[0]), f.real(term.value)))
+        return (_OPERATORS.get(term.op) or getattr(tirx, term.op))(*args)
+
+    def _block_of(self, term: Term) -> str:
+        if term not in self._blocks:
+            kind = {"sum": "total", "within": "within"}.get(term.op, "value")
+            name = self._blocks[term] = f"{kind}{len(self._blocks)}"
+            if term.op == "sum":
+                self._define_sum(name, term.args[0], term.value)
+            elif term.op == "within":
+                self.f.parts[name] = term.value
+                self.f.compute(name, [self.f.number("D")], lambda d: is_within(d, term.value))
+            else:
+                self.f.compute(
+                    name,
+                    self.f.shape("x"),
+                    lambda b, d, t: self._expression(term, (b, d, t), own_block=True),
+                )
+        return self._blocks[term]
+
+    def _define_sum(self, name: str, summand: Term, group: Group) -> None:
+        f = self.f
+        rows, channels, length = tokens = f.shape("x")
+        names = f.group_sums[name] = GroupSum(f"{name}_terms", f"{name}_sum", group)
+        terms = f.compute(names.summand, tokens, lambda b, d, t: self.at(summand, b, d, t))
+        size = group.size or tirx.max(channels, 1)
+        # So many channels of the first group lie before channel 0.
+        missing = -group.offset % group.size if group.size else 0
+
+        def term(b: Expr, g: Expr, t: Expr, j: Expr) -> Expr:
+            d = g * size + j - missing
+            return where(tirx.all(d >= 0, d < channels), terms[b, d, t], 0)
+
+        groups = (channels + missing + size - 1) // size
+        summed = f.sum(names.summed, [rows, groups, length], [size], term, materialized=True)
+        f.compute(name, tokens, lambda b, d, t: summed[b, (d + missing) // size, t])
+
+
+def is_within(d: Expr, parts: Iterable[range]) -> Expr:
+    return tirx.any(*(tirx.all(d >= part.start, d < part.stop) for part in parts))

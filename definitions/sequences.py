@@ -20,7 +20,7 @@ def offsets_passed(f: Blocks, name: str) -> Any:
         [f.number("L")],
         [f.number("offsets")],
         lambda t, i: select(f[name][i] <= t, 1, 0),
-        kept=True,
+        materialized=True,
     )
 
 
@@ -59,7 +59,7 @@ class Sequences:
         return where(self.labelled, self.f["seq_idx"][b, clamp(position, 0, self.f.number("L"))], 0)
 
     def sample(self, n: Expr, label: Expr, d: Expr, position: Expr) -> Expr:
-        """What a token of sequence n with this label sees at an earlier position."""
+        """What a token of sequence n with this label sees at another position."""
         f, row, start = self.f, self.row[n], self.start[n]
         initial = f.load("initial_states", n, d, position - start + self.history)
         value = where(
@@ -67,7 +67,10 @@ class Sequences:
             f["u"][row, d, position],
             where(f.given("initial_states"), initial, 0),
         )
-        return where(label >= 0, where(self.id_at(row, position) == label, value, 0), 0)
+        value = where(self.id_at(row, position) == label, value, 0)
+        if f.spec.lookahead:
+            value = where(position < self.end[n], value, 0)
+        return where(label >= 0, value, 0)
 
     def seen(self, b: Expr, d: Expr, t: Expr, back: Expr) -> Expr:
         return self.sample(self.sequence[b, t], self.label[b, t], d, t - back)

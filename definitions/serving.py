@@ -88,13 +88,15 @@ def _states(f: Blocks) -> None:
         return select(right, tirx.min(columns, past[r] + length[r]), left)
 
     source = f.compute("source", each, lambda r: where(f["real"][r], slot(r, initial[r]), -1))
-    f.compute("live", each, live, kept=True)
+    f.compute("live", each, live, materialized=True)
     empty = f.compute(
         "empty", each, lambda r: tirx.any(tirx.Not(resumes[r]), tirx.all(right, computed[r] == 0))
     )
     past = f.compute("past", each, past_columns)
     f.compute(
-        "muted", each, lambda r: select(f.flag("zero_first"), tirx.max(history - computed[r], 0), 0)
+        "leading_zeros",
+        each,
+        lambda r: select(f.flag("zero_first"), tirx.max(history - computed[r], 0), 0),
     )
     f.compute("ring", each, lambda r: -1)
 

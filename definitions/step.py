@@ -6,7 +6,7 @@ Each of those defines these blocks first. For request r:
     live                 whether it runs at all
     source, past         position -1 is column past - 1 of the slot source
     empty                the history is zeros, whatever the source holds
-    muted                how many first outputs are zeroed, before the residual
+    leading_zeros        how many first outputs are zeroed, before the residual
     ring                 the oldest column of a ring, or -1 where the columns shift
     writes               how many states it writes
 
@@ -22,14 +22,18 @@ from typing import Any
 from tvm import tirx
 
 from ..tracing.blocks import Blocks, Expr, select, where
-from .convolution import convolve, finish, signal
+from .convolution import convolve, finish, outputs, signal
+from .elementwise import Elementwise, Primitives
 
 
 class Step:
     def __init__(self, f: Blocks, pool: str) -> None:
         self.f = f
-        (self.requests, self.writes), self.columns = f["target"].shape, f.number("C")
-        signal(f)
+        self.requests, self.writes = f["target"].shape
+        self.columns = f.number("C")
+        self.formula = Primitives(f)
+        self.terms = Elementwise(f, self.formula.all)
+        signal(f, self.terms, self.formula)
         shape = [self.requests, self.columns]
         size = tirx.max(self.columns, 1)
         # Where a column lies, counted from the oldest.
@@ -63,21 +67,22 @@ class Step:
             r, position = self.local(b, t)
             return tirx.all(f["live"][r], position >= 0, position < f["length"][r])
 
-        def audible(b: Expr, t: Expr) -> Expr:
+        def unmasked(b: Expr, t: Expr) -> Expr:
             r, position = self.local(b, t)
-            return position >= f["muted"][r]
+            return position >= f["leading_zeros"][r]
 
         def seen(b: Expr, d: Expr, t: Expr, back: Expr) -> Expr:
             r, position = self.local(b, t)
             return where(f["served"][b, t], self.sample(r, d, earlier(r, position, back)), 0)
 
         f.compute("served", [rows, length], served)
-        f.compute("audible", [rows, length], audible)
-        finish(f, convolve(f, seen, kept=True), lambda y, b, t: select(f["audible"][b, t], y, 0))
+        f.compute("unmasked", [rows, length], unmasked)
+        convolve(f, seen, materialized=True)
+        finish(f, self.terms, self.formula, lambda y, b, t: select(f["unmasked"][b, t], y, 0))
 
     def write(self, *pools: tuple[str, Expr]) -> None:
         """The new states, to each pool whose condition holds, and then the outputs. They may
-        overwrite the old states and x, so all that reads those is kept beforehand."""
+        overwrite the old states and x, so all that reads those is materialized beforehand."""
         f = self.f
         shape = [self.requests, self.writes, f.number("D"), self.columns]
 
@@ -98,12 +103,14 @@ class Step:
 
             f.scatter(pool, shape, place)
 
-        def output(b: Expr, d: Expr, t: Expr) -> Any:
-            served = f["served"][b, t]
-            wanted = tirx.any(served, tirx.Not(f.flag("keep_skipped")))
-            return wanted, (b, d, t), where(served, f["result"][b, d, t], 0)
-
-        new_state = f.compute("new_state", shape, state, kept=True)
+        new_state = f.compute("new_state", shape, state, materialized=True)
         for pool in pools:
             into(*pool)
-        f.scatter("out", f.shape("x"), output)
+        for name, result in outputs(f).items():
+
+            def output(b: Expr, d: Expr, t: Expr) -> Any:
+                served = f["served"][b, t]
+                wanted = tirx.any(served, tirx.Not(f.flag("keep_skipped")))
+                return wanted, (b, d, t), where(served, result(b, d, t), 0)
+
+            f.scatter(name, f.shape(name), output)

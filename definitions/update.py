@@ -17,10 +17,10 @@ def update(f: Blocks) -> None:
     f.compute("start", each, lambda r: 0)
     f.compute("length", each, lambda r: length)
     source = f.compute("source", each, lambda r: f.optional("conv_state_indices", r, r))
-    f.compute("live", each, lambda r: source[r] >= 0, kept=True)
+    f.compute("live", each, lambda r: source[r] >= 0, materialized=True)
     f.compute("past", each, lambda r: columns)
     f.compute("empty", each, lambda r: False)
-    f.compute("muted", each, lambda r: 0)
+    f.compute("leading_zeros", each, lambda r: 0)
     ringed, size = f.given("cache_seqlens"), tirx.max(columns, 1)
     f.compute("ring", each, lambda r: where(ringed, f["cache_seqlens"][r] % size, -1))
 

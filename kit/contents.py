@@ -28,8 +28,8 @@ from ..tuning.candidates import Compilers
 from ..tuning.measure import Candidate
 from . import wheels
 
-# Version 2 is written only for fused kernels, which readers of version 1 do not know.
-FORMAT_VERSION = 2
+# A kit has the oldest version that can hold it: 2 added fused kernels, and 3 extended formulas.
+FORMAT_VERSION = 3
 INDEX, RESULTS, REPORT, ARTIFACT = "kit.json", "results.json", "report.json", "artifact"
 MAX_BYTES = 50_000_000
 # One more candidate, and the index, fit in this.
@@ -99,7 +99,7 @@ def export(
         builder.build(specs, target, folder / ARTIFACT)
         _copy_package(folder)
         kernels = _pack(specs, target, folder, count, done)
-        version = 2 if any(spec.fuse for spec in specs) else 1
+        version = max(3 if spec.is_extended else 2 if spec.fuse else 1 for spec in specs)
         write_document(folder / INDEX, "kit", version, {"kernels": kernels})
     except BaseException:
         # Half a kit would only stand in the way of the next export.

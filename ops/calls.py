@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..core.errors import InvalidTypeError
+from ..core.formula import RESULT_NAMES
+from ..core.parser import parse
 from ..runtime import plans
 from .internals import constant_when_compiled
 from .provider import Tensors, require_tensors
@@ -41,6 +44,18 @@ def _by_name(op: str, formula: str | None) -> dict[str, Parameter]:
 
 
 _remembered = functools.cache(_by_name)
+
+
+def _mixes_channels(formula: str | None) -> bool:
+    return formula is not None and parse(formula).mixes_channels
+
+
+constant_when_compiled(_mixes_channels)
+
+
+def result_names_of(op: str, formula: str | None) -> list[str]:
+    """Of a forward pass or a step."""
+    return [name for name in parameters_of(op, formula) if name in RESULT_NAMES]
 
 
 def parameters_of(op: str, formula: str | None) -> Mapping[str, Parameter]:
@@ -82,3 +97,21 @@ class TorchCall:
     @property
     def parameters(self) -> Mapping[str, Parameter]:
         return parameters_of(self.op, self.formula)
+
+    @property
+    def mixes_channels(self) -> bool:
+        return _mixes_channels(self.formula)
+
+
+def as_returned(results: Tensors, op: str, formula: str | None) -> Tensor | tuple[Tensor, ...]:
+    """A forward pass's or a step's results, as its caller gets them."""
+    # Messages call the first of a tuple `out[0]`.
+    if parameters_of(op, formula)["out"].label == "out":
+        return results["out"]
+    return tuple(results[name] for name in result_names_of(op, formula))
+
+
+def by_name(returned: Tensor | tuple[Tensor, ...]) -> Tensors:
+    """The reverse of `as_returned`."""
+    results = returned if isinstance(returned, tuple) else (returned,)
+    return dict(zip(RESULT_NAMES, results, strict=False))

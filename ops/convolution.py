@@ -8,10 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core.formula import CHANNELS, OPERAND_NAMES, POSITIONS, RESULT_NAMES, Formula, parse
-from ..runtime.plans import STATE_ORDER, state_shape
-from .calls import parameters_of
+from ..core.formula import OPERAND_NAMES, POSITIONS, RESULT_NAMES, TOKENS, Formula
+from ..core.parser import parse
+from ..core.spec import LAST
+from ..runtime.plans import STATE_ORDER, order_of_part, state_shape
+from ..runtime.requests import layout_of
+from .calls import by_name, parameters_of, result_names_of
 from .derivatives import Bilinear, Direction
+from .duals import on_channels
 from .functions import Function, Operator, kernel, optional_tensors, tensor_tuple
 from .padding import unpadded
 from .provider import Tensors
@@ -49,15 +53,44 @@ def multiply_adds(tensors: Tensors) -> int:
     return int(tensors["x"].numel() * tensors["weight"].shape[1])
 
 
+def empty_outputs(x: Tensor, formula: str | None) -> Tensors:
+    """As a forward pass or a step lays its results out."""
+
+    def empty(channels: range | None) -> Tensor:
+        if channels is None:
+            return torch.empty_like(x)
+        shape = (x.shape[0], len(channels), *x.shape[2:])
+        order = order_of_part(x.shape, x.stride())
+        return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+    return {result.name: empty(result.channels) for result in parse(formula or "conv(x)").results}
+
+
+def _in_layout_of(x: Tensor, gradient: Tensor) -> Tensor:
+    """One transposing copy is faster than a kernel's gathering."""
+    layout = layout_of(x.shape, x.stride())
+    if layout in (None, layout_of(gradient.shape, gradient.stride())) or gradient.dim() != 3:
+        return gradient
+    return gradient.mT.contiguous().mT if layout == LAST else gradient.contiguous()
+
+
 def _direction(tensors: Tensors, options: Options, steps: Tensors) -> Direction:
-    plain = Options(options.dilation)
+    formula = options.as_formula
+    arguments = ["x"]
+    if formula.taps:
+        arguments.append("taps[t, h, -k]" if formula.newest_tap_first else "taps[t, h, k]")
+    if formula.ahead:
+        arguments.append(f"ahead={formula.ahead}")
+    bare = Options(
+        options.dilation, formula=f"conv({', '.join(arguments)})" if arguments[1:] else None
+    )
 
     def bilinear_forward(inputs: Tensors, with_states: bool) -> Tensors:
         final_dtype = inputs["x"].dtype if with_states else None
-        return forward(inputs, replace(plain, final_dtype=final_dtype))
+        return forward(inputs, replace(bare, final_dtype=final_dtype))
 
-    bilinear = Bilinear(bilinear_forward, lambda inputs: backward(inputs, plain))
-    return Direction(bilinear, options.as_formula, tensors, steps)
+    bilinear = Bilinear(bilinear_forward, lambda inputs: backward(inputs, bare))
+    return Direction(bilinear, formula, tensors, steps)
 
 
 class _Causal(Function[Options]):
@@ -66,10 +99,11 @@ class _Causal(Function[Options]):
     def mapped(
         self, tensors: Tensors, options: Options, names: Collection[str], size: int
     ) -> Tensors:
-        """Channels do not mix, so the mapped axis becomes more of them."""
+        """Where channels do not mix, the mapped axis becomes more of them."""
         parameters = parameters_of(self.op, options.formula)
         channel_axes = {n: p.axes.index("D") for n, p in parameters.items() if "D" in p.axes}
-        if any(name not in channel_axes for name in names):
+        mixes = options.as_formula.mixes_channels or options.position_gradients
+        if mixes or any(name not in channel_axes for name in names):
             return super().mapped(tensors, options, names, size)
         channels = tensors["x"].shape[-2]
         wide = dict(tensors)
@@ -93,7 +127,8 @@ class _Forward(_Causal):
         return formula_forward_operator if options.formula else forward_operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
-        return ["out"] if options.final_dtype is None else ["out", "final_states_out"]
+        names = result_names_of("forward", options.formula)
+        return names if options.final_dtype is None else [*names, "final_states_out"]
 
     def compute(self, tensors: Tensors, options: Options) -> Tensors:
         states = {}
@@ -101,10 +136,10 @@ class _Forward(_Causal):
             states["final_states_out"] = _new_states(tensors, options.dilation, options.final_dtype)
         run = kernel("forward", options.formula)
         out = run(**tensors, **states, activation=options.activation, dilation=options.dilation)
-        return {"out": out, **states}
+        return by_name(out) | states
 
     def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
-        results = {"out": torch.empty_like(tensors["x"])}
+        results = empty_outputs(tensors["x"], options.formula)
         if options.final_dtype is not None:
             results["final_states_out"] = _new_states(
                 tensors, options.dilation, options.final_dtype
@@ -118,14 +153,21 @@ class _Forward(_Causal):
         self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
     ) -> Tensors:
         inputs = {name: tensor for name, tensor in tensors.items() if name != "residual"}
-        dout = incoming["out"] if "out" in incoming else torch.zeros_like(tensors["x"])
-        inputs["dout"] = dout
+        for result in options.as_formula.results:
+            if result.name in incoming:
+                inputs[f"d{result.name}"] = incoming[result.name]
+            else:
+                inputs[f"d{result.name}"] = torch.zeros_like(on_channels(tensors["x"], result))
         if "final_states_out" in incoming:
             inputs["dfinal_states"] = incoming["final_states_out"]
-        results = backward(inputs, replace(options, final_dtype=None))
+        positions = (o.name for o in options.as_formula.operands if o.axes == POSITIONS)
+        has_positions = any(name in wanted for name in positions)
+        results = backward(
+            inputs, replace(options, final_dtype=None, position_gradients=has_positions)
+        )
         found = {name.removeprefix("d"): gradient for name, gradient in results.items()}
         if "residual" in wanted:
-            found["residual"] = unpadded(dout, tensors)
+            found["residual"] = unpadded(inputs["dout"], tensors)
         return found
 
     def tangents(self, tensors: Tensors, options: Options, steps: Tensors) -> Tensors:
@@ -143,14 +185,21 @@ class _Backward(_Causal):
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         parameters = parameters_of("backward", options.formula)
         inputs: list[str] = [n for n in ("x", "weight", "bias", "initial_states") if n in tensors]
-        inputs += [
-            n for n in tensors if n.startswith("operand") and parameters[n].axes != POSITIONS
-        ]
+        for name in OPERAND_NAMES:
+            if name in tensors:
+                may_have_one = options.position_gradients and tensors[name].is_floating_point()
+                inputs += [name] if parameters[name].axes != POSITIONS or may_have_one else []
         return [f"d{name}" for name in inputs]
 
     def compute(self, tensors: Tensors, options: Options) -> Tensors:
         run = kernel("backward", options.formula)
-        results = run(**tensors, activation=options.activation, dilation=options.dilation)
+        arguments: dict[str, object] = {**tensors, "dilation": options.dilation}
+        if options.formula:
+            arguments["position_gradients"] = options.position_gradients
+        if options.as_formula.is_tuple:
+            douts = (f"d{result.name}" for result in options.as_formula.results)
+            arguments |= {name: _in_layout_of(tensors["x"], tensors[name]) for name in douts}
+        results = run(**arguments, activation=options.activation)
         present = [gradient for gradient in results if gradient is not None]
         return dict(zip(self.result_names(tensors, options), present, strict=True))
 
@@ -161,7 +210,7 @@ class _Backward(_Causal):
             tensor = tensors[name]
             if name == "initial_states":
                 return _new_states(tensors, options.dilation, tensor.dtype)
-            if name == "weight" or parameters[name].axes == CHANNELS:
+            if parameters[name].axes != TOKENS:
                 return tensor.new_empty(tensor.shape)
             return torch.empty_like(tensors["x"])
 
@@ -179,10 +228,10 @@ class _Backward(_Causal):
         steps = {name.removeprefix("d"): gradient for name, gradient in incoming.items()}
         direction = _direction(tensors, options, steps)
         found = direction.of_gradients()
-        if "dout" in wanted or "dfinal_states" in wanted:
+        if any(name.startswith(("dout", "dfinal")) for name in wanted):
             dfinal = tensors.get("dfinal_states")
             results = direction.of_results(None if dfinal is None else dfinal.dtype)
-            found["dout"] = results["out"]
+            found |= {f"d{name}": results[name] for name in RESULT_NAMES if name in results}
             if dfinal is not None:
                 found["dfinal_states"] = results["final_states_out"]
         return found
@@ -238,7 +287,7 @@ formula_backward_operator = Operator(
     backward,
     Options,
 )
-# Programs that 0.1.0 exported name these two.
+# Programs that the second release exported name these two.
 fused_forward_operator = Operator(
     "fused_forward",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor[] operands, "

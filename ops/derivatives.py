@@ -1,7 +1,7 @@
 """Derivatives beyond the first gradient: forward mode, and the derivatives of a gradient.
 
 With no activation and no formula, the convolution is bilinear in its signal (x and the initial
-states) and its weight. So each derivative is a few such calls, with the formula's element-wise
+states) and its filter (the weight and any per-token taps). So each derivative is a few such calls, with the formula's element-wise
 parts on dual numbers between them. All of it is in the kernels' arithmetic type, and is rounded
 once at the end.
 """
@@ -15,14 +15,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.formula import CHANNELS, POSITIONS, TOKENS, Formula
-from .duals import Dual, evaluate, plus, slope
+from ..core.derive import derive
+from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS, Formula, Result
+from ..core.functions import expander
+from ..core.terms import CONV, make, operand
+from .duals import Dual, Evaluator, dual, on_channels, plus
 from .padding import SEQUENCES, unpadded
 from .provider import Tensors
 
+# The name of the per-token taps in a bilinear call.
+_TAPS = "operand0"
+
 
 class Bilinear(NamedTuple):
-    """The convolution with no activation and no formula, with the call's dilation."""
+    """The convolution alone, with the call's dilation, taps and lookahead."""
 
     # Gives the output, and the final states if its second argument is true.
     forward: Callable[[Tensors, bool], Tensors]
@@ -40,29 +46,29 @@ class Direction:
     def __init__(
         self, bilinear: Bilinear, formula: Formula, tensors: Tensors, steps: Tensors
     ) -> None:
-        self.bilinear, self.formula, self.tensors, self.steps = bilinear, formula, tensors, steps
+        self.bilinear = bilinear
+        self.formula = formula
+        self.tensors = tensors
+        self.steps = steps
         self.dtype = arithmetic_dtype(tensors)
-        x = tensors["x"]
-        self.one = torch.ones((), dtype=self.dtype, device=x.device)
         self.sequences = {name: tensors[name] for name in SEQUENCES if name in tensors}
-        self.axes = {"x": TOKENS} | {operand.name: operand.axes for operand in formula.operands}
-        self.leaves = {name: self._leaf(name) for name in self.axes}
-        u = evaluate(formula.before, self.leaves, self.one).map(self.unpadded)
-        if formula.before.op != "operand":
-            # What `conv` takes is rounded to the dtype of x. Rounding has a derivative of 1.
-            rounded = u.value.to(x.dtype).to(self.dtype)
-            u = Dual(u.value + (rounded - u.value).detach(), u.tangent)
+        self.axes = {"x": TOKENS} | {o.name: o.axes for o in formula.operands if o.axes != TAPS}
+        expand = expander()
+        self.before = expand(formula.before)
+        self.results = {result: expand(result.term) for result in formula.results}
+        self.evaluate = Evaluator({n: self._leaf(n) for n in self.axes}, tensors["x"], self.dtype)
+        # What `conv` takes is rounded to the dtype of x.
+        is_x = self.before.op == "operand"
+        u = self.evaluate(
+            self.before if is_x else expand(make("rounded", formula.before, value={}))
+        )
         # The inputs of the bilinear call, and how they move.
-        inputs = {"x": u} | {
-            name: self.dual(name)
-            for name in ("weight", "bias", "initial_states")
-            if name in tensors
-        }
-        self.at = {name: dual.value for name, dual in inputs.items()} | self.sequences
-        self.moved = {
-            name: torch.zeros_like(dual.value) if dual.tangent is None else dual.tangent
-            for name, dual in inputs.items()
-        } | self.sequences
+        inputs = {"x": u.map(self.unpadded)}
+        inputs |= {n: self.dual(n) for n in ("weight", "bias", "initial_states") if n in tensors}
+        if formula.taps:
+            inputs[_TAPS] = self.dual(formula.taps.name)
+        self.at = {name: each.value for name, each in inputs.items()} | self.sequences
+        self.moved = {name: _tangent_of(each) for name, each in inputs.items()} | self.sequences
 
     def unpadded(self, tokens: Tensor) -> Tensor:
         return unpadded(tokens.expand(self.tensors["x"].shape), self.tensors)
@@ -77,36 +83,48 @@ class Direction:
             leaf = leaf.map(lambda tensor: tensor[:, None])
         return leaf.map(self.unpadded)
 
-    def _convolved(self, with_states: bool) -> tuple[Dual, Tensor | None]:
-        """The result of `conv`, and the tangent of the final states."""
+    def _convolve(self, with_states: bool) -> Tensor | None:
+        """Give the evaluator the result of `conv`. Returns the tangent of the final states."""
         forward = self.bilinear.forward
-        signal_moves = forward(self.moved | {"weight": self.at["weight"]}, with_states)
-        weight_moves = forward(_without_bias(self.at) | {"weight": self.moved["weight"]}, False)
+        signal_moves = forward(self.moved | _filter_of(self.at), with_states)
+        filter_moves = forward(_without_bias(self.at) | _filter_of(self.moved), False)
         # Where the formula is `conv(…)` itself, no derivative depends on this value.
-        is_linear = self.formula.after.op == "conv"
+        is_linear = all(term is CONV for term in self.results.values())
         z = signal_moves["out"] if is_linear else forward(self.at, False)["out"]
-        tangent = signal_moves["out"] + weight_moves["out"]
-        return Dual(z, tangent), signal_moves.get("final_states_out")
+        self.evaluate.leaves["conv"] = Dual(z, signal_moves["out"] + filter_moves["out"])
+        return signal_moves.get("final_states_out")
 
     def of_results(self, final_dtype: torch.dtype | None) -> Tensors:
-        """The tangents of the output and, with a `final_dtype`, of the final states."""
-        z, final = self._convolved(final_dtype is not None)
-        y = evaluate(self.formula.after, self.leaves | {"conv": z}, self.one)
-        tangent = plus(y.tangent, self.steps.get("residual"))
-        results = {"out": self.unpadded(tangent).to(self.tensors["x"].dtype)}
+        """The tangents of the outputs and, with a `final_dtype`, of the final states."""
+        final = self._convolve(final_dtype is not None)
+        found = {}
+        for result, term in self.results.items():
+            tangent = plus(_tangent_of(dual(self.evaluate(term))), self.steps.get("residual"))
+            tangent = on_channels(self.unpadded(tangent), result)
+            found[result.name] = tangent.to(self.tensors["x"].dtype)
         if final is not None:
-            results["final_states_out"] = final.to(final_dtype)
-        return results
+            found["final_states_out"] = final.to(final_dtype)
+        return found
+
+    def _upstream(self, result: Result) -> Dual:
+        """A result's dout, on all channels."""
+        found = self.dual(f"d{result.name}")
+        if part := result.channels:
+            sides = 0, 0, part.start, self.tensors["x"].shape[1] - part.stop
+            found = found.map(lambda tensor: torch.nn.functional.pad(tensor, sides))
+        return found.map(self.unpadded)
 
     def of_gradients(self) -> Tensors:
         """The tangents of the backward pass's results, by the names of the inputs that they are
         gradients of. `dout` and `dfinal_states` are among the inputs, and may have steps."""
-        after, before, backward = self.formula.after, self.formula.before, self.bilinear.backward
-        leaves = self.leaves | {"conv": self._convolved(False)[0]}
-        dout = self.dual("dout").map(self.unpadded)
-        g = (dout * slope(after, leaves, "conv", self.one)).map(self.unpadded)
+        backward, evaluate = self.bilinear.backward, self.evaluate
+        self._convolve(with_states=False)
+        evaluate.leaves |= {f"d{result.name}": self._upstream(result) for result in self.results}
+        outward = derive([(term, operand(f"d{r.name}")) for r, term in self.results.items()])
+        inward = derive([(self.before, operand("du"))])
+        g = dual(evaluate(outward[CONV])).map(self.unpadded)
         incoming = {"dout": g.value}
-        change = {"dout": torch.zeros_like(g.value) if g.tangent is None else g.tangent}
+        change = {"dout": _tangent_of(g)}
         if "dfinal_states" in self.tensors:
             dfinal = self.dual("dfinal_states")
             incoming["dfinal_states"] = dfinal.value
@@ -119,20 +137,33 @@ class Direction:
             for name in self.at
             if name not in SEQUENCES
         }
+        if self.formula.taps:
+            found[self.formula.taps.name] = found.pop(_TAPS)
         # Where `conv` takes x itself, no derivative depends on the value of du.
-        is_linear = before.op == "operand"
-        du = Dual(found["x"] if is_linear else backward(self.at | incoming)["dx"], found["x"])
+        is_linear = self.before.op == "operand"
+        du = found["x"] if is_linear else backward(self.at | incoming)["dx"]
+        evaluate.leaves["du"] = Dual(du, found["x"])
         for name, axes in self.axes.items():
-            if axes == POSITIONS:
+            if not self.tensors[name].is_floating_point():
                 continue
-            tangent = torch.zeros_like(self.one)
-            for gradient, term in ((du, before), (dout, after)):
-                if (derivative := slope(term, leaves, name, self.one)) is not None:
-                    tangent = plus(tangent, (gradient * derivative).tangent)
+            tangent = torch.zeros_like(evaluate.one)
+            for gradients in (inward, outward):
+                if operand(name) in gradients:
+                    tangent = plus(tangent, dual(evaluate(gradients[operand(name)])).tangent)
             tangent = self.unpadded(tangent)
-            found[name] = tangent.sum((0, 2)) if axes == CHANNELS else tangent.contiguous()
+            lacks = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes)
+            found[name] = tangent.sum(lacks) if lacks else tangent.contiguous()
         return {name: tangent.to(self.tensors[name].dtype) for name, tangent in found.items()}
 
 
 def _without_bias(tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name != "bias"}
+
+
+def _filter_of(tensors: Tensors) -> Tensors:
+    return {name: tensors[name] for name in ("weight", _TAPS) if name in tensors}
+
+
+def _tangent_of(number: Dual) -> Tensor:
+    tangent: Tensor | None = number.tangent
+    return torch.zeros_like(number.value) if tangent is None else tangent

@@ -5,19 +5,28 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..core.formula import FUNCTIONS, SLOPES, Term
+from ..core.formula import Result
+from ..core.functions import SLOPES
+from ..core.terms import Group, Term, in_order, make, operand
 
 Number: TypeAlias = "Dual | Tensor | float"
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "<": operator.lt,
+    "<=": operator.le,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +40,16 @@ class Dual:
     tangent: Any = None
 
     def __add__(self, other: Number) -> Dual:
-        other = _dual(other)
+        other = dual(other)
         return Dual(self.value + other.value, plus(self.tangent, other.tangent))
 
     def __mul__(self, other: Number) -> Dual:
-        other = _dual(other)
+        other = dual(other)
         tangent = plus(times(self.tangent, other.value), times(other.tangent, self.value))
         return Dual(self.value * other.value, tangent)
 
     def __truediv__(self, other: Number) -> Dual:
-        other = _dual(other)
+        other = dual(other)
         quotient = self.value / other.value
         change = plus(self.tangent, times(other.tangent, -quotient))
         return Dual(quotient, None if change is None else change / other.value)
@@ -61,23 +70,23 @@ class Dual:
     __rmul__ = __mul__
 
     def __lt__(self, other: Number) -> Any:
-        return self.value < _dual(other).value
+        return self.value < dual(other).value
 
     def __le__(self, other: Number) -> Any:
-        return self.value <= _dual(other).value
+        return self.value <= dual(other).value
 
     def __gt__(self, other: Number) -> Any:
-        return self.value > _dual(other).value
+        return self.value > dual(other).value
 
     def __ge__(self, other: Number) -> Any:
-        return self.value >= _dual(other).value
+        return self.value >= dual(other).value
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> Dual:
         """Through a function that is linear, and so is its own derivative."""
         return Dual(linear(self.value), None if self.tangent is None else linear(self.tangent))
 
 
-def _dual(number: Number) -> Dual:
+def dual(number: Number) -> Dual:
     return number if isinstance(number, Dual) else Dual(number)
 
 
@@ -95,7 +104,7 @@ def times(tangent: Any, factor: Any) -> Any:
 def _where(condition: Tensor, yes: Any, no: Any) -> Any:
     if not isinstance(yes, Dual) and not isinstance(no, Dual):
         return torch.where(condition, yes, no)
-    yes, no = _dual(yes), _dual(no)
+    yes, no = dual(yes), dual(no)
     value = _where(condition, yes.value, no.value)
     if yes.tangent is None and no.tangent is None:
         return Dual(value)
@@ -103,36 +112,84 @@ def _where(condition: Tensor, yes: Any, no: Any) -> Any:
     return Dual(value, _where(condition, *tangents))
 
 
-def _primitive(name: str) -> Callable[[Any], Any]:
-    def apply(v: Any) -> Any:
+def _through(linear: Callable[[Tensor], Tensor], number: Any) -> Any:
+    return number.map(linear) if isinstance(number, Dual) else linear(number)
+
+
+def on_channels(tokens: Tensor, result: Result) -> Tensor:
+    """Of a tensor with all channels, those that the result has."""
+    part = result.channels
+    return tokens[:, part.start : part.stop] if part else tokens
+
+
+class Evaluator:
+    """Evaluates terms that are spelt out in primitives, on all channels of `x`.
+
+    `leaves` has the operands by name, and `conv`. They are tensors or duals of the type `dtype`.
+    """
+
+    def __init__(self, leaves: Mapping[str, Any], x: Tensor, dtype: torch.dtype) -> None:
+        self.leaves = dict(leaves)
+        self.x = x
+        self.one = torch.ones((), dtype=dtype, device=x.device)
+        self.known: dict[Term, Any] = {}
+
+    def __call__(self, term: Term) -> Any:
+        for each in in_order([term]):
+            if each not in self.known:
+                self.known[each] = self._apply(each, [self.known[arg] for arg in each.args])
+        return self.known[term]
+
+    def _apply(self, term: Term, args: list[Any]) -> Any:
+        match term.op:
+            case "number":
+                return self.one * term.value
+            case "channels":
+                return self.one * self.x.shape[1]
+            case "conv":
+                return self.leaves["conv"]
+            case "operand":
+                return self.leaves[term.value]
+            case "within":
+                return self._within(term.value)
+            case "part":
+                # No derivative passes to the other channels, whatever is made of them.
+                return _where(self._within(term.value), args[0], self.one)
+            case "where":
+                return _where(*args)
+            case "sum":
+                return _through(lambda tensor: self._group_sums(tensor, term.value), args[0])
+            case operator_ if operator_ in _OPERATORS:
+                return _OPERATORS[operator_](*args)
+        return self._primitive(term, args[0])
+
+    def _within(self, parts: tuple[range, ...]) -> Tensor:
+        d = torch.arange(self.x.shape[1], device=self.x.device)[:, None]
+        return functools.reduce(operator.or_, ((d >= p.start) & (d < p.stop) for p in parts))
+
+    def _group_sums(self, tensor: Tensor, group: Group) -> Tensor:
+        tensor = tensor.expand_as(self.x)
+        if group.size is None:
+            return tensor.sum(1, keepdim=True)
+        channels, before = self.x.shape[1], -group.offset % group.size
+        after = (group.size - (channels + before) % group.size) % group.size
+        padded = torch.nn.functional.pad(tensor, (0, 0, before, after))
+        groups = padded.reshape(
+            padded.shape[0], padded.shape[1] // group.size, group.size, padded.shape[2]
+        )
+        sums = groups.sum(2, keepdim=True).expand_as(groups).reshape(padded.shape)
+        return sums[:, before : before + channels]
+
+    def _primitive(self, term: Term, v: Any) -> Any:
         if not isinstance(v, Dual):
-            return getattr(torch, name)(v)
-        y = apply(v.value)
+            if term.op == "rounded":
+                return v + (v.to(self.x.dtype).to(v.dtype) - v).detach()
+            return v**term.value if term.op == "power" else getattr(torch, term.op)(v)
+        y = self._primitive(term, v.value)
         if v.tangent is None:
             return Dual(y)
-        return Dual(y, v.tangent * SLOPES[name](_PRIMITIVES, v.value, y))
-
-    return apply
-
-
-_PRIMITIVES = SimpleNamespace(where=_where, **{name: _primitive(name) for name in SLOPES})
-
-
-def evaluate(term: Term, leaves: Mapping[str, Any], one: Tensor) -> Any:
-    """`leaves` has the operands by name, and `conv`. Numbers get the dtype of `one`."""
-    if term.op == "number":
-        return one * float(term.value)
-    if term.op == "conv":
-        return leaves["conv"]
-    if term.op == "operand":
-        return leaves[str(term.value)]
-    arguments = [evaluate(argument, leaves, one) for argument in term.args]
-    if term.op in _OPERATORS:
-        return _OPERATORS[term.op](*arguments)
-    return FUNCTIONS[term.op](_PRIMITIVES, *arguments)
-
-
-def slope(term: Term, leaves: Mapping[str, Any], name: str, one: Tensor) -> Any:
-    """The derivative of `term` by the leaf `name`. None if it does not depend on that."""
-    seeded = {other: Dual(leaf, one if other == name else None) for other, leaf in leaves.items()}
-    return _dual(evaluate(term, seeded, one)).tangent
+        argument = operand("argument")
+        result = make(term.op, argument, value=term.value)
+        slopes = Evaluator({"argument": v.value}, self.x, self.one.dtype)
+        slopes.known[result] = y
+        return Dual(y, v.tangent * slopes(SLOPES[term.op](argument, result)))

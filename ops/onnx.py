@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ..core.errors import UnsupportedError
 from ..core.formula import CHANNELS, POSITIONS, Formula
+from ..core.functions import expander
 from . import internals
 from .convolution import Options
 from .derivatives import arithmetic_dtype
-from .duals import evaluate
+from .duals import Evaluator, on_channels
 from .provider import Tensors
 
 
@@ -116,37 +117,85 @@ def _convolved(u: Tensor, tensors: Tensors, dilation: int) -> tuple[Tensor, Tens
     return z, torch.where(in_final, signal[..., length:], 0), own >= 0
 
 
-class _Elementwise:
-    """The parts around `conv`, for tensors that have all three axes."""
+def _with_lookahead(
+    u: Tensor, tensors: Tensors, dilation: int, ahead: int
+) -> tuple[Tensor, Tensor]:
+    """`conv(u, ahead=)`, and the real tokens. Sequences of any kind become ids."""
+    tokens = torch.arange(u.shape[2], device=u.device)[None]
+    if "cu_seqlens" in tensors:
+        offsets = tensors["cu_seqlens"].long()
+        ids = torch.where(tokens < offsets[-1], (tokens[..., None] >= offsets).sum(-1), -1)
+    elif "lengths" in tensors:
+        ids = torch.where(tokens < tensors["lengths"][:, None], 0, -1)
+    else:
+        ids = tensors.get("seq_idx", torch.zeros_like(tokens))
+    weight, own, length = tensors["weight"].to(u.dtype), ids[:, None], u.shape[2]
+    sides = (weight.shape[1] - 1 - ahead) * dilation, ahead * dilation
+    signal, ids = F.pad(u, sides), F.pad(own, sides)
+    z = tensors["bias"].to(u.dtype)[:, None] if "bias" in tensors else torch.zeros_like(u)
+    for k in range(weight.shape[1]):
+        tap = slice(k * dilation, k * dilation + length)
+        z = z + weight[:, k, None] * torch.where(ids[..., tap] == own, signal[..., tap], 0)
+    return z, own >= 0
 
-    def __init__(self, formula: Formula, tensors: Tensors) -> None:
-        self.formula, self.tensors = formula, tensors
+
+class _Formula:
+    """A formula on tensors that have all their axes."""
+
+    def __init__(self, formula: Formula, tensors: Tensors, dilation: int) -> None:
+        self.formula = formula
+        self.tensors = tensors
+        self.dilation = dilation
+        self.expand = expander()
         x, dtype = tensors["x"], arithmetic_dtype(tensors)
-        self.one = torch.ones((), dtype=dtype, device=x.device)
-        self.leaves = {"x": x.to(dtype)}
+        leaves = {"x": x.to(dtype)}
         for operand in formula.operands:
             leaf = tensors[operand.name].to(dtype)
-            lacks_an_axis = operand.axes in (CHANNELS, POSITIONS)
-            self.leaves[operand.name] = leaf[:, None] if lacks_an_axis else leaf
+            leaves[operand.name] = leaf[:, None] if operand.axes in (CHANNELS, POSITIONS) else leaf
+        self.evaluate = Evaluator(leaves, x, dtype)
+        self.u: Tensor = self.evaluate(self.expand(formula.before))
+        if formula.before.op != "operand":
+            self.u = self.u.to(x.dtype).to(dtype)
 
-    def before(self) -> Tensor:
-        u: Tensor = evaluate(self.formula.before, self.leaves, self.one)
-        if self.formula.before.op == "operand":
-            return u
-        return u.to(self.tensors["x"].dtype).to(u.dtype)
+    def _convolved(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if self.formula.ahead:
+            z, real = _with_lookahead(self.u, tensors, self.dilation, self.formula.ahead)
+            return z, None, real
+        return _convolved(self.u, tensors, self.dilation)
 
-    def after(self, z: Tensor, real: Tensor | None) -> Tensor:
-        y: Tensor = evaluate(self.formula.after, self.leaves | {"conv": z}, self.one)
-        if "residual" in self.tensors:
-            y = y + self.tensors["residual"].to(y.dtype)
-        return (y if real is None else torch.where(real, y, 0)).to(self.tensors["x"].dtype)
+    def results(
+        self, tensors: Tensors, served: Tensor | None = None
+    ) -> tuple[Tensors, Tensor | None]:
+        """And the final states. Where `served` is false, the results are zeros."""
+        formula = self.formula
+        z, final, real = self._convolved(tensors)
+        if formula.taps:
+            taps, (channels, width) = (
+                self.evaluate.leaves[formula.taps.name],
+                tensors["weight"].shape,
+            )
+            heads = torch.arange(channels, device=z.device) // (channels // taps.shape[2])
+            unbiased = {name: tensor for name, tensor in tensors.items() if name != "bias"}
+            for k in range(width):
+                # A weight that has this tap alone gives the samples that it sees.
+                alone = (torch.arange(width, device=z.device) == k).expand(channels, width)
+                tap = taps[..., width - 1 - k if formula.newest_tap_first else k][:, :, heads]
+                z = z + tap.transpose(1, 2) * self._convolved(unbiased | {"weight": alone})[0]
+        self.evaluate.leaves["conv"] = z
+        real = real if served is None else served
+        found = {}
+        for result in formula.results:
+            y = self.evaluate(self.expand(result.term)).expand_as(z)
+            if "residual" in tensors:
+                y = y + tensors["residual"].to(y.dtype)
+            y = y if real is None else torch.where(real, y, 0)
+            found[result.name] = on_channels(y, result).to(tensors["x"].dtype)
+        return found, final
 
 
 def forward(tensors: Tensors, options: Options) -> Tensors:
-    parts = _Elementwise(options.as_formula, tensors)
-    z, final, real = _convolved(parts.before(), tensors, options.dilation)
-    results = {"out": parts.after(z, real)}
-    if options.final_dtype is not None:
+    results, final = _Formula(options.as_formula, tensors, options.dilation).results(tensors)
+    if final is not None and options.final_dtype is not None:
         results["final_states_out"] = final.to(options.final_dtype)
     return results
 
@@ -166,13 +215,11 @@ def update(tensors: Tensors, options: Options) -> Tensors:
     if "cache_seqlens" in tensors:
         state = _columns(state, (columns + tensors["cache_seqlens"][:, None]) % size)
 
-    parts = _Elementwise(formula, tensors)
-    u = parts.before()
+    layer = _Formula(formula, tensors, options.dilation)
     past = state[..., size - (tensors["weight"].shape[1] - 1) * options.dilation :]
-    z, _, _ = _convolved(u, tensors | {"initial_states": past}, options.dilation)
-    y = parts.after(z, None if slots is None else slots[:, None, None] >= 0)
-
-    state = torch.cat([state, u.to(state.dtype)], 2)[..., length:]
+    served = None if slots is None else slots[:, None, None] >= 0
+    results, _ = layer.results(tensors | {"initial_states": past}, served)
+    state = torch.cat([state, layer.u.to(state.dtype)], 2)[..., length:]
     if "cache_seqlens" in tensors:
         turned = (tensors["cache_seqlens"][:, None] + length) % size
         state = _columns(state, (columns + size - turned) % size)
@@ -183,7 +230,7 @@ def update(tensors: Tensors, options: Options) -> Tensors:
         places = torch.where(slots < 0, target.shape[0], slots).long()
         state = torch.cat([target, target[:1]]).index_put((places,), state)[:-1]
     write(name, target, state.detach())
-    return {"out": y.reshape(x.shape).detach()}
+    return {name: (y[..., 0] if x.dim() == 2 else y).detach() for name, y in results.items()}
 
 
 def conv(tensors: Tensors, geometry: Mapping[str, Any]) -> Tensors:

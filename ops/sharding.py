@@ -57,7 +57,11 @@ def _divisions(call: TorchCall, sharded: Mapping[str, DTensor], mesh: Any) -> li
         if not any(name in call.tensors for name in _TABLES):
             possible.append(_Division.BATCH)
         pieces = _channel_pieces([*divisions, _Division.CHANNEL], mesh)
-        if call.op not in DENSE_OPS or call.options["geometry"].get("groups", 1) % pieces == 0:
+        if call.op in DENSE_OPS:
+            divides = call.options["geometry"].get("groups", 1) % pieces == 0
+        else:
+            divides = not call.mixes_channels
+        if divides:
             possible.append(_Division.CHANNEL)
         fitting = [
             division

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.formula import OPERAND_NAMES, RESULT_NAMES
 from ..runtime.plans import operation
-from ..runtime.requests import is_silu
+from ..runtime.requests import Activation, is_silu
 from . import onnx
-from .calls import TorchCall
-from .convolution import Options, multiply_adds
+from .calls import TorchCall, as_returned, by_name, result_names_of
+from .convolution import Options, empty_outputs, multiply_adds
 from .direct import public_entry
 from .dispatch import dispatch
 from .functions import Operator, kernel, optional_tensors, tensor_tuple
@@ -30,14 +29,14 @@ class _Update(Step[Options]):
         return formula_update_operator if options.formula else update_operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
-        return ["out"]
+        return result_names_of("update", options.formula)
 
     def compute(self, tensors: Tensors, options: Options) -> Tensors:
         run = kernel("update", options.formula)
-        return {"out": run(**tensors, activation=options.activation, dilation=options.dilation)}
+        return by_name(run(**tensors, activation=options.activation, dilation=options.dilation))
 
     def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
-        return {"out": torch.empty_like(tensors["x"])}
+        return empty_outputs(tensors["x"], options.formula)
 
     def flops(self, tensors: Tensors, options: Options) -> int:
         return 2 * multiply_adds(tensors)
@@ -75,7 +74,7 @@ formula_update_into_operator = _update.register(
     f"-> {_RESULTS}",
     Options,
 )
-# Programs that 0.1.0 exported name these two.
+# Programs that the second release exported name these two.
 fused_update_operator = _update.register(
     "fused_update",
     "(Tensor x, Tensor(a1!) conv_state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, "
@@ -102,9 +101,9 @@ def _run(call: TorchCall) -> Tensors:
     return _update.run(call.tensors, options)
 
 
-def dispatch_update(**arguments: Any) -> Tensor:
+def dispatch_update(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
     """A step that PyTorch has to see, with the arguments of the signature."""
-    return dispatch("update", arguments, _run)["out"]
+    return as_returned(dispatch("update", arguments, _run), "update", arguments.get("fuse"))
 
 
 _entry = public_entry(operation("update"), dispatch_update, differentiable=False)
@@ -115,7 +114,7 @@ def causal_conv1d_update(
     conv_state: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
     *,
@@ -123,9 +122,33 @@ def causal_conv1d_update(
     dilation: int = 1,
     final_state_out: Tensor | None = None,
 ) -> Tensor:
-    """Continue from conv_state (slots, D, C) with x (B, D) or (B, D, L). It has no gradient.
+    """A decode step: continue the convolution from a state, which changes in place.
 
-    The state changes in place, or its new value goes to `final_state_out`.
+    It has no gradient. Below, H = (W - 1) * dilation.
+
+    Args:
+        x: (B, D), or (B, D, L) for several tokens.
+        conv_state: (slots, D, C) with C >= H: each sequence's last samples, newest last.
+        weight: (D, W). The last tap multiplies the newest sample.
+        bias: (D,).
+        activation: None, or "silu" (also spelt "swish").
+        cache_seqlens: (B,) integers. The state is then a ring, and token t of row b goes to the
+            column (cache_seqlens[b] + t) mod C.
+        conv_state_indices: (B,) integers: each row's slot. A negative one gives zeros and touches
+            no state. Without it, row b has slot b.
+        residual: Like x. It is added after the activation.
+        dilation: How many tokens lie from one tap to the next.
+        final_state_out: Like conv_state. It gets the new states, and conv_state stays as it is.
+
+    Returns:
+        The output, with the shape and dtype of x.
+
+    Example:
+        >>> state = torch.zeros(1, 2, 3)
+        >>> convsmith.causal_conv1d_update(torch.ones(1, 2), state, torch.ones(2, 4))
+        tensor([[1., 1.]])
+        >>> state[0, 0]
+        tensor([0., 0., 1.])
     """
     # By position, which saves a tenth of a decode step's time. The None is `out`.
     y: Tensor = _entry(

@@ -1,7 +1,7 @@
 """A record file: the best schedules found, and the trials from which a search resumes.
 
-Estimates and fused kernels have lists of their own in the file, which a reader that knows of
-neither passes by.
+Estimates, fused kernels and extended formulas have lists of their own in the file, which a reader
+that does not know of them passes by.
 """
 
 from __future__ import annotations
@@ -118,12 +118,17 @@ def _trial(data: dict[str, Any]) -> Trial:
 
 def read_records(path: Path) -> Records:
     with document(path, _KIND, FORMAT_VERSION) as data:
-        measured = (*data["records"], *data.get("fused_records", []))
+
+        def items(*lists: str) -> list[dict[str, Any]]:
+            plain = [item for name in lists for item in data.get(name, [])]
+            return plain + [item for name in lists for item in data.get(f"extended_{name}", [])]
+
+        measured = (*data["records"], *items("fused_records"))
         records = [_record(item, "measured_on") for item in measured]
-        estimates = [_record(item, "estimated_by") for item in data.get("estimates", [])]
+        estimates = [_record(item, "estimated_by") for item in items("estimates")]
         if not all(record.estimated for record in estimates):
             raise ValueError(f"the device of an estimate does not begin with {ESTIMATE!r}")
-        trials = (*data["trials"], *data.get("fused_trials", []), *data.get("estimated_trials", []))
+        trials = (*data["trials"], *items("fused_trials", "estimated_trials"))
         return Records(records + estimates, [_trial(item) for item in trials])
 
 
@@ -135,10 +140,12 @@ def _to_json(item: Record | Trial) -> dict[str, Any]:
 
 
 def _list_of(item: Record | Trial) -> str:
-    if item.estimated:
-        return "estimates" if isinstance(item, Record) else "estimated_trials"
     name = "records" if isinstance(item, Record) else "trials"
-    return f"fused_{name}" if item.spec.fuse else name
+    if item.estimated:
+        name = "estimates" if isinstance(item, Record) else "estimated_trials"
+    elif item.spec.fuse:
+        name = f"fused_{name}"
+    return f"extended_{name}" if item.spec.is_extended else name
 
 
 def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:

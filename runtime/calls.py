@@ -34,7 +34,7 @@ from typing import Any
 from ..core.signatures import NUMBER, Argument
 from .arrays import Array, Library, Torch, library_of
 from .library import Kernel
-from .plans import LIKE_X, Conversions, Operation, Plan
+from .plans import LIKE_X, Conversions, Operation, Plan, Returned
 from .requests import Call, Need
 
 # A generated function, whose parameters are those of a signature.
@@ -107,6 +107,10 @@ def _listed(items: Iterable[str]) -> str:
     return "".join(f"{item}, " for item in items)
 
 
+def _source_of(returned: Returned) -> str:
+    return returned if isinstance(returned, str) else f"({_listed(map(_source_of, returned))})"
+
+
 def _labels(arguments: Iterable[Argument]) -> dict[str, str]:
     """What messages call each argument. It can be a user's text, so it stays out of the source."""
     return {f"_{argument.name}_label": argument.shown_as for argument in arguments}
@@ -123,7 +127,10 @@ class _LaunchWriter:
         given: Mapping[str, Array],
         conversions: Conversions,
     ) -> None:
-        self.caller, self.plan, self.kernel, self.given = caller, plan, kernel, given
+        self.caller = caller
+        self.plan = plan
+        self.kernel = kernel
+        self.given = given
         self.libraries = {name: caller.library(name, array) for name, array in given.items()}
         # The first tensor's library makes the results.
         self.first = next(iter(given))
@@ -150,8 +157,7 @@ class _LaunchWriter:
         self.body += self.caller.wrote_source(self.written)
         if self.library.adopt:
             self.body += [f"{name} = _results.adopt({name})" for name in self.plan.allocate]
-        returns = self.plan.returns
-        self.body.append(f"return {returns if isinstance(returns, str) else _listed(returns)}")
+        self.body.append(f"return {_source_of(self.plan.returns)}")
         return _define(parameters, self.body, self.names)
 
     def _prepare_device(self) -> None:

@@ -9,10 +9,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..core.errors import InvalidTypeError, InvalidValueError
+from ..core.formula import POSITIONS, TOKENS, Formula, Operand
 from ..core.signatures import FLAGS, INDEX, Argument
+from ..core.spec import DTYPES, MASK_DTYPES
 from .arrays import Facts
+from .requests import Call
 
 _INTEGERS = ("int32", "int64")
+_STATES = ("initial_states", "return_final_states", "final_states_out", "dfinal_states")
 
 
 def check_tensors(arguments: Sequence[Argument], tensors: Mapping[str, Facts]) -> None:
@@ -36,6 +40,47 @@ def check_tensors(arguments: Sequence[Argument], tensors: Mapping[str, Facts]) -
                     f"{argument.shown_as} has shape {facts.shape}; expected size {expected} on "
                     f"axis {axis}{reason}.{_advice(argument, tensors)}"
                 )
+
+
+def operand_dtype(call: Call, operand: Operand) -> str:
+    allowed = tuple(DTYPES)
+    if operand.axes == TOKENS:
+        allowed = (call["x"].dtype,)
+    elif operand.axes == POSITIONS:
+        allowed = (*MASK_DTYPES, *DTYPES)
+    dtype = call[operand.name].dtype
+    if dtype not in allowed:
+        advice = f" For a mask, pass {operand.label}.bool()." if operand.axes == POSITIONS else ""
+        raise InvalidTypeError(
+            f"{operand.label} has dtype {dtype}; expected {' or '.join(allowed)}.{advice}"
+        )
+    return dtype
+
+
+def check_formula(formula: Formula, call: Call) -> None:
+    """What the formula's parts, groups, taps and lookahead ask of a call."""
+    channels = call["x"].shape[1]
+    if formula.channels and channels != formula.channels:
+        raise InvalidValueError(
+            f"x has {channels} channels; expected {formula.channels}, the sum of the split's sizes."
+        )
+    if channels % formula.channel_multiple:
+        raise InvalidValueError(
+            f"x has {channels} channels; expected a multiple of {formula.channel_multiple}, for "
+            "the formula's groups."
+        )
+    if formula.taps and len(shape := call[formula.taps.name].shape) == 4:
+        heads = shape[2]
+        if not heads or channels % heads:
+            raise InvalidValueError(
+                f"{formula.taps.label} has {heads} heads; expected a divisor of the {channels} "
+                "channels of x."
+            )
+    for name in _STATES if formula.ahead else ():
+        if name in call or call.options.get(name):
+            raise InvalidValueError(
+                f"{name} is given; expected no states, since the formula looks ahead."
+            )
 
 
 def check_device(argument: Argument, device: str, device_of_first: str) -> None:

@@ -3,87 +3,120 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from ..core.errors import InvalidTypeError
-from ..core.formula import POSITIONS, parse
+from .arrays import Array
+from .operands import Outline, by_argument, outline_fields, spread
 from .plans import operation
 from .sources import Source
 
-# A formula says these itself.
-_IN_THE_FORMULA = ("activation", "residual")
-# Arguments of the backward kernel that no caller names.
-_GRADIENTS = ("dx", "dweight", "dbias", "dinitial_states")
+A = TypeVar("A")
+# Arguments of the kernels that the formula says, or that no caller names.
+_NOT_KEYWORDS = ("activation", "residual", "dx", "dweight", "dbias", "dinitial_states", "dout")
 
 
 class FusedGradients(NamedTuple):
-    dx: Any
-    dweight: Any
-    dbias: Any
-    dinitial_states: Any
-    # By the operands' names. A `name[t]` has none.
-    doperands: dict[str, Any]
+    """What `FusedKernels.backward` returns. A gradient of something that was not given is None."""
 
-
-def by_argument(
-    formula: str, names: Mapping[str, str], given: Mapping[str, Any], options: Collection[str] = ()
-) -> dict[str, Any]:
-    """`given`, with each operand under the name that `names` has for it in the signature."""
-    for key in given:
-        if key not in names and key not in options:
-            why = "The formula says it" if key in _IN_THE_FORMULA else "It is no operand or option"
-            raise InvalidTypeError(
-                f"{key} is given; expected the operands of {formula!r}: "
-                f"{', '.join(names) or 'none'}. {why}."
-            )
-    for label in names:
-        if given.get(label) is None:
-            raise InvalidTypeError(f"{label} is missing; expected a tensor, for {formula!r}.")
-    return {names.get(key, key): value for key, value in given.items()}
+    dx: Array
+    dweight: Array
+    dbias: Array
+    dinitial_states: Array
+    # By the operands' names.
+    doperands: dict[str, Array]
 
 
 @functools.cache
 def _keywords(op: str) -> set[str]:
     """What a formula's method for `op` takes by keyword, besides the operands."""
     plain = operation(op)
-    names = {*(argument.name for argument in plain.tensors), *plain.options}
-    return names - {*_IN_THE_FORMULA, *_GRADIENTS}
+    return {*(argument.name for argument in plain.tensors), *plain.options} - set(_NOT_KEYWORDS)
 
 
 class FusedKernels:
-    """What `Kernels.fuse` returns. Each method takes the keywords of its namesake there, but for
-    `activation` and `residual`, and the operands."""
+    """What `Kernels.fuse` returns.
+
+    Each method takes the arguments of its namesake in `Kernels`, but for `activation` and
+    `residual`, and the formula's operands by keyword. If the formula has several results, then the
+    result, `out` and `dout` are tuples.
+
+    Example:
+        >>> gated = convsmith.load().fuse("c * conv(b * x)")
+        >>> x, weight = numpy.ones((1, 8, 5), "float32"), numpy.ones((8, 3), "float32")
+        >>> gated.forward(x, weight, b=x, c=x).shape
+        (1, 8, 5)
+    """
 
     def __init__(self, source: Source, formula: str) -> None:
-        parsed = parse(formula)
-        self.formula = parsed.text
+        self._outline = Outline(*outline_fields(formula))
         self._source = source
-        self._names = {operand.label: operand.name for operand in parsed.operands}
-        self._differentiable = [each.label for each in parsed.operands if each.axes != POSITIONS]
+        self.formula = self._outline.text
 
-    def _run(self, op: str, keywords: dict[str, Any], *tensors: Any) -> Any:
-        named = by_argument(self.formula, self._names, keywords, _keywords(op))
-        return self._source.entry(op, self.formula)(*tensors, **named)
+    def _run(self, op: str, x: Array, weight: Array, keywords: dict[str, Any], **more: Any) -> Any:
+        named = by_argument(self._outline, x, weight, keywords, _keywords(op))
+        if "out" in named:
+            named |= spread(self._outline, "out", named["out"])
+        return self._source.entry(op, self.formula)(x=x, weight=weight, **named, **more)
 
-    def forward(self, x: Any, weight: Any, bias: Any = None, **keywords: Any) -> Any:
-        return self._run("forward", keywords, x, weight, bias)
+    @overload
+    def forward(
+        self,
+        x: A,
+        weight: Array,
+        bias: Array = None,
+        *,
+        return_final_states: Literal[True],
+        **keywords: object,
+    ) -> tuple[A | tuple[A, ...], A]: ...
+
+    @overload
+    def forward(
+        self, x: A, weight: Array, bias: Array = None, **keywords: object
+    ) -> A | tuple[A, ...]: ...
+
+    def forward(self, x: Array, weight: Array, bias: Array = None, **keywords: object) -> Any:
+        """The formula on x (B, D, L), with weight (D, W) and bias (D,). See `Kernels.forward`."""
+        return self._run("forward", x, weight, keywords, bias=bias)
 
     def backward(
-        self, x: Any, weight: Any, bias: Any, dout: Any, *, out: Any = None, **keywords: Any
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        dout: Array | Sequence[Array],
+        *,
+        out: Array = None,
+        **keywords: object,
     ) -> FusedGradients:
+        """The gradients of `forward`, given those of its results. See `Kernels.backward`.
+
+        An operand `name[t]` gets one if it is floating-point, and has `requires_grad` or
+        `position_gradients=True` is passed. That takes a kernel that was built for it.
+        """
+        labels = [label for label, _ in self._outline.names]
+        wanted = "position_gradients" not in labels and bool(keywords.pop("position_gradients", 0))
+        for label in labels:
+            operand = keywords.get(label)
+            wanted |= getattr(operand, "ndim", 0) == 2 and getattr(operand, "requires_grad", False)
+        douts = spread(self._outline, "dout", dout)
         dx, dweight, dbias, dinitial, *others = self._run(
-            "backward", keywords, x, weight, bias, dout, out
+            "backward", x, weight, keywords, bias=bias, dx=out, position_gradients=wanted, **douts
         )
-        doperands = dict(zip(self._differentiable, others, strict=True))
+        found = zip(labels, others, strict=True)
+        doperands = {label: gradient for label, gradient in found if gradient is not None}
         return FusedGradients(dx, dweight, dbias, dinitial, doperands)
 
     def update(
-        self, x: Any, conv_state: Any, weight: Any, bias: Any = None, **keywords: Any
-    ) -> Any:
-        return self._run("update", keywords, x, conv_state, weight, bias)
+        self, x: A, conv_state: Array, weight: Array, bias: Array = None, **keywords: object
+    ) -> A | tuple[A, ...]:
+        """A step on x (B, D) or (B, D, L), from conv_state (slots, D, C). See `Kernels.update`."""
+        results: A = self._run("update", x, weight, keywords, conv_state=conv_state, bias=bias)
+        return results
 
     def serving(
-        self, x: Any, conv_states: Any, weight: Any, bias: Any = None, **keywords: Any
-    ) -> Any:
-        return self._run("serving", keywords, x, conv_states, weight, bias)
+        self, x: A, conv_states: Array, weight: Array, bias: Array = None, **keywords: object
+    ) -> A | tuple[A, ...]:
+        """An engine's batch, on the pool conv_states (slots, D, C). See `Kernels.serving`."""
+        results: A = self._run("serving", x, weight, keywords, conv_states=conv_states, bias=bias)
+        return results

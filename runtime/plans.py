@@ -6,16 +6,15 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ..core.errors import InvalidTypeError, InvalidValueError
-from ..core.formula import CHANNELS, POSITIONS, TOKENS, Operand, parse
+from ..core.errors import InvalidValueError
+from ..core.formula import TOKENS
+from ..core.parser import parse
 from ..core.signatures import NUMBER, Argument, signature
 from ..core.spec import (
     DENSE_OPS,
-    DTYPES,
     FIRST,
-    MASK_DTYPES,
     MAX_WIDTH,
     Geometry,
     Spec,
@@ -23,7 +22,7 @@ from ..core.spec import (
     whole,
 )
 from .arrays import Array
-from .checks import check_tensors
+from .checks import check_formula, check_tensors, operand_dtype
 from .dense import check_shapes, geometry_of, memory_order, result_shape
 from .requests import Call, Need, is_silu, layout_of, shape_of
 
@@ -43,6 +42,8 @@ class NewArray(NamedTuple):
 
 # In place of a NewArray: one with the shape, dtype and layout of x.
 LIKE_X = None
+# What a call returns: an argument by its name, or a tuple of such.
+Returned: TypeAlias = "str | tuple[Returned, ...]"
 
 
 @dataclass
@@ -50,8 +51,7 @@ class Plan:
     """How to serve the calls that have the same facts."""
 
     need: Need
-    # What the call returns: one argument, or a tuple of them.
-    returns: str | tuple[str, ...]
+    returns: Returned
     numbers: dict[str, int] = field(default_factory=dict)
     allocate: dict[str, NewArray | None] = field(default_factory=dict)
     # The kernels read any strides, but for these one transposing copy is faster than gathering.
@@ -129,26 +129,34 @@ def _causal_need(op: str, call: Call, state_dtype: str | None, final_dtype: str 
         state_dtype,
         final_dtype,
     )
-    if formula := call.options.get("fuse"):
-        dtypes = tuple(_operand_dtype(call, operand) for operand in parse(formula).operands)
-        return need._replace(fuse=formula, operand_dtypes=dtypes)
+    if text := call.options.get("fuse"):
+        formula = parse(text)
+        check_formula(formula, call)
+        dtypes = tuple(operand_dtype(call, operand) for operand in formula.operands)
+        return need._replace(fuse=text, operand_dtypes=dtypes)
     return need
 
 
-def _operand_dtype(call: Call, operand: Operand) -> str:
-    allowed = {
-        TOKENS: (call["x"].dtype,),
-        CHANNELS: tuple(DTYPES),
-        POSITIONS: (*MASK_DTYPES, *DTYPES),
-    }[operand.axes]
-    dtype = call[operand.name].dtype
-    if dtype not in allowed:
-        is_mask = operand.axes == POSITIONS
-        advice = f" For a mask, pass {operand.label}.bool()." if is_mask else ""
-        raise InvalidTypeError(
-            f"{operand.label} has dtype {dtype}; expected {' or '.join(allowed)}.{advice}"
-        )
-    return dtype
+def order_of_part(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes of a result that has some of the channels of x, from the outermost in memory."""
+    if len(shape) == 2:
+        return 0, 1
+    return (0, 1, 2) if layout_of(shape, strides) == FIRST else (0, 2, 1)
+
+
+def _plan_of_results(call: Call, need: Need, numbers: dict[str, int]) -> Plan:
+    """It allocates those of a forward pass or a step that are not given, and returns them."""
+    formula, x = need.spec().formula, call["x"]
+    names = tuple(result.name for result in formula.results)
+    plan = Plan(need, names if formula.is_tuple else names[0], numbers)
+    for result in formula.results:
+        if result.name in call:
+            continue
+        plan.allocate[result.name] = LIKE_X
+        if result.channels:
+            shape = (x.shape[0], len(result.channels), *x.shape[2:])
+            plan.allocate[result.name] = NewArray(shape, x.dtype, order_of_part(x.shape, x.strides))
+    return plan
 
 
 def state_shape(
@@ -182,11 +190,11 @@ def _forward(call: Call) -> Plan:
     if returns_states and final_dtype is None:
         final_dtype = call.float_dtype("x")
     need = _causal_need("forward", call, call.optional_dtype("initial_states"), final_dtype)
-    plan = Plan(need, ("out", "final_states_out") if returns_states else "out", {"silu": silu})
+    plan = _plan_of_results(call, need, {"silu": silu})
+    if returns_states:
+        plan.returns = plan.returns, "final_states_out"
     if final_dtype and "final_states_out" not in call:
         plan.allocate["final_states_out"] = _new_states(call, need, final_dtype)
-    if "out" not in call:
-        plan.allocate["out"] = LIKE_X
     plan.copied_to_layout_of_x = _in_another_layout(call, "residual")
     return plan
 
@@ -195,7 +203,11 @@ def _backward(call: Call) -> Plan:
     silu = is_silu(call.options["activation"])
     state_dtype = call.optional_dtype("initial_states")
     need = _causal_need("backward", call, state_dtype, call.optional_dtype("dfinal_states"))
-    plan = Plan(need, ("dx", "dweight", "dbias", "dinitial_states"), {"silu": silu})
+    if call.options.get("position_gradients"):
+        wanted = need._replace(position_gradients=True).spec().position_gradients
+        need = need._replace(position_gradients=wanted)
+    returns = ["dx", "dweight", "dbias", "dinitial_states"]
+    plan = Plan(need, (), {"silu": silu})
     channels = call["x"].shape[1]
     if "dx" not in call:
         plan.allocate["dx"] = LIKE_X
@@ -204,15 +216,14 @@ def _backward(call: Call) -> Plan:
         plan.allocate["dbias"] = NewArray((channels,), need.bias_dtype)
     if state_dtype:
         plan.allocate["dinitial_states"] = _new_states(call, need, state_dtype)
+    written = {argument.name for argument in signature(need.spec()) if argument.written}
     for operand in need.spec().formula.operands:
-        gradient = f"d{operand.name}"
-        if operand.axes == TOKENS:
-            plan.allocate[gradient] = LIKE_X
-        elif operand.axes == CHANNELS:
-            plan.allocate[gradient] = NewArray((channels,), call[operand.name].dtype)
-        else:
-            continue
-        plan.returns = (*plan.returns, gradient)
+        name, facts = f"d{operand.name}", call[operand.name]
+        returns.append(name if name in written else "None")
+        if name in written:
+            like_x = operand.axes == TOKENS
+            plan.allocate[name] = LIKE_X if like_x else NewArray(facts.shape, facts.dtype)
+    plan.returns = tuple(returns)
     plan.copied_to_layout_of_x = _in_another_layout(call, "dout")
     return plan
 
@@ -223,9 +234,7 @@ def _step(op: str, pool: str, call: Call) -> Plan:
         "silu": is_silu(call.options["activation"]),
         "keep_skipped": "out" in call,
     }
-    plan = Plan(_causal_need(op, call, state_dtype, None), "out", numbers)
-    if "out" not in call:
-        plan.allocate["out"] = LIKE_X
+    plan = _plan_of_results(call, _causal_need(op, call, state_dtype, None), numbers)
     plan.brief = math.prod(call["x"].shape) * plan.need.width <= _BRIEF_PRODUCTS
     return plan
 
@@ -373,11 +382,19 @@ def operation(name: str, formula: str | None = None) -> Operation:
     plain = next(each for each in _PLAIN if each.name == name)
     if formula is None:
         return plain
-    arguments = signature(Spec.of(name, fuse=formula))
-    gradients = [argument.name for argument in arguments if argument.label and argument.written]
+    parsed = parse(formula)
+    arguments = signature(Spec.of(name, width=min(parsed.ahead + 1, MAX_WIDTH), fuse=formula))
+    results = [argument.name for argument in arguments if argument.label and argument.written]
+    options = {**plain.options, "fuse": formula}
+    shaped = plain.shaped
+    if name == "backward":
+        options["position_gradients"] = False
+        # Their gradients get their shapes.
+        shaped = [*shaped, *(operand.name for operand in parsed.operands)]
     return replace(
         plain,
         arguments=arguments,
-        options={**plain.options, "fuse": formula},
-        results=[*plain.results, *gradients],
+        options=options,
+        shaped=shaped,
+        results=[*plain.results, *results],
     )

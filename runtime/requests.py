@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..core.backends import CPU, CUDA, Backend
 from ..core.errors import ActivationError, InvalidTypeError, InvalidValueError
@@ -59,6 +59,7 @@ class Need(NamedTuple):
     # Here None means no formula.
     fuse: str | None = None
     operand_dtypes: tuple[str, ...] | None = None
+    position_gradients: bool = False
 
     @property
     def backend(self) -> Backend:
@@ -76,13 +77,19 @@ class Need(NamedTuple):
             getattr(spec, key) == value for key, value in self._fixed().items()
         )
 
-    def build_line(self) -> str:
+    def build_line(self, target: str | None = None, folder: object = None) -> str:
+        """The command that builds it: into the cache, or as an addition to the artifact `folder`."""
         fields = self.spec().to_json()
         flags = [f"--{key} {value}" for key, value in fields.items()]
-        selection = (
-            " ".join(flags) if len(fields) == 4 else f"--spec {shlex.quote(json.dumps(fields))}"
-        )
-        return f"convsmith build {selection} --target {self.backend.name}"
+        if len(fields) > 4:
+            flags = [f"--spec {shlex.quote(json.dumps(fields))}"]
+        flags.append(f"--target {target or self.backend.name}")
+        if folder:
+            flags.append(f"--add --out {shlex.quote(str(folder))}")
+        return f"convsmith build {' '.join(flags)}"
+
+
+Activation = Literal["silu", "swish"] | None
 
 
 def is_silu(activation: object) -> bool:

@@ -1,6 +1,7 @@
-"""Search spaces, and the rewrites that turn a definition and a point in one into fast TensorIR.
+"""Templates, which replace a definition's loops with fast ones, and their search spaces. Private.
 
-Private. TVM's schedule primitives cannot split a symbolic loop into guarded edges and an unguarded
-interior, or carry a window in registers. So a schedule builds its own loops, and fills them with
-the definition's expressions.
+TVM's schedule primitives cannot split a symbolic loop into guarded edges and an unguarded interior,
+or carry a window in registers. So a template builds its own loops, and fills them with the
+definition's expressions. `assumed/` says what it takes the definition to be, and each build checks
+that. `docs/architecture.md` has the few words that are ours.
 """

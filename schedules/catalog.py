@@ -1,49 +1,126 @@
-"""Each operation's definition and schedules, and how they become one program."""
+"""Each operation's definition and templates, and how they become one program."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
+from ..core.backends import CPU, CUDA, Backend
+from ..core.functions import expander
 from ..core.spec import Spec
 from ..core.targets import Target
+from ..core.terms import in_order
 from ..definitions.backward import backward
 from ..definitions.dense import conv, conv_backward_data, conv_backward_weight
 from ..definitions.forward import forward
 from ..definitions.serving import serving
 from ..definitions.update import update
+from ..tracing.arithmetic import Arithmetic
+from ..tracing.assumptions import Assumptions, MismatchError
 from ..tracing.blocks import Blocks
 from ..tracing.program import Program
-from ..tracing.statements import otherwise, when
+from ..tracing.statements import first_of
 from ..tracing.tensors import Tensor
-from . import unscheduled
+from ..tracing.values import Value, constant
+from .backward import Backward
+from .convolution import has_ragged_groups
+from .cpu import backward as cpu_backward
+from .cpu import forward as cpu_forward
+from .cpu import stages as cpu_stages
+from .cpu import steps as cpu_steps
+from .cpu import tiling as cpu_tiling
+from .cpu.isa import Cpu
+from .cuda import backward as cuda_backward
+from .cuda import forward as cuda_forward
+from .cuda import grid as cuda_grid
+from .cuda import stages as cuda_stages
+from .cuda import steps as cuda_steps
+from .cuda.isa import Gpu
+from .dense.cpu import gather as cpu_gather
+from .dense.cpu import weight as cpu_weight
+from .dense.cuda import gather as cuda_gather
+from .dense.cuda import weight as cuda_weight
 from .dense.layer import Gather, WeightGradient
 from .forward import Forward
-from .gradients import Backward
+from .operation import Operation
 from .serving import Serving
 from .space import Knobs, Space
 from .update import Update
 
+_Op = TypeVar("_Op", bound=Operation)
+_TemplateOp = TypeVar("_TemplateOp", contravariant=True)
 
-class _Operation(NamedTuple):
+
+class _Template(Protocol[_TemplateOp]):
+    """A module with these two functions."""
+
+    def space(self, spec: Spec, target: Target) -> Space: ...
+
+    def schedule(self, operation: _TemplateOp, knobs: Knobs, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Entry(Generic[_Op]):
     define: Callable[[Blocks], None]
-    # Holds the call's tensors and its `check`, and reads the definition for the schedules.
-    view: Callable[[Program], Any]
-    # The module under cpu/ and cuda/ that has `space` and `schedule`.
-    module: str
+    operation: Callable[[Program], _Op]
+    on_cpu: _Template[_Op]
+    on_gpu: _Template[_Op]
+
+    def template(self, target: Target) -> _Template[_Op]:
+        return self.on_gpu if target.backend == CUDA else self.on_cpu
 
 
-_OPERATIONS = {
-    "forward": _Operation(forward, Forward, "forward"),
-    "backward": _Operation(backward, Backward, "backward"),
-    "update": _Operation(update, Update, "update"),
-    "serving": _Operation(serving, Serving, "update"),
-    "conv": _Operation(conv, Gather, "dense_gather"),
-    "conv-backward-data": _Operation(conv_backward_data, Gather, "dense_gather"),
-    "conv-backward-weight": _Operation(conv_backward_weight, WeightGradient, "dense_weight"),
+_OPERATIONS: dict[str, _Entry[Any]] = {
+    "forward": _Entry(forward, Forward, cpu_forward, cuda_forward),
+    "backward": _Entry(backward, Backward, cpu_backward, cuda_backward),
+    "update": _Entry(update, Update, cpu_steps, cuda_steps),
+    "serving": _Entry(serving, Serving, cpu_steps, cuda_steps),
+    "conv": _Entry(conv, Gather, cpu_gather, cuda_gather),
+    "conv-backward-data": _Entry(conv_backward_data, Gather, cpu_gather, cuda_gather),
+    "conv-backward-weight": _Entry(conv_backward_weight, WeightGradient, cpu_weight, cuda_weight),
 }
+
+
+@dataclass(frozen=True)
+class _Device:
+    arithmetic: Callable[[Spec, Target], Arithmetic]
+    run_unscheduled: Callable[[Operation], None]
+    # Why the causal templates cannot take a spec, if they cannot.
+    obstacle: Callable[[Spec, Target], str | None]
+    # The largest formula that they compile within a minute, by `_size_of`.
+    largest_formula: int
+
+
+_DEVICES: dict[Backend, _Device] = {
+    CPU: _Device(Cpu, cpu_stages.run_unscheduled, cpu_tiling.obstacle, 500),
+    CUDA: _Device(Gpu, cuda_stages.run_unscheduled, cuda_grid.obstacle, 200),
+}
+# About how many instructions a primitive takes, if more than one.
+_INSTRUCTIONS = {"exp": 12, "sigmoid": 12, "tanh": 20, "erf": 25, "log1p": 10, "log": 25} | {
+    "power": 40,
+    "sin": 25,
+    "cos": 25,
+    "sum": 20,
+}
+
+
+def _size_of(spec: Spec) -> int:
+    formula = spec.formula
+    terms = in_order(map(expander(), [formula.before, *(tail.term for tail in formula.tails)]))
+    return sum(_INSTRUCTIONS.get(term.op, 1) for term in terms if term.args)
+
+
+def why_unscheduled(spec: Spec, target: Target) -> str | None:
+    """The reason that no template takes this spec, if there is one."""
+    device = _DEVICES[target.backend]
+    if spec.geometry:
+        return None
+    if _size_of(spec) > device.largest_formula:
+        return "its formula is too large to unroll"
+    if has_ragged_groups(spec):
+        return "a part's groups do not line up with the channels"
+    return device.obstacle(spec, target)
 
 
 def define(blocks: Blocks) -> None:
@@ -56,13 +133,26 @@ def definition(spec: Spec, fixed: Mapping[str, int] | None = None) -> Blocks:
     return blocks
 
 
-def _module(target: Target, name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{target.backend.name}.{name}")
-
-
 def space(spec: Spec, target: Target) -> Space:
-    found: Space = _module(target, _OPERATIONS[spec.op].module).space(spec, target)
-    return found
+    if why_unscheduled(spec, target):
+        return {}
+    return _OPERATIONS[spec.op].template(target).space(spec, target)
+
+
+def _mismatch(operation: Operation) -> str | None:
+    try:
+        operation.assume(Assumptions(operation.program.definition))
+    except MismatchError as error:
+        return str(error)
+    return None
+
+
+def _bytes_of_first_tensor(program: Program) -> Value:
+    first = Tensor(program, next(iter(program.fields.arguments)))
+    size = constant(first.itemsize)
+    for axis in range(len(first.axes)):
+        size *= first.size(axis)
+    return size
 
 
 def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> tuple[Program, Any]:
@@ -71,31 +161,21 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
     Each variant serves calls whose first tensor has at least so many bytes, in rising order. With
     no variants, the definition runs as it stands, one scalar at a time.
     """
-    _, make, module = _OPERATIONS[spec.op]
-    maths = _module(target, "isa").ARITHMETIC(spec, target)
-    program = Program(definition(spec), maths, target.backend.host_memory)
-    view = make(program)
-
-    def dispatch(number: int) -> None:
-        program.variant = str(number)
-        if number == 0:
-            _module(target, module).schedule(program, view, variants[0][1])
-            return
-        first = Tensor(program, next(iter(program.fields.arguments)))
-        size: Any = first.itemsize
-        for axis in range(len(first.axes)):
-            size = size * first.size(axis)
-        with when(size >= variants[number][0]):
-            _module(target, module).schedule(program, view, variants[number][1])
-        with otherwise():
-            dispatch(number - 1)
+    entry, device = _OPERATIONS[spec.op], _DEVICES[target.backend]
+    program = Program(definition(spec), device.arithmetic(spec, target), target.backend.host_memory)
+    operation = entry.operation(program)
+    if variants and (reason := why_unscheduled(spec, target) or _mismatch(operation)):
+        program.warning = f"{spec.name} runs unscheduled, and far slower, because {reason}."
 
     def host() -> None:
-        view.check()
-        if variants:
-            dispatch(len(variants) - 1)
-        else:
-            for stage in unscheduled.stages(program, getattr(view, "instead", None)):
-                _module(target, "stages").run_stage(program, stage)
+        operation.check()
+        if program.warning or not variants:
+            device.run_unscheduled(operation)
+            return
+        size = _bytes_of_first_tensor(program)
+        reached = {i: size >= variants[i][0] for i in reversed(range(1, len(variants)))}
+        for number in first_of(reached, 0):
+            program.variant = str(number)
+            entry.template(target).schedule(operation, variants[number][1])
 
     return program, program.trace_host(host)

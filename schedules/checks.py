@@ -6,7 +6,9 @@ from ..core.errors import InvalidValueError
 from ..tracing.program import Program
 from ..tracing.statements import Variable, loop
 from ..tracing.tensors import Tensor
-from ..tracing.values import Value
+from ..tracing.values import Value, maximum
+
+_STATES = ("initial_states", "final_states_out", "dfinal_states", "dinitial_states")
 
 
 def check_rows(program: Program, count: Value, each: str) -> None:
@@ -20,14 +22,32 @@ def check_rows(program: Program, count: Value, each: str) -> None:
             )
 
 
-def check_unfused_options(program: Program) -> None:
-    """A fused kernel has the arguments of a plain one, and its formula says these two."""
-    if program.spec.fuse:
-        given = program.field("silu").ne(0)
-        if "residual" in program.fields.arguments:
-            given |= Tensor(program, "residual").given
-        message = "silu or residual is given; expected neither, since the kernel has a formula."
-        program.require(~given, InvalidValueError, message)
+def check_formula(program: Program) -> None:
+    """What a fused kernel's formula asks of a call. The kernel has a plain one's arguments too."""
+    formula, arguments, field = program.spec.formula, program.fields.arguments, program.field
+    if not program.spec.fuse:
+        return
+    given = field("silu").ne(0)
+    if "residual" in arguments:
+        given |= Tensor(program, "residual").given
+    message = "silu or residual is given; expected neither, since the kernel has a formula."
+    program.require(~given, InvalidValueError, message)
+    if formula.channels:
+        message = f"x has {{}} channels; expected {formula.channels}, the sum of the split's sizes."
+        program.require(field("D").eq(formula.channels), InvalidValueError, message, field("D"))
+    if (multiple := formula.channel_multiple) > 1:
+        message = (
+            f"x has {{}} channels; expected a multiple of {multiple}, for the formula's groups."
+        )
+        program.require((field("D") % multiple).eq(0), InvalidValueError, message, field("D"))
+    if formula.taps:
+        divides = (field("heads") > 0) & (field("D") % maximum(field("heads"), 1)).eq(0)
+        message = "The per-token taps have {} heads; expected a divisor of the {} channels of x."
+        program.require(divides, InvalidValueError, message, field("heads"), field("D"))
+    for name in _STATES if formula.ahead else ():
+        if name in arguments:
+            message = f"{name} is given; expected no states, since the formula looks ahead."
+            program.require(~Tensor(program, name).given, InvalidValueError, message)
 
 
 def check_offsets(program: Program, offsets: Tensor) -> None:

@@ -1,30 +1,41 @@
-"""The forward pass, as its schedules see it."""
+"""The forward pass, as its templates see it."""
 
 from __future__ import annotations
 
+from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.tensors import Channels, Stage, Tensor
 from ..tracing.values import Value
-from .filter import Filter
+from .assumed.sequences import assume_forward
+from .convolution import Convolution
+from .operation import Operation
 from .sequences import Batch
 
 
-class Forward:
+class Forward(Operation):
     def __init__(self, program: Program) -> None:
-        self.program, self.filter, self.batch = program, Filter(program), Batch(program)
-        self.out, self.final = Tensor(program, "out"), Tensor(program, "final_states_out")
-        self.check = self.batch.check
+        super().__init__(program)
+        self.convolution = Convolution(program)
+        self.batch = Batch(program)
+        self.final = Tensor(program, "final_states_out")
         self.final_states = Stage(
             "final_states",
-            lambda: (self.batch.count, program.field("D"), 1),
-            self._final_state,
-            lambda: self.final.given,
+            extents=lambda: (self.batch.count, program.field("D"), 1),
+            body=self._final_state,
+            wanted=lambda: self.final.given,
             cost=program.spec.history,
         )
 
+    def check(self) -> None:
+        self.batch.check()
+
+    def assume(self, f: Assumptions) -> None:
+        assume_forward(f)
+
     @property
     def per_token(self) -> list[Tensor]:
-        return [*self.filter.per_token, self.out, self.filter.residual]
+        convolution = self.convolution
+        return [*convolution.per_token, *convolution.outputs, *convolution.residual]
 
     def _final_state(self, n: Value, channels: Channels, _: Value) -> None:
         """Column by column, so that it may overwrite the initial state as it goes."""
@@ -33,5 +44,5 @@ class Forward:
         for name in ("row", "end", "last_label"):
             reader.read(name, n)
         channels.store_columns(
-            self.final, n, self.batch.history, lambda j: reader.read("final", n, channels, j)
+            self.final, n, self.spec.history, lambda j: reader.read("final", n, channels, j)
         )

@@ -1,9 +1,8 @@
-"""A call's sequences, as schedules and the host's checks read them from the definition."""
+"""A call's sequences, as templates and the host's checks read them from the definition."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
@@ -11,14 +10,15 @@ from ..tracing.reader import Reader
 from ..tracing.statements import Variable, choose, loop, otherwise, until, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, select
-from .checks import check_offset_values, check_offsets, check_rows, check_unfused_options
-from .filter import grade_of
+from .checks import check_formula, check_offset_values, check_offsets, check_rows
+from .convolution import precision_of
 
 
 def offsets_passed(offsets: Tensor, position: Value) -> Value:
-    """The definition's block `passed`, by bisection."""
+    """How many of the rising `offsets` are at or before `position`, by bisection."""
     low, high = Variable(0), Variable(offsets.size(0))
-    with until(finished := Variable(select(offsets.given, 0, 1)), 1):
+    finished = Variable(select(offsets.given, 0, 1))
+    with until(finished, 1):
         middle = ((low.get() + high.get()) >> 1).let()
         with when(offsets.index(middle) <= position):
             low.set(middle + 1)
@@ -32,15 +32,17 @@ class Batch:
     """One sequence per row, or as seq_idx or cu_seqlens divide the rows."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.history = program, program.spec.history
-        self.initial, self.seq_idx, self.offsets, self.lengths = (
-            Tensor(program, name) for name in ("initial_states", "seq_idx", "cu_seqlens", "lengths")
-        )
+        self.program = program
+        self.history = program.spec.history
+        self.initial = Tensor(program, "initial_states")
+        self.seq_idx = Tensor(program, "seq_idx")
+        self.offsets = Tensor(program, "cu_seqlens")
+        self.lengths = Tensor(program, "lengths")
 
-    def reader(self, **known: Any) -> Reader:
-        """For any block at any index, with nothing kept beforehand."""
-        stored = {"passed": lambda t: offsets_passed(self.offsets, t)}
-        return Reader(self.program, known, None, grade_of(self.program.spec), stored)
+    def reader(self) -> Reader:
+        """For any block at any index, with nothing computed beforehand."""
+        indexed = {"passed": lambda t: offsets_passed(self.offsets, t)}
+        return Reader(self.program, precision=precision_of(self.program.spec), indexed=indexed)
 
     @property
     def count(self) -> Value:
@@ -56,7 +58,7 @@ class Batch:
 
     def check(self) -> None:
         program, offsets, lengths = self.program, self.offsets, self.lengths
-        check_unfused_options(program)
+        check_formula(program)
         for a, b in itertools.combinations((self.seq_idx, offsets, lengths), 2):
             message = f"{a.name} and {b.name} are both given; expected at most one of them."
             program.require(~(a.given & b.given), InvalidValueError, message)

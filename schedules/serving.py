@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from ..core.errors import InvalidValueError, OutOfRangeError
+from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
-from ..tracing.reader import Reader
+from ..tracing.reader import Known, Reader
 from ..tracing.statements import loop, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, maximum, select
+from .assumed.steps import assume_serving
 from .checks import check_offset_values, check_offsets, check_rows
 from .drafts import Drafts
-from .requests import Request, Rules, Step, Write
 from .sequences import offsets_passed
+from .steps import Request, Rules, Step, Write
 
 
 class Serving(Step):
-    inputs = ("real", "initial_block", "last_block", "first_block", "computed", "accepted")
+    shared_blocks = ("real", "initial_block", "last_block", "first_block", "computed", "accepted")
     extras = (
         *("query_start_loc", "has_initial_state", "num_accepted_tokens", "num_computed_tokens"),
         *("block_idx_last_scheduled_token", "right_aligned", "start_empty", "zero_first"),
+        *("retrieve_next_token", "retrieve_parent_token", "intermediate_conv_window"),
     )
 
     def __init__(self, program: Program) -> None:
@@ -33,16 +35,22 @@ class Serving(Step):
         self.first = Tensor(program, "block_idx_first_scheduled_token")
         self.last = Tensor(program, "block_idx_last_scheduled_token")
         self.initial = Tensor(program, "initial_state_idx")
-        self._drafts = Drafts(self)
-        self.drafts = self._drafts.stage
+        self.drafts = Drafts(program)
 
-    def reader(self, known: Mapping[str, Any] | None = None) -> Reader:
-        stored = {"passed": lambda t: offsets_passed(self.offsets, t)}
-        return Reader(self.program, known, grade=self.filter.grade, stored=stored)
+    def assume(self, f: Assumptions) -> None:
+        assume_serving(f)
+
+    def reader(
+        self,
+        known: Mapping[str, Known] | None = None,
+        indexed: Mapping[str, Callable[..., Value]] | None = None,
+    ) -> Reader:
+        passed = {"passed": lambda t: offsets_passed(self.offsets, t)}
+        return super().reader(known, passed | dict(indexed or {}))
 
     def check(self) -> None:
         super().check()
-        program, drafts = self.program, self._drafts
+        program, drafts = self.program, self.drafts
         check_offsets(program, self.offsets)
         check_rows(program, self.count - select(self.offsets.given, 2, 0), "request")
         for given, cause, needed in (
@@ -67,19 +75,18 @@ class Serving(Step):
     def expect(self, request: Request, rules: Rules) -> None:
         number, read = request.number, request.read
         last = read("last_block")
-        self._expect_blocks(rules, number, read("initial_block"), last - request.writes + 1, last)
+        self._expect_blocks(rules, number, last, last - request.writes + 1, read("initial_block"))
         self._expect_slot(rules, number, request.source)
         accepted = select(request.empty, 1, read("accepted"))
         self._expect_counts(rules, number, read("computed"), accepted, read("count", 0))
-        for i in loop(select(rules.kept, request.writes, 0)):
+        for i in loop(select(rules.all_hold, request.writes, 0)):
             self._expect_write(rules, number, i, Write(request, i), request.length)
-        if request.reader.known.get("drafts", True):
-            self._drafts.expect(request, rules)
+        self.drafts.expect(request, rules)
 
     def _expect_blocks(self, rules: Rules, number: Value, *blocks: Value) -> None:
+        """`blocks` are the columns of the table of slots for the last, first and initial state."""
         count = maximum(self.program.field("blocks"), 1)
-        named = zip((self.initial, self.first, self.last), blocks, strict=True)
-        for tensor, block in reversed(list(named)):
+        for tensor, block in zip((self.last, self.first, self.initial), blocks, strict=True):
             rules.expect(
                 (block >= 0) & (block < count),
                 OutOfRangeError,

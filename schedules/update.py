@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..core.errors import InvalidValueError, OutOfRangeError
+from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.statements import otherwise, when
 from ..tracing.tensors import Tensor
-from .requests import Request, Rules, Step
+from .assumed.steps import assume_update
+from .steps import Request, Rules, Step
 
 
 class Update(Step):
     extras = ("cache_seqlens",)
-    column_choices = 2
+    shifts_all_columns = True
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -21,6 +23,9 @@ class Update(Step):
         self.slots = Tensor(program, "conv_state_indices")
         self.seen = Tensor(program, "cache_seqlens")
         self.final = Tensor(program, "final_state_out")
+
+    def assume(self, f: Assumptions) -> None:
+        assume_update(f)
 
     @property
     def pools(self) -> list[Tensor]:
@@ -54,8 +59,8 @@ class Update(Step):
             "conv_state_indices[{}] is {}; expected a slot below {}, or a negative one to skip.",
             *(number, request.source, slots),
         )
-        with when(request.reader.known.get("has_cache_seqlens", self.seen.given)):
-            seen = self.seen.index(number)
+        with when(request.reader.given(self.seen.name)):
+            seen = request.read(self.seen.name)
             rules.expect(
                 seen >= 0,
                 OutOfRangeError,

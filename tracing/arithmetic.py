@@ -5,18 +5,22 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
 from ..core.spec import Spec
 from .statements import Memory, extern, loop
-from .values import Operand, Trace, Value, apply, bundle, constant, select
+from .values import Operand, Value, apply, bundle, constant, select
 
 LOG2_E = math.log2(math.e)
 
 
-class Grade(enum.Enum):
+class Precision(enum.Enum):
     """How accurate an exponential must be. The value is the degree of its polynomial."""
 
     # Relative error 8e-5: far below half an ulp of a bfloat16 result, if nothing is added to it.
@@ -30,17 +34,17 @@ class Grade(enum.Enum):
 
 
 @functools.cache
-def exp2_coefficients(grade: Grade, low: float) -> tuple[float, ...]:
+def exp2_coefficients(precision: Precision, low: float) -> tuple[float, ...]:
     """A near-minimax polynomial for 2**r on [low, low + 1], constant term first."""
     nodes = low + (1 + np.polynomial.chebyshev.chebpts1(64)) / 2
-    if grade is Grade.EXACT:
+    if precision is Precision.EXACT:
         rest = np.polynomial.polynomial.polyfit(
-            nodes, (np.exp2(nodes) - 1) / nodes, grade.value - 1
+            nodes, (np.exp2(nodes) - 1) / nodes, precision.value - 1
         )
         fit = np.append(1.0, rest)
     else:
         fit = np.polynomial.polynomial.polyfit(
-            nodes, np.exp2(nodes), grade.value, w=np.exp2(-nodes)
+            nodes, np.exp2(nodes), precision.value, w=np.exp2(-nodes)
         )
     return tuple(fit.astype(np.float32).tolist())
 
@@ -59,16 +63,39 @@ def llvm(name: str, *operands: Operand) -> Value:
     return apply(lambda *a: tirx.call_llvm_pure_intrin(a[0].ty, name, *a), *operands)
 
 
-class Arithmetic:
+@dataclass(frozen=True)
+class SumOrder:
+    """How every kernel of a formula adds up a group of channels, so that all get the same bits.
+
+    Channel j of the group goes to the partial sum `j // run % partials`, in rising order. Then the
+    upper half of the partial sums is added to the lower half, until one is left.
+    """
+
+    run: int
+    partials: int
+
+
+def add_halves(partials: list[Value]) -> Value:
+    while len(partials) > 1:
+        half = len(partials) // 2
+        partials = [low + high for low, high in zip(partials[:half], partials[half:], strict=True)]
+    return partials[0]
+
+
+class Arithmetic(ABC):
     """Conversions, fused multiply-add and the exponential. Back ends override what they can."""
 
-    # Whether a lower grade is any cheaper.
-    graded = True
+    # Whether a lower precision is any cheaper.
+    has_rough_exp = True
 
     def __init__(self, spec: Spec) -> None:
         self.dtype = spec.compute_dtype
         # A NaN that came from bfloat16 has no low bits, so rounding cannot carry out of it.
         self.short_nans = spec.dtypes == {"bfloat16"}
+
+    @property
+    @abstractmethod
+    def sum_order(self) -> SumOrder: ...
 
     def zero(self) -> Value:
         return constant(0.0, self.dtype)
@@ -82,7 +109,7 @@ class Arithmetic:
             total = self.fma(total, r, coefficient)
         return total
 
-    def exp_negative(self, z: Value, grade: Grade) -> Value:
+    def exp_negative(self, z: Value, precision: Precision) -> Value:
         """exp(-z)."""
         if z.dtype == "float64":
             return llvm("llvm.exp", z * -1.0)
@@ -96,42 +123,79 @@ class Arithmetic:
         shifted = self.fma(z, -LOG2_E, magic)
         fraction = self.fma(z, -LOG2_E, magic - shifted)
         power = (shifted.bits_as("uint32") << 23).bits_as("float32")
-        return self.polynomial(exp2_coefficients(grade, -0.5), fraction) * power
+        return self.polynomial(exp2_coefficients(precision, -0.5), fraction) * power
 
-    def divide(self, a: Operand, b: Value, grade: Grade) -> Value:
+    def divide(self, a: Operand, b: Value, precision: Precision) -> Value:
         return constant(a, b.dtype) / b
 
-    def exp(self, v: Value, grade: Grade) -> Value:
+    def exp(self, v: Value, precision: Precision) -> Value:
         if v.dtype == "float64":
-            return self.exp_negative(v * -1.0, grade)
+            return self.exp_negative(v * -1.0, precision)
         # `exp_negative` may overflow from 88.4 on, and the exponential does so only at 88.7.
         large = v > 64.0
-        lower = self.exp_negative(select(large, 1.0 - v, v * -1.0), grade)
+        lower = self.exp_negative(select(large, 1.0 - v, v * -1.0), precision)
         return select(large, lower * math.e, lower)
 
-    def sigmoid(self, v: Value, grade: Grade, times: Operand = 1.0) -> Value:
-        return self.divide(times, 1.0 + self.exp_negative(v, grade), grade)
+    def sigmoid(self, v: Value, precision: Precision, times: Operand = 1.0) -> Value:
+        return self.divide(times, 1.0 + self.exp_negative(v, precision), precision)
 
-    def tanh(self, v: Value, grade: Grade) -> Value:
+    def tanh(self, v: Value, precision: Precision) -> Value:
         if v.dtype == "float64":
             return _from_library("tanh", v)
         # Near 0 the subtraction would lose the leading bits, and the series is exact enough.
         series = v * self.polynomial((1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), square := v * v)
-        return select(square < 1 / 16, series, self.sigmoid(v + v, grade, times=2.0) - 1.0)
+        return select(square < 1 / 16, series, self.sigmoid(v + v, precision, times=2.0) - 1.0)
 
-    def erf(self, v: Value, grade: Grade) -> Value:
+    def erf(self, v: Value, precision: Precision) -> Value:
         if v.dtype == "float64":
             return _from_library("erf", v)
         # Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
-        t = self.divide(1.0, self.fma(select(v < 0.0, v * -1.0, v), 0.3275911, 1.0), grade)
+        t = self.divide(1.0, self.fma(select(v < 0.0, v * -1.0, v), 0.3275911, 1.0), precision)
         series = (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-        tail = self.polynomial(series, t) * self.exp_negative(v * v, grade)
+        tail = self.polynomial(series, t) * self.exp_negative(v * v, precision)
         return select(v < 0.0, tail - 1.0, 1.0 - tail)
 
-    def log1p(self, v: Value, grade: Grade) -> Value:
-        """For v from 0 to 1, as 2 atanh(v / (2 + v))."""
-        ratio, terms = self.divide(v, v + 2.0, grade), 17 if v.dtype == "float64" else 7
+    def log1p(self, v: Value, precision: Precision) -> Value:
+        """For v from -1/2 to 1, as 2 atanh(v / (2 + v))."""
+        ratio, terms = self.divide(v, v + 2.0, precision), 17 if v.dtype == "float64" else 7
         return ratio * self.polynomial(tuple(2 / (2 * i + 1) for i in range(terms)), ratio * ratio)
+
+    def sqrt(self, v: Value, precision: Precision) -> Value:
+        return llvm("llvm.sqrt", v)
+
+    def rsqrt(self, v: Value, precision: Precision) -> Value:
+        return constant(1.0, v.dtype) / self.sqrt(v, precision)
+
+    def log(self, v: Value, precision: Precision) -> Value:
+        if v.dtype == "float64":
+            return _from_library("log", v)
+        # v is 2**exponent times a mantissa between the square roots of 1/2 and of 2.
+        subnormal = v < 2.0**-126
+        bits = select(subnormal, v * 2.0**23, v).bits_as("int32")
+        exponent = ((bits - 0x3F3504F3) >> 23).let()
+        mantissa = (bits - (exponent << 23)).bits_as("float32")
+        power = exponent.cast("float32") - select(subnormal, constant(23.0, v.dtype), 0.0)
+        found = self.fma(power, math.log(2), self.log1p(mantissa - 1.0, precision))
+        special = select(v.eq(0.0), -math.inf, select(v > 0.0, v, math.nan))
+        return select((v > 0.0) & (v < math.inf), found, special)
+
+    def sin(self, v: Value, precision: Precision) -> Value:
+        return _from_library("sin", v) if v.dtype == "float64" else self._sine(v, 0.0)
+
+    def cos(self, v: Value, precision: Precision) -> Value:
+        return _from_library("cos", v) if v.dtype == "float64" else self._sine(v, 0.25)
+
+    def _sine(self, v: Value, extra_turns: float) -> Value:
+        """The angle is reduced in float64, to within a quarter turn of 0, and then by the series."""
+        turns = v.cast("float64") * (0.5 / math.pi) + extra_turns
+        # Adding this rounds to an integer. From there on, any number is a whole one.
+        large = 1.5 * 2.0**52
+        rest = turns - ((turns + large) - large)
+        rest = select((rest > 0.5) | (rest < -0.5), 0.0, rest)
+        rest = select(rest > 0.25, 0.5 - rest, select(rest < -0.25, -0.5 - rest, rest))
+        angle = (rest * (2 * math.pi)).cast("float32")
+        series = tuple((-1) ** i / math.factorial(2 * i + 1) for i in range(7))
+        return angle * self.polynomial(series, angle * angle)
 
     def rounded(self, value: Value, dtype: str) -> Value:
         return self.widen(self.narrow(value, dtype), dtype)
@@ -192,7 +256,18 @@ def _round_to_odd(value: Value) -> Value:
     return select((back < value) | (back > value), odd, bits).bits_as("float32")
 
 
+_in_use: list[Arithmetic] = []
+
+
+@contextmanager
+def using(chosen: Arithmetic) -> Iterator[None]:
+    _in_use.append(chosen)
+    try:
+        yield
+    finally:
+        _in_use.pop()
+
+
 def arithmetic() -> Arithmetic:
-    """The arithmetic of the function being traced."""
-    found: Arithmetic = Trace.current().memo[Arithmetic]
-    return found
+    """The arithmetic of the program being traced."""
+    return _in_use[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from tvm import ir, tirx
 
 from ..core.errors import Error
 from ..core.signatures import Fields
-from .arithmetic import Arithmetic, itemsize
+from .arithmetic import Arithmetic, itemsize, using
 from .blocks import Blocks
 from .statements import Memory, extern, pointer_type, sequence, when
 from .values import Condition, Int, Trace, Value, constant, emit
@@ -26,11 +27,30 @@ class Worker:
     threads: int = 0
 
 
+@dataclass
+class _Function:
+    """What the function that is being traced has read of the fields so far."""
+
+    trace: Trace
+    # On a CPU, the array of all fields. A GPU kernel takes each one as a parameter instead.
+    array: Memory | None = None
+    parameters: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
+    values: dict[str, Value] = dataclasses.field(default_factory=dict)
+    pointers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    memories: dict[tuple[str, str], Memory] = dataclasses.field(default_factory=dict)
+    written: set[str] = dataclasses.field(default_factory=set)
+
+
 class Program:
-    """Traces a library. Functions share no values: each reads what it needs from the fields."""
+    """Traces a library: a host function, and the workers that it starts.
+
+    They share no values, only the call's *fields*: one array of its addresses, strides, sizes and
+    numbers, to which the host may add its own.
+    """
 
     def __init__(self, definition: Blocks, arithmetic: Arithmetic, host_memory: bool) -> None:
-        self.definition, self.spec = definition, definition.spec
+        self.definition = definition
+        self.spec = definition.spec
         # Whether the host function can read the tensors.
         self.host_memory = host_memory
         self.fields = Fields(self.spec)
@@ -38,48 +58,52 @@ class Program:
         self.workers: dict[str, Worker] = {}
         # Tells apart the workers of several schedules in one library.
         self.variant = ""
+        # Why the kernel runs unscheduled, if its user should be told.
+        self.warning: str | None = None
+        # The host function, and the worker that it is tracing, if any.
+        self._open: list[_Function] = []
 
     def field(self, name: str) -> Value:
-        trace = Trace.current()
-        if (name, "shared") in trace.memo:
-            # This function wrote the field, so a load in its prologue would come too early.
-            shared: Value = trace.memo[Fields].load(self.fields[name])
-            return shared
-        if name not in trace.memo:
+        function = self._open[-1]
+        if function.array and name in function.written:
+            # A load in the prologue would come too early.
+            return function.array.load(self.fields[name])
+        if name not in function.values:
             var = tirx.Var(name, "int64")
-            if Fields in trace.memo:
+            if function.array:
                 index = [tirx.const(self.fields[name], "int64")]
-                load = tirx.BufferLoad(trace.memo[Fields].buffer, index)
-                trace.prologue.append(tirx.Bind(var, load))
+                load = tirx.BufferLoad(function.array.buffer, index)
+                function.trace.prologue.append(tirx.Bind(var, load))
             else:
-                trace.memo["parameters"].append((self.fields[name], var))
-            trace.memo[name] = Value([var], "int64")
-        found: Value = trace.memo[name]
-        return found
+                function.parameters.append((self.fields[name], var))
+            function.values[name] = Value([var], "int64")
+        return function.values[name]
 
     def memory(self, name: str, dtype: str) -> Memory:
         """The memory whose address is in a field."""
-        trace = Trace.current()
-        if (name, dtype) not in trace.memo:
-            trace.memo[name, dtype] = Memory.at(self._pointer(name), dtype, name, trace.prologue)
-        found: Memory = trace.memo[name, dtype]
-        return found
+        function = self._open[-1]
+        if (name, dtype) not in function.memories:
+            view = Memory.at(self._pointer(name), dtype, name, function.trace.prologue)
+            function.memories[name, dtype] = view
+        return function.memories[name, dtype]
 
     def _pointer(self, name: str) -> Any:
-        trace = Trace.current()
-        if Fields in trace.memo:
+        function = self._open[-1]
+        if function.array:
             return self.field(name).expr
         # As a pointer parameter, it is known to be in global memory.
-        if (name, "pointer") not in trace.memo:
-            trace.memo[name, "pointer"] = tirx.Var(f"{name}_data", pointer_type("uint8"))
-            trace.memo["parameters"].append((self.fields[name], trace.memo[name, "pointer"]))
-        return trace.memo[name, "pointer"]
+        if name not in function.pointers:
+            function.pointers[name] = tirx.Var(f"{name}_data", pointer_type("uint8"))
+            function.parameters.append((self.fields[name], function.pointers[name]))
+        return function.pointers[name]
 
     def share(self, name: str, value: Int) -> None:
         """On the host: give the workers a value, which they read with `field(name)`."""
+        host = self._open[-1]
+        assert host.array
         self.fields.claim(name)
-        Trace.current().memo[name, "shared"] = True
-        Trace.current().memo[Fields].store(self.fields[name], value)
+        host.written.add(name)
+        host.array.store(self.fields[name], value)
 
     def scratch(self, name: str, dtype: str, count: Int) -> None:
         """On the host: reserve memory for this call, which anyone reads with `memory(name)`."""
@@ -87,7 +111,7 @@ class Program:
         with when(address.eq(0)):
             self.stop()
         self.share(name, address)
-        Trace.current().memo[name, dtype] = Memory.at(address.expr, dtype, name)
+        self._open[-1].memories[name, dtype] = Memory.at(address.expr, dtype, name)
 
     def require(self, holds: Condition, error: type[Error], message: str, *numbers: Int) -> None:
         """On the host: end the call with `error` unless `holds`. `{}` stands for a number."""
@@ -103,12 +127,22 @@ class Program:
         """On the host: how many CPU threads a worker may be given."""
         return self._service("int64", "cs_threads")
 
-    def parallel(self, name: str, parts: Int, body: Callable[[Value, Value], None]) -> None:
-        """On the host: run `body(part, parts)` on at most `parts` CPU threads, and wait."""
+    def parallel(
+        self,
+        name: str,
+        parts: Int,
+        body: Callable[[Value, Value], None],
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
+        """On the host: run `body(part, parts)` on at most `parts` CPU threads, and wait.
+
+        `prepare` is traced after `body` and runs before it, so it can reserve what that needs.
+        """
         if name not in self.workers:
             part, count = tirx.Var("part", "int64"), tirx.Var("parts", "int64")
             with self._cpu_function(name, part, count):
                 body(Value([part], "int64"), Value([count], "int64"))
+        prepare()
         self._service("void", "cs_parallel", list(self.workers).index(name), parts)
 
     def launch(
@@ -126,22 +160,26 @@ class Program:
         self._service("void", "cs_launch", list(self.workers).index(name), blocks)
 
     def trace_host(self, body: Callable[[], None]) -> Any:
-        with self._cpu_function("host"):
+        with using(self.arithmetic), self._cpu_function("host"):
             body()
         return self.workers.pop("host").function
 
     def _service(self, dtype: str, name: str, *arguments: Any) -> Value:
-        return extern(dtype, name, Trace.current().memo[Fields].pointer(), *arguments)
+        """Call a function of the C launcher."""
+        array = self._open[-1].array
+        assert array
+        return extern(dtype, name, array.pointer(), *arguments)
 
     @contextmanager
     def _cpu_function(self, name: str, *parameters: Any) -> Iterator[None]:
         trace = Trace(hides_values=True)
         fields = tirx.Var("fields", pointer_type("int64"))
         with trace.activate():
-            trace.memo[Arithmetic] = self.arithmetic
-            trace.memo[Fields] = Memory.at(fields, "int64", "fields", trace.prologue)
+            array = Memory.at(fields, "int64", "fields", trace.prologue)
+            self._open.append(_Function(trace, array))
             yield
             self.stop()
+            self._open.pop()
         body = sequence(trace.prologue + trace.scopes[0])
         function = tirx.PrimFunc([fields, *parameters], body, ir.PrimType("int32"))
         self.workers[name] = Worker(function.with_attr("global_symbol", f"cs_{name}"))
@@ -153,13 +191,13 @@ class Program:
         extents = {"blockIdx.x": 2**31 - 1, "threadIdx.x": threads}
         indices = {tag: tirx.Var(tag.replace(".", "_"), "int32") for tag in extents}
         with trace.activate():
-            trace.memo.update({Arithmetic: self.arithmetic, "parameters": []})
+            self._open.append(_Function(trace))
             body(*(Value([var], "int32").cast("int64").let() for var in indices.values()))
         statement = sequence(trace.prologue + trace.scopes[0])
         for tag, extent in reversed(extents.items()):
             axis = tirx.IterVar(ir.Range(0, extent), indices[tag], tirx.IterVar.ThreadIndex, tag)
             statement = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), statement)
-        fields, parameters = zip(*trace.memo["parameters"], strict=True)
+        fields, parameters = zip(*self._open.pop().parameters, strict=True)
         function = tirx.PrimFunc(parameters, statement).with_attr(
             {
                 "global_symbol": f"cs_{name}",

@@ -1,6 +1,6 @@
 """Reading a definition's blocks into traced code.
 
-A schedule names a block, and says what it holds already. The rest comes from the definition.
+A template names a block, and says what it holds already. The rest comes from the definition.
 """
 
 from __future__ import annotations
@@ -12,15 +12,16 @@ from typing import Any
 from tvm import ir, tirx
 
 from ..core.signatures import FLAGS, INDEX
-from .arithmetic import Grade, arithmetic
+from .arithmetic import Precision, add_halves, arithmetic
 from .program import Program
-from .statements import Variable, choose, loop, when
+from .statements import Memory, Variable, choose, loop, when
 from .tensors import Channels, Tensor
-from .values import Trace, Value, constant, maximum, minimum, select
+from .values import Condition, Int, Trace, Value, constant, maximum, minimum, select
 
 Load = Callable[[Tensor], Value]
 # A block's index. Where it is the channel, several may be read together.
 Index = Value | int | Channels
+Known = Value | int | Callable[[], Value]
 # The most terms that are summed in float32. A longer sum would break the accuracy rule.
 _SHORT_SUM = 128
 
@@ -61,28 +62,50 @@ def _scalar(index: Any) -> Any:
 
 
 class Reader:
-    """`known` has blocks, tensors and scalars by name: a value, or a function that traces one.
+    """Evaluates blocks, by tracing their expressions and those of the blocks that they read.
 
-    `stored` has functions of the indices instead. `load` stands in for reading any other
-    floating-point argument. A block whose indices are never needed can be read without them.
+    `known` has blocks, tensors and scalars that the caller holds already, whatever their indices:
+    a value, or a function that traces one. `load` does the same for any other floating-point
+    argument. `indexed` has functions of the indices instead. A block that reads nothing else can be
+    read without indices. The caller's assumptions must then say which elements it stands for.
+
     What a reader has traced once it uses again, so memory that it reads must not change meanwhile.
     """
 
     def __init__(
         self,
         program: Program,
-        known: Mapping[str, Any] | None = None,
+        known: Mapping[str, Known] | None = None,
         load: Load | None = None,
-        grade: Grade = Grade.SINGLE,
-        stored: Mapping[str, Callable[..., Any]] | None = None,
+        precision: Precision = Precision.SINGLE,
+        indexed: Mapping[str, Callable[..., Value]] | None = None,
     ) -> None:
-        self.program, self.blocks = program, program.definition.blocks
-        self.known, self.load, self.grade, self.stored = known or {}, load, grade, stored or {}
+        self.program = program
+        self.blocks = program.definition.blocks
+        self.known = dict(known or {})
+        self.load = load
+        self.precision = precision
+        self.indexed = indexed or {}
+        # By key: what keeps the key's objects alive, the scope that it was traced in, and the result.
         self._traced: dict[object, tuple[object, list[Any], Any]] = {}
+        for name in (*self.known, *self.indexed):
+            spellings = {name, name.removeprefix("has_")}
+            if name not in self.blocks and spellings.isdisjoint(program.fields.names):
+                raise KeyError(f"{program.spec.op} has no block, argument or size named {name}")
+
+    def evaluate(self, name: str, *indices: Index) -> Value | int:
+        """A plain number where the element is known while tracing."""
+        found: Value | int = self._element(name, lambda: indices)
+        return found
 
     def read(self, name: str, *indices: Index) -> Value:
-        found = self._element(name, lambda: indices)
+        found = self.evaluate(name, *indices)
         return constant(found, "bool" if isinstance(found, bool) else "int64")
+
+    def given(self, name: str) -> Condition:
+        """Whether the call has the optional tensor `name`."""
+        found: Condition = self._parameter(f"has_{name}")
+        return found
 
     def start(self, name: str) -> Value:
         """What a sum starts from."""
@@ -134,34 +157,49 @@ class Reader:
         at = indices()
 
         def trace() -> Any:
-            if name in self.stored:
-                return self.stored[name](*at)
+            if name in self.indexed:
+                return self.indexed[name](*at)
             return Tensor(self.program, name).get(at) if argument else self._evaluate(name, at)
 
         return self._once((name, *(i if isinstance(i, int) else (id(i),) for i in at)), at, trace)
 
     def _evaluate(self, name: str, indices: Sequence[Index]) -> Any:
-        block, (_, inner) = self.blocks[name], self._axes(name)
+        block = self.blocks[name]
+        _, reduced = self._axes(name)
         scope = self._bind(name, indices)
-        if not inner:
+        if not reduced:
             found = self._trace(block.body.value, scope)
-            named = not isinstance(found, Value) or "float" in found.dtype
-            return found if named else found.let(name)
-        counts = [self._trace(axis.dom.extent, scope) for axis in inner]
+            is_named = not isinstance(found, Value) or "float" in found.dtype
+            return found if is_named else found.let(name)
+        counts = [self._trace(axis.dom.extent, scope) for axis in reduced]
         start = constant(self._trace(block.init.value, scope) if block.init else 0)
         for index in indices:
             if isinstance(index, Channels) and _is_real(block.body.value):
                 start = start.like(index.zero())
-        short = len(counts) == 1 and isinstance(counts[0], int) and counts[0] <= _SHORT_SUM
-        precise = "float" in start.dtype and not short
-        total = Variable(start.cast("float64") if precise else start)
+        if any(each.summed == name for each in self.program.definition.group_sums.values()):
+            return start + self._group_sum(name, indices, counts[0])
+        is_short = len(counts) == 1 and isinstance(counts[0], int) and counts[0] <= _SHORT_SUM
+        in_float64 = "float" in start.dtype and not is_short
+        total = Variable(start.cast("float64") if in_float64 else start)
         for turns in _nest(counts):
             scope = self._bind(name, [*indices, *turns])
-            if precise:
+            if in_float64:
                 total.add(self._trace(block.body.value.b, scope).cast("float64"))
             else:
                 total.set(self._trace(block.body.value, scope | {name: total.get()}))
         return total.get().cast(start.dtype)
+
+    def _group_sum(self, name: str, indices: Sequence[Index], count: Int) -> Value:
+        """In the order that the templates' vectors give it."""
+        order, zero = arithmetic().sum_order, arithmetic().zero()
+        partials = Memory.allocate(zero.dtype, order.partials, "partials")
+        for number in range(order.partials):
+            partials.store(number, zero)
+        for j in loop(count):
+            term = self._trace(self.blocks[name].body.value.b, self._bind(name, [*indices, j]))
+            number_of_j = (j // order.run % order.partials).let()
+            partials.store(number_of_j, partials.load(number_of_j) + term)
+        return add_halves([partials.load(number) for number in range(order.partials)])
 
     def _trace(self, expr: Any, scope: dict[Any, Any]) -> Any:
         """A Value, a Channels, or a plain number where that is known already."""
@@ -181,21 +219,13 @@ class Reader:
             found = scope.get(expr.__chandle__())
             return self._parameter(expr.name) if found is None else found
         if isinstance(expr, ir.TensorLoad):
-            if (name := expr.source.name) in scope:
-                return scope[name]
-            # Reading without indices passes that on.
-            indexed = any(not isinstance(key, str) for key in scope)
-            return self._element(
-                name, lambda: [self._trace(i, scope) for i in expr.indices if indexed]
-            )
+            return self._load(expr, scope)
         if isinstance(expr, tirx.Cast):
-            value, dtype = traced(expr.value), str(expr.ty.dtype)
-            if not _is_real(expr):
-                return value.cast(dtype) if isinstance(value, Value) else int(value)
-            rounds = _is_real(expr.value) and dtype != maths.dtype
-            return maths.rounded(value, dtype) if rounds else value.cast(maths.dtype)
+            return _converted(expr, traced(expr.value))
         if isinstance(expr, (tirx.And, tirx.Or)):
-            deciding, a = isinstance(expr, tirx.Or), traced(expr.a)
+            # True decides an Or, and False an And.
+            deciding = isinstance(expr, tirx.Or)
+            a = traced(expr.a)
             if a is deciding or (b := traced(expr.b)) is deciding:
                 return deciding
             return a | b if deciding else a & b
@@ -205,13 +235,23 @@ class Reader:
             return self._conditional(expr, traced)
         if isinstance(expr, ir.Call):
             function = getattr(maths, expr.op.name.rpartition(".")[2])
-            return function(traced(expr.args[0]), self.grade)
+            return function(traced(expr.args[0]), self.precision)
         if _is_real(expr) and (fused := self._fused(expr, traced)) is not None:
             return fused
-        a, b, ways = traced(expr.a), traced(expr.b), _BINARY[type(expr)]
+        a, b = traced(expr.a), traced(expr.b)
+        ways = _BINARY[type(expr)]
         if not isinstance(a, Value) and not isinstance(b, Value):
             return ways[0](a, b)
         return ways[-1](constant(a), b)
+
+    def _load(self, expr: Any, scope: dict[Any, Any]) -> Any:
+        name = expr.source.name
+        if name in scope:
+            return scope[name]
+        # A block that is read without indices reads others without them.
+        has_indices = any(not isinstance(key, str) for key in scope)
+        wanted = expr.indices if has_indices else ()
+        return self._element(name, lambda: [self._trace(index, scope) for index in wanted])
 
     def _parameter(self, name: str) -> Any:
         if name in self.known:
@@ -225,6 +265,8 @@ class Reader:
         test, yes, no = (expr.condition, expr.true_value, expr.false_value) if eager else expr.args
         if isinstance(condition := traced(test), bool):
             return traced(yes if condition else no)
+        if (same := self._constant(yes)) is not None and same == self._constant(no):
+            return same
 
         def side(inner: Any) -> Value:
             return constant(traced(inner), str(expr.ty.dtype))
@@ -232,6 +274,13 @@ class Reader:
         if eager:
             return select(condition, side(yes), side(no))
         return choose(condition, lambda: side(yes), lambda: side(no))
+
+    def _constant(self, expr: Any) -> int | None:
+        """The value of an integer, or of a scalar that is known to be one."""
+        if isinstance(expr, tirx.IntImm) and str(expr.ty.dtype) != "bool":
+            return int(expr.value)
+        found = self.known.get(expr.name) if isinstance(expr, ir.Var) else None
+        return found if type(found) is int else None
 
     def _fused(self, expr: Any, traced: Callable[[Any], Any]) -> Value | None:
         """Two operations that the hardware does as one."""
@@ -242,8 +291,18 @@ class Reader:
         if isinstance(expr, tirx.Sub) and isinstance(b, tirx.Mul):
             return maths.fma(traced(b.a) * -1.0, traced(b.b), traced(a))
         if isinstance(expr, tirx.Mul) and _is_call(b, "sigmoid") and b.args[0].same_as(a):
-            return maths.sigmoid(traced(a), self.grade, times=traced(a))
+            return maths.sigmoid(traced(a), self.precision, times=traced(a))
         return None
+
+
+def _converted(cast: Any, value: Any) -> Any:
+    maths, dtype = arithmetic(), str(cast.ty.dtype)
+    if not _is_real(cast):
+        return value.cast(dtype) if isinstance(value, Value) else int(value)
+    # Traced values keep the type of the arithmetic, so a narrower one only rounds them.
+    if _is_real(cast.value) and dtype != maths.dtype:
+        return maths.rounded(value, dtype)
+    return value.cast(maths.dtype)
 
 
 def _nest(counts: Sequence[Any]) -> Iterator[list[Value]]:

@@ -68,8 +68,16 @@ def first_of(conditions: Mapping[_Choice, Condition], last: _Choice) -> Iterator
         yield from first_of({other: conditions[other] for other in others}, last)
 
 
+def branches(condition: Condition) -> Iterator[bool]:
+    """True inside the branch in which `condition` holds, and then False inside the other."""
+    if isinstance(condition, bool):
+        yield condition
+    else:
+        yield from first_of({True: condition}, False)
+
+
 def loop(stop: Int, start: Int = 0, name: str = "i") -> Iterator[Value]:
-    """A run-time loop: `for i in loop(n)` traces its body once."""
+    """A run-time loop from `start` to below `stop`: `for i in loop(n)` traces its body once."""
     if isinstance(stop, int) and isinstance(start, int) and stop <= start:
         return
     var = tirx.Var(name, "int64")

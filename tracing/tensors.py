@@ -16,10 +16,12 @@ from .values import Condition, Int, Value, constant
 Row: TypeAlias = "Int | tuple[Int, ...]"
 
 
-def _among(indices: Sequence[Any]) -> tuple[Channels, Row, Int] | None:
+def _split_at_channels(indices: Sequence[Any]) -> tuple[Channels, Row, Int] | None:
+    """If one index stands for several channels: that, the indices before it, and the one after."""
     for axis, index in enumerate(indices):
         if isinstance(index, Channels):
-            return index, tuple(indices[:axis]), (*indices, 0)[axis + 1]
+            column = indices[axis + 1] if axis + 1 < len(indices) else 0
+            return index, tuple(indices[:axis]), column
     return None
 
 
@@ -27,11 +29,16 @@ class Tensor:
     """One tensor argument. Its sizes and strides are run-time values."""
 
     def __init__(self, program: Program, name: str) -> None:
+        argument = program.fields.arguments[name]
         self.program = program
         self.name = name
-        self.axes = program.fields.arguments[name].axes
-        self.dtype = program.fields.arguments[name].kind
-        self.optional = program.fields.arguments[name].optional
+        self.axes = argument.axes
+        self.dtype = argument.kind
+        self.optional = argument.optional
+        self.is_like_x = argument.is_like_x
+        self.has_channels = argument.is_like_x or "D" in self.axes
+        # Those of x that it has, if not all. Methods take a channel as x counts it.
+        self.part = argument.channels
 
     @property
     def given(self) -> Value:
@@ -65,18 +72,22 @@ class Tensor:
 
     @property
     def channel_axis(self) -> int:
-        return self.axes.index("D")
+        return 1 if self.part else self.axes.index("D")
+
+    def covers(self, channel: Value) -> Condition:
+        return (channel >= self.part.start) & (channel < self.part.stop) if self.part else True
 
     def locate(self, row: Row, channel: Int, column: Int) -> Value:
         """The offset of an element of (rows, D, columns), (D, columns), (D,) or (rows, columns)."""
         rows = row if isinstance(row, tuple) else (row,)
-        if "D" not in self.axes:
+        if not self.has_channels:
             return self.offset(*rows, column)
-        return self.offset(*(*rows[: self.channel_axis], channel, column)[: len(self.axes)])
+        own = channel - self.part.start if self.part else channel
+        return self.offset(*(*rows[: self.channel_axis], own, column)[: len(self.axes)])
 
     def get(self, indices: Sequence[Int | Channels]) -> Value:
         """One element, or several channels of it."""
-        if found := _among(indices):
+        if found := _split_at_channels(indices):
             return found[0].load(self, *found[1:])
         at = cast("Sequence[Int]", indices)
         if self.dtype in (INDEX, FLAGS):
@@ -84,7 +95,7 @@ class Tensor:
         return self.load(self.offset(*at))
 
     def put(self, indices: Sequence[Int | Channels], value: Value) -> None:
-        if found := _among(indices):
+        if found := _split_at_channels(indices):
             found[0].store(self, *found[1:], value)
             return
         offset = self.offset(*cast("Sequence[Int]", indices)).let()
@@ -124,7 +135,10 @@ class Tensor:
 
 
 class Channels:
-    """The channels that are computed together: here one. Schedules put a vector in its place."""
+    """The channels that are computed together: here one. Templates put a vector in its place.
+
+    A tensor's axes after the channels' are its *columns*: tokens, taps, or the samples of a state.
+    """
 
     def __init__(self, first: Value) -> None:
         self.first = first
@@ -142,7 +156,7 @@ class Channels:
         """Loads any of a formula's operands at one token."""
         return lambda tensor: (
             self.load(tensor, row, column)
-            if "D" in tensor.axes
+            if tensor.has_channels
             else tensor.load(tensor.locate(row, 0, column))
         )
 
@@ -162,7 +176,8 @@ class Channels:
 
 @dataclass(frozen=True)
 class Stage:
-    """`body(row, channels, column)` at every point of `extents()`, in any order or at once."""
+    """Work with no template: `body(row, channels, column)` at every point of `extents()`, in any
+    order or at once."""
 
     name: str
     extents: Callable[[], tuple[Int, Int, Int]]

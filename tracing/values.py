@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from tvm import ir, tirx
 
@@ -16,13 +18,15 @@ Condition: TypeAlias = "Value | bool"
 class Trace:
     """The statements of one function, collected while its Python body runs."""
 
-    _active: list[Trace] = []  # noqa: RUF012
+    _active: ClassVar[list[Trace]] = []
 
     def __init__(self, hides_values: bool = False) -> None:
+        # Whether `Value.let` passes each value through memory.
         self.hides_values = hides_values
+        # What must stand at the top of the function: allocations, and loads of its arguments.
         self.prologue: list[Any] = []
+        # The statements so far of the function, and of each loop or branch that is still open.
         self.scopes: list[list[Any]] = [[]]
-        self.memo: dict[object, Any] = {}
 
     @classmethod
     def current(cls) -> Trace:
@@ -62,7 +66,7 @@ def _through_memory(expr: Any, dtype: str) -> Any:
 
 
 class Value:
-    """One or more expressions of one type, each a scalar or a vector of `lanes`.
+    """A bundle: one or more expressions of one type, each a scalar or a vector of `lanes`.
 
     Operators apply to every item, and broadcast scalars and single items. So one formula serves a
     lone element, a thread's channels on a GPU and an unrolled block of vectors on a CPU.
@@ -206,6 +210,7 @@ def constant(number: Operand, dtype: str = "int64") -> Value:
 
 
 def matched(operands: Sequence[Operand], lanes: int = 1, count: int = 1) -> list[Value]:
+    """The operands as values of one shape. Python numbers take the type of the first value."""
     dtype = next((o.dtype for o in operands if isinstance(o, Value)), "int64")
     values = [constant(operand, dtype) for operand in operands]
     lanes = max(lanes, *(value.lanes for value in values))
@@ -243,6 +248,10 @@ def clamp(value: Operand, low: Operand, high: Operand) -> Value:
 
 def ceil_div(a: Int, b: Int) -> Value:
     return (constant(a) + (b - 1)) // b
+
+
+def all_of(conditions: Iterable[Condition]) -> Value:
+    return constant(functools.reduce(operator.and_, conditions, True), "bool")
 
 
 def bundle(values: Iterable[Value]) -> Value:

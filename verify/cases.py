@@ -30,9 +30,26 @@ class Case:
     pitch: int | None = None
     # How many bytes past its usual place the output begins.
     output_offset: int = 0
+    # How many ranges of channels have per-token taps of their own.
+    heads: int = 1
 
     def for_spec(self, spec: Spec) -> Case:
-        return replace(self, options=self.options - _UNFUSED) if spec.fuse else self
+        """The nearest case that the spec's formula takes."""
+        formula = spec.formula
+        if not spec.fuse:
+            return self
+        options = self.options - _UNFUSED - (_STATES if formula.ahead else set())
+        # Mostly heads that the templates take, which are whole vectors.
+        multiple = math.lcm(
+            formula.channel_multiple, 16 if formula.taps and self.seed % 4 != 3 else 1
+        )
+        channels = formula.channels or -(-self.channels // multiple) * multiple
+        length = self.length
+        if channels > self.channels:
+            most = max(self.channels * length, _SMALL // max(self.batch, 1))
+            length = min(length, max(most // channels, 1))
+        heads = max(channels // math.gcd(channels, 16 if self.seed % 2 else 128), 1)
+        return replace(self, options=options, channels=channels, length=length, heads=heads)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -98,7 +115,10 @@ _OPTIONS = {
 }
 # A formula has no such options, is not exact on integers, and may overflow on extremes.
 _UNFUSED = {"silu", "residual", "integers", "extremes"}
+_STATES = {"initial", "final", "in_place"}
 _MAX_ELEMENTS = 1 << 25
+# A case that a formula makes wider may grow to so many elements, and then gets shorter.
+_SMALL = 1 << 17
 _DENSE = _sets("bias", "", "integers bias")
 _MEMORIES = ("tight", "sliced", "odd", "tight", "mixed", "pitched", "half")
 
@@ -150,7 +170,8 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         cases += [
             Case(3, channels[-1 - i % 2], 1, option, seed=i) for i, option in enumerate(options)
         ]
-        # Enough short requests for the threads to share them out.
+        # Long requests, and enough short ones for the threads to share them out.
+        cases += [Case(3, 40, 300, option, seed=2) for option in (options[0], *options[3:7:3])]
         cases += [Case(150, 515, 2, option, seed=1) for option in options[2:4]]
     if knobs.get("repeat", 1) > 1:
         # A GPU thread takes several tiles only where there are this many for all together.
@@ -217,4 +238,4 @@ def cases_for(spec: Spec, schedules: Sequence[Schedule], channels: int | None = 
             else:
                 length = -(-(tokens + usual.length) // 32) * 32
                 cases.append(replace(usual, channels=width, length=length, memory="tight"))
-    return cases
+    return [case.for_spec(spec) for case in cases]

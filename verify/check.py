@@ -111,5 +111,7 @@ def changed_bits(subject: Subject, standard: Subject, case: Case) -> Worst:
     if subject.spec.op not in ("forward", "update", "serving"):
         return Worst()
     arguments = make_arguments(subject.spec, case)
-    got, want = (outputs(each, case, arguments, ["out"])[0]["out"] for each in (subject, standard))
-    return judge("out", got, Expected(want.astype(np.float64)))
+    names = [result.name for result in subject.spec.formula.results]
+    got, want = (outputs(each, case, arguments, names)[0] for each in (subject, standard))
+    found = (judge(name, got[name], Expected(want[name].astype(np.float64))) for name in names)
+    return max(found, key=lambda worst: worst.error_to_bound)

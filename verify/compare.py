@@ -109,11 +109,13 @@ def spec_for_inputs(spec: Spec, inputs: dict[str, Array]) -> Spec:
     )
 
 
-def _pieces(inputs: dict[str, Array]) -> Iterator[dict[str, Array]]:
+def _pieces(spec: Spec, inputs: dict[str, Array]) -> Iterator[dict[str, Array]]:
     """The user's tensors, some rows and channels at a time. The reference takes a hundred bytes
     for each element."""
     rows, channels, length = inputs["x"].shape
     channel_step = max(_PIECE_ELEMENTS // max(length, 1), 1)
+    if spec.formula.mixes_channels:
+        channel_step = max(channel_step, channels)
     row_step = max(channel_step // max(channels, 1), 1)
     for row in range(0, max(rows, 1), row_step):
         for first in range(0, max(channels, 1), channel_step):
@@ -124,9 +126,14 @@ def _pieces(inputs: dict[str, Array]) -> Iterator[dict[str, Array]]:
 
 def _own_cases(spec: Spec, inputs: dict[str, Array]) -> Iterator[tuple[Case, dict[str, Any]]]:
     activations = [set()] if spec.fuse else [{"silu"}, set()]
-    for activation, piece in itertools.product(activations, _pieces(inputs)):
+    for activation, piece in itertools.product(activations, _pieces(spec, inputs)):
         batch, channels, length = piece["x"].shape
         case = Case(batch, channels, length, frozenset(activation | {"bias"} & set(inputs)))
+        if spec.fuse and case.for_spec(spec).channels != channels and not spec.formula.taps:
+            raise InvalidValueError(
+                f"The input has {channels} channels; expected {case.for_spec(spec).channels}, or "
+                f"another number that the formula {spec.fuse!r} takes."
+            )
         arguments = make_arguments(spec, case)
         yield case, arguments | piece | {"x": piece["x"].reshape(arguments["x"].shape)}
 

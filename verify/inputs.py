@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.formula import CHANNELS, POSITIONS, TOKENS
+from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS
 from ..core.signatures import signature
 from ..core.spec import MASK_DTYPES, Spec
 from ..runtime.dense import result_shape
@@ -47,14 +47,24 @@ class _Maker:
         cuts = np.sort(self.random.integers(0, total + 1, max(count - 1, 0)))
         return np.concatenate([[0], cuts, [total] * (count > 0)]).astype(np.int64)
 
+    def results(self, *tokens: int) -> dict[str, tuple[int, ...]]:
+        """The shape of each result, for an x of this one."""
+        rows, channels, *length = tokens
+        return {
+            result.name: (rows, len(result.channels or range(channels)), *length)
+            for result in self.spec.formula.results
+        }
+
     def filter(self, *tokens: int) -> None:
         self.floats("x", *tokens)
         self.floats("weight", self.case.channels, self.spec.width)
         self.floats("bias", self.case.channels, option="bias")
         self.floats("residual", *tokens, option="residual")
-        self.blank("out", *tokens)
+        for name, shape in self.results(*tokens).items():
+            self.blank(name, *shape)
         self.arguments["silu"] = "silu" in self.options
-        shapes = {CHANNELS: tokens[1:2], POSITIONS: tokens[::2]}
+        taps = tokens[0], (*tokens, 1)[2], self.case.heads, self.spec.width
+        shapes = {CHANNELS: tokens[1:2], POSITIONS: tokens[::2], TAPS: taps}
         for operand in self.spec.formula.operands:
             name, shape = operand.name, shapes.get(operand.axes, tokens)
             if self.dtypes[name] in MASK_DTYPES:
@@ -88,12 +98,16 @@ class _Maker:
         operands = (o.name for o in self.spec.formula.operands if o.axes == TOKENS)
         for name, (row, end) in itertools.product(("x", *operands), enumerate(ends)):
             self.arguments[name][row, :, end:] = np.nan
+        if taps := self.spec.formula.taps:
+            for row, end in enumerate(ends):
+                self.arguments[taps.name][row, end:] = np.nan
         if "nan" in options and all(tokens):
             self.arguments["x"][0, 0, length // 2] = np.nan
             self.arguments["x"][-1, -1, -1] = np.nan if self.spec.fuse else np.inf
         self.floats("initial_states", *state, option="initial")
         self.blank("final_states_out", *state, option="final")
-        self.floats("dout", *tokens)
+        for name, shape in self.results(*tokens).items():
+            self.floats(f"d{name}", *shape)
         self.floats("dfinal_states", *state, option="final")
         self.blank("dx", *tokens)
         self.blank("dweight", case.channels, self.spec.width)
@@ -103,7 +117,7 @@ class _Maker:
             self.alias("final_states_out", "initial_states")
 
     def alias(self, output: str, source: str) -> None:
-        if "in_place" in self.options:
+        if "in_place" in self.options and source in self.arguments:
             self.arguments[output] = self.arguments[source]
 
     def columns(self) -> int:
@@ -113,9 +127,11 @@ class _Maker:
     def step(self, *tokens: int) -> None:
         self.filter(*tokens)
         if "keep" in self.options:
-            self.floats("out", *tokens)
+            for name, shape in self.results(*tokens).items():
+                self.floats(name, *shape)
             self.arguments["keep_skipped"] = True
-        self.alias("out", "x")
+        if len(self.spec.formula.results) == 1 and not self.spec.formula.results[0].channels:
+            self.alias("out", "x")
 
     def update(self) -> None:
         case, slots = self.case, self.case.batch

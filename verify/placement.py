@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..core.formula import TOKENS
 from ..core.signatures import Argument, signature, workspace_position
 from ..core.spec import LAST, Spec
 from ..runtime.dlpack import describe
@@ -55,7 +54,7 @@ class Placed:
 
 def _order(spec: Spec, case: Case, argument: Argument, rank: int) -> list[int]:
     axes = list(range(rank))
-    if argument.name in _TOKENS or argument.axes == TOKENS:
+    if argument.name in _TOKENS or argument.is_like_x:
         channel_last = spec.layout == LAST
     else:
         channel_last = "transposed" in case.options and "D" in argument.axes[1:]

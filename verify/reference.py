@@ -42,15 +42,18 @@ def _sigmoid(z: Array) -> Array:
 
 
 class _Sequence:
-    """u, which is (D, H + length), and each of its columns' ids."""
+    """u, which is (D, H + length), and each of its columns' ids. With a lookahead, the last columns
+    of the history stand after the tokens, as zeros."""
 
     def __init__(self, spec: Spec, a: Arguments, past: Array, x: Array, ids: Array | None) -> None:
         self.spec, self.a, self.length = spec, a, x.shape[1]
-        self.u = np.concatenate([past, x], axis=1)
+        before = spec.history - spec.lookahead
+        self.tokens = slice(before, before + self.length)
+        self.u = np.concatenate([past[:, :before], x, np.zeros((len(x), spec.lookahead))], axis=1)
         self.ids = np.zeros(self.u.shape[1], np.int64)
         if ids is not None and self.length:
-            self.ids = np.concatenate([np.full(spec.history, ids[0]), ids])
-        self.own = self.ids[spec.history :]
+            self.ids = np.pad(ids, (before, spec.lookahead), "edge")
+        self.own = self.ids[self.tokens]
         self.live = self.own >= 0
         # For drafts, the columns of u that each token convolves.
         self.paths: Array | None = None
@@ -137,7 +140,7 @@ def _backward(spec: Spec, a: Arguments) -> dict[str, Expected]:
                 )
             du = np.where(sequence.ids >= 0, du, 0)
             dbias += upstream.sum(1)
-            dinitial[n], dx[where] = du[:, :history], du[:, history:]
+            dinitial[n], dx[where] = du[:, :history], du[:, sequence.tokens]
     factor = max(64, spec.width)
     return {n: Expected(v, s, factor) for n, v, s in zip(names, values, scales, strict=True)}
 

@@ -1,184 +1,203 @@
 """The reference for a fused formula, in float64, around the plain reference's convolution.
 
-Every number carries its S of the accuracy rule: its size, plus the S of each input times how
-strongly it depends on that input. Derivatives are taken forwards, from a table of their own.
+Each value remembers how to pass a gradient back to those that it came from.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..core.formula import CHANNELS, POSITIONS, Term
+from ..core.formula import CHANNELS, POSITIONS, TAPS
 from ..core.spec import Spec
+from ..core.terms import CONV, Term, operand
 from .accuracy import Array, Expected, rounded
+from .reference_rules import DOUBT, RULES, Real, power_rule
 
 Plain = Callable[[Spec, Mapping[str, Any]], dict[str, Expected]]
-# An input may have this error, in units of S, when it decides a rounding or a side of a kink.
-_DOUBT = 16 * 2.0**-24
-# The S that stands for flushing a float32 to zero.
-_UNDERFLOW = 2.0**-102
 _STATES = ("final_states_out", "conv_state", "conv_states", "final_state_out")
+# A sum of more channels than this counts its S once for each so many.
+_LONG_SUM = 256
+_EPSILONS = {"l2norm": 1e-6, "rms_norm": 1e-6, "layer_norm": 1e-5}
 
 
-@dataclass(frozen=True)
-class _Real:
-    value: Any
-    scale: Any
+@dataclass(eq=False)
+class _Node:
+    """A value on some `channels`. A number has none, and is no array."""
 
-    @staticmethod
-    def of(value: Any) -> _Real:
-        return value if isinstance(value, _Real) else _Real(np.asarray(value, float), np.abs(value))
-
-    def __add__(self, other: Any) -> _Real:
-        other = _Real.of(other)
-        return _Real(self.value + other.value, self.scale + other.scale)
-
-    def __mul__(self, other: Any) -> _Real:
-        other = _Real.of(other)
-        spread = self.scale * np.abs(other.value) + np.abs(self.value) * other.scale
-        return _Real(self.value * other.value, spread + _UNDERFLOW)
-
-    def __sub__(self, other: Any) -> _Real:
-        return self + _Real(-_Real.of(other).value, _Real.of(other).scale)
-
-    def through(self, value: Array, slope: Array, floor: float = _UNDERFLOW) -> _Real:
-        return _Real(value, np.abs(value) + np.abs(slope) * self.scale + floor)
-
-    def inverse(self) -> _Real:
-        return self.through(1 / self.value, self.value**-2.0)
+    real: Real
+    channels: range | None = None
+    sources: list[tuple[_Node, Callable[[Real], Real]]] = field(default_factory=list)
 
 
-_ONE = _Real.of(1.0)
+class _Graph:
+    """A formula's values, from its `leaves` on. They are all of the shape (B, channels, L)."""
 
+    def __init__(self, spec: Spec, shape: tuple[int, ...], leaves: Mapping[Term, Real]) -> None:
+        self.spec = spec
+        self.shape = shape
+        self.nodes: list[_Node] = []
+        self.known: dict[Term, _Node] = {}
+        for term, real in leaves.items():
+            self.known[term] = self._whole(_Node(real))
 
-def _sigmoid(v: _Real) -> _Real:
-    value = 1 / (1 + np.exp(-v.value))
-    return v.through(value, value * (1 - value))
+    def _add(self, node: _Node) -> _Node:
+        self.nodes.append(node)
+        return node
 
+    def _whole(self, node: _Node) -> _Node:
+        """With every element there, if it is a number or an operand that lacks some axes."""
+        if node.channels is not None:
+            return node
+        real = node.real.map(lambda array: np.broadcast_to(array, self.shape))
+        return self._add(_Node(real, range(self.shape[1])))
 
-def _tanh(v: _Real) -> _Real:
-    return v.through(np.tanh(v.value), np.cosh(v.value) ** -2.0)
+    def _apply(self, rule: str | Callable[..., tuple[Real, ...]], *args: _Node | float) -> _Node:
+        nodes = [arg if isinstance(arg, _Node) else _Node(Real.of(arg)) for arg in args]
+        value, *slopes = (RULES[rule] if isinstance(rule, str) else rule)(*(n.real for n in nodes))
+        channels = next((node.channels for node in nodes if node.channels is not None), None)
+        sources = [(node, slope.__mul__) for node, slope in zip(nodes, slopes, strict=True)]
+        return self._add(_Node(value, channels, sources))
 
+    def _sum(self, node: _Node, size: int) -> _Node:
+        def in_groups(array: Array) -> Array:
+            rows, channels, length = array.shape
+            sums = array.reshape(rows, channels // size, size, length).sum(2)
+            return np.repeat(sums, size, axis=1)
 
-def _exp(v: _Real) -> _Real:
-    return v.through(np.exp(v.value), np.exp(v.value))
+        def summed(real: Real) -> Real:
+            return Real(in_groups(real.value), in_groups(real.scale) * max(size / _LONG_SUM, 1))
 
+        return self._add(_Node(summed(node.real), node.channels, [(node, summed)]))
 
-def _below(a: _Real, b: _Real) -> _Real:
-    """1 where a < b, else 0. Where rounding could decide that, either passes."""
-    close = (np.abs(a.value - b.value) <= _DOUBT * (a.scale + b.scale)) & (a.value != b.value)
-    return _Real((a.value < b.value) * 1.0, np.where(close, 1 / _DOUBT, 0.0))
+    def _over_groups(self, name: str, v: _Node, options: Mapping[str, Any]) -> _Node:
+        size = options["n"].size or max(self.shape[1], 1)
 
+        def mean(node: _Node) -> _Node:
+            return self._apply("/", self._sum(node, size), size)
 
-def _silu(v: _Real) -> tuple[_Real, ...]:
-    s = _sigmoid(v)
-    return v * s, s + v * s * (_ONE - s)
+        if name in ("sum", "mean"):
+            return self._sum(v, size) if name == "sum" else mean(v)
+        if name == "layer_norm":
+            v = self._apply("-", v, mean(v))
+        square = self._apply("*", v, v)
+        measure = self._sum(square, size) if name == "l2norm" else mean(square)
+        root = self._apply("sqrt", self._apply("+", measure, options.get("eps", _EPSILONS[name])))
+        return self._apply("/", v, root)
 
+    def _part(self, whole: _Node, channels: range) -> _Node:
+        assert whole.channels is not None
+        before, after = channels.start - whole.channels.start, whole.channels.stop - channels.stop
 
-def _gelu(v: _Real) -> tuple[_Real, ...]:
-    density = _exp(v * v * -0.5) * (2 * math.pi) ** -0.5
-    erfc = np.vectorize(math.erfc, otypes=[float])
-    share = v.through(erfc(-v.value / math.sqrt(2)) / 2, density.value, floor=1)
-    return v * share, share + v * density
+        def padded(real: Real) -> Real:
+            return real.map(lambda array: np.pad(array, [(0, 0), (before, after), (0, 0)]))
 
+        real = whole.real.map(lambda array: array[:, before : before + len(channels)])
+        return self._add(_Node(real, channels, [(whole, padded)]))
 
-def _gelu_tanh(v: _Real) -> tuple[_Real, ...]:
-    k = math.sqrt(2 / math.pi)
-    t, inner = _tanh((v + v * v * v * 0.044715) * k), (v * v * (3 * 0.044715) + 1) * k
-    return v * (t + 1) * 0.5, (t + 1) * 0.5 + v * (_ONE - t * t) * inner * 0.5
+    def rounded(self, exact: Real) -> Real:
+        """To the dtype of x. Near a tie, it may go either way."""
+        unit = DOUBT * (2.0**-29 if self.spec.compute_dtype == "float64" else 1)
+        value, *near = (
+            rounded(exact.value + side * unit * exact.scale, self.spec.dtype).astype(float)
+            if side
+            else rounded(exact.value, self.spec.dtype).astype(float)
+            for side in (0, -1, 1)
+        )
+        flip = np.maximum(*(np.abs(other - value) for other in near))
+        return Real(value, np.abs(value) + flip / unit)
 
+    def _evaluate(self, term: Term) -> _Node:
+        if term.op == "number":
+            return _Node(Real.of(term.value))
+        args = [self._node(arg) for arg in term.args]
+        if term.op == "part":
+            return self._part(self._whole(args[0]), *term.value)
+        if term.op == "**":
+            return self._apply(lambda v: power_rule(v, term.value), *args)
+        if term.op == "rounded":
+            return self._apply(lambda v: (self.rounded(v), Real.of(1.0)), *args)
+        if term.value:
+            return self._over_groups(term.op, self._whole(args[0]), term.value)
+        return self._apply(term.op, *args)
 
-def _relu(v: _Real) -> tuple[_Real, ...]:
-    return _Real(np.maximum(v.value, 0), v.scale), _below(_Real.of(0.0), v)
+    def _node(self, term: Term) -> _Node:
+        if term not in self.known:
+            self.known[term] = self._evaluate(term)
+        return self.known[term]
 
+    def value(self, term: Term) -> Real:
+        return self._whole(self._node(term)).real
 
-def _clamp(v: _Real, low: _Real, high: _Real) -> tuple[_Real, ...]:
-    raised = _Real(np.maximum(v.value, low.value), v.scale + low.scale)
-    value = np.minimum(raised.value, high.value)
-    under, over = _below(v, low), _below(high, raised)
-    inside = _ONE - over
-    return _Real(value, raised.scale + high.scale), (_ONE - under) * inside, under * inside, over
+    def gradients(self, seeds: list[tuple[Term, Real]]) -> dict[Term, Real]:
+        """Of the terms that have been evaluated, given those of some results."""
+        found: dict[_Node, Real] = {}
 
+        def gain(node: _Node, part: Real) -> None:
+            if node.channels is not None:
+                found[node] = found[node] + part if node in found else part
 
-# Each gives its value, and then its derivative by each argument.
-_RULES: dict[str, Callable[..., tuple[_Real, ...]]] = {
-    "+": lambda a, b: (a + b, _ONE, _ONE),
-    "-": lambda a, b: (a - b, _ONE, _Real.of(-1.0)),
-    "*": lambda a, b: (a * b, b, a),
-    "/": lambda a, b: (a * (r := b.inverse()), r, a * r * r * -1),
-    "silu": _silu,
-    "sigmoid": lambda v: (s := _sigmoid(v), s * (_ONE - s)),
-    "tanh": lambda v: (t := _tanh(v), _ONE - t * t),
-    "exp": lambda v: (_exp(v), _exp(v)),
-    "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "softplus": lambda v: (v.through(np.logaddexp(0, v.value), _sigmoid(v).value), _sigmoid(v)),
-    "clamp": _clamp,
-}
-
-
-def _evaluate(term: Term, leaves: Mapping[str, _Real]) -> tuple[_Real, dict[str, _Real]]:
-    """The value, and its derivative by each leaf in it."""
-    if term.op == "number":
-        return _Real.of(term.value), {}
-    if not term.args:
-        name = "conv" if term.op == "conv" else str(term.value)
-        return leaves[name], {name: _ONE}
-    values, inner = zip(*(_evaluate(arg, leaves) for arg in term.args), strict=True)
-    value, *slopes = _RULES[term.op](*values)
-    total: dict[str, _Real] = {}
-    for slope, derivatives in zip(slopes, inner, strict=True):
-        for name, derivative in derivatives.items():
-            total[name] = slope * derivative + total.get(name, 0.0)
-    return value, total
+        for term, gradient in seeds:
+            gain(self._node(term), gradient)
+        for node in reversed(self.nodes):
+            for source, pass_back in node.sources if node in found else ():
+                gain(source, pass_back(found[node]))
+        return {term: found[node] for term, node in self.known.items() if node in found}
 
 
 class _Call:
     def __init__(self, spec: Spec, a: Mapping[str, Any], plain: Plain) -> None:
-        self.spec, self.a, self.plain = spec, a, plain
+        self.spec = spec
+        self.formula = formula = spec.formula
+        self.a = a
+        self.plain = plain
         self.shape = shape = (*a["x"].shape, 1)[:3]
-        self.leaves = {"x": _Real.of(a["x"].reshape(shape))}
-        for operand in spec.formula.operands:
-            form = [
-                size if axis in operand.axes else 1 for axis, size in zip("BDL", shape, strict=True)
-            ]
-            self.leaves[operand.name] = _Real.of(a[operand.name].astype(float).reshape(form))
-        exact, self.inward = _evaluate(spec.formula.before, self.leaves)
-        unit = _DOUBT * (2.0**-29 if spec.compute_dtype == "float64" else 1)
-        doubt = unit * exact.scale if spec.formula.before.args else 0
-        u, *near = (rounded(exact.value - d, spec.dtype).astype(float) for d in (0, -doubt, doubt))
-        # Near a tie, u may be rounded either way.
-        flip = np.maximum(*(np.abs(other - u) for other in near))
-        self.u = _Real(u, np.abs(u) + flip / unit)
+        self.axes = {"x": ("B", "D", "L")} | {
+            o.name: o.axes for o in formula.operands if o.axes != TAPS
+        }
+        self.leaves = {}
+        for name, axes in self.axes.items():
+            form = [size if axis in axes else 1 for axis, size in zip("BDL", shape, strict=True)]
+            self.leaves[operand(name)] = Real.of(a[name].astype(float).reshape(form))
+        self.before = _Graph(spec, shape, self.leaves)
+        exact = self.before.value(formula.before)
+        self.u = self.before.rounded(exact) if formula.before.args else exact
 
-    def linear(self, op: str, **given: _Real) -> dict[str, _Real]:
+    def linear(self, op: str, without: tuple[str, ...] = (), **given: Real) -> dict[str, Real]:
         """The plain operation, on values and again on their S."""
+        kept = {name: value for name, value in self.a.items() if name not in without}
+        floats = {n: v for n, v in kept.items() if getattr(v, "dtype", None) == np.float64}
+        reals = {name: Real.of(value) for name, value in floats.items()} | {"x": self.u} | given
+        blank = {"out": np.zeros(self.shape), "keep_skipped": False}
+        spec = replace(self.spec, op=op)
+        values = self.plain(spec, kept | {n: real.value for n, real in reals.items()} | blank)
+        scales = self.plain(spec, kept | {n: real.scale for n, real in reals.items()} | blank)
+        return {name: Real(values[name].want, scales[name].want) for name in values}
 
-        def run(pick: Callable[[_Real], Array]) -> dict[str, Expected]:
-            floats = {n: v for n, v in self.a.items() if getattr(v, "dtype", None) == np.float64}
-            reals = {n: _Real.of(v) for n, v in floats.items()} | {"x": self.u} | given
-            arguments = {n: pick(real) for n, real in reals.items()}
-            return self.plain(replace(self.spec, op=op), {**self.a, **arguments, **self.blank()})
+    def token_taps(self) -> Iterator[tuple[int, Real, Real]]:
+        """For each per-token tap: its column in the operand, a weight that has only that tap, and
+        its value at each element."""
+        if not self.formula.taps:
+            return
+        taps, width, channels = self.a[self.formula.taps.name], self.spec.width, self.shape[1]
+        for k in range(width):
+            column = width - 1 - k if self.formula.newest_tap_first else k
+            spread = np.repeat(taps[..., column], channels // taps.shape[2], axis=2).swapaxes(1, 2)
+            yield column, Real.of(np.eye(width)[[k] * channels].reshape(-1, width)), Real.of(spread)
 
-        values, scales = run(lambda real: real.value), run(lambda real: real.scale)
-        return {name: _Real(values[name].want, scales[name].want) for name in values}
-
-    def blank(self) -> dict[str, Any]:
-        return {"out": np.zeros(self.shape), "keep_skipped": False}
+    def convolved(self, op: str) -> dict[str, Real]:
+        found = self.linear(op)
+        for _, alone, tap in self.token_taps():
+            found["out"] += tap * self.linear(op, ("bias",), weight=alone)["out"]
+        return found
 
     def fates(self, op: str) -> Array:
         """For each element, 1 if it is computed, 0 if it is zeroed, and 2 if it is left alone."""
-        known = {
-            name: np.zeros_like(self.a[name])
-            for name in ("weight", "initial_states", *_STATES)
-            if name in self.a
-        }
+        zeroed = ("weight", "initial_states", *_STATES)
+        known = {name: np.zeros_like(self.a[name]) for name in zeroed if name in self.a}
         known |= {
             "x": np.zeros(self.shape),
             "bias": np.ones(self.shape[1]),
@@ -187,35 +206,55 @@ class _Call:
         return self.plain(replace(self.spec, op=op), {**self.a, **known})["out"].want
 
     def outputs(self) -> dict[str, Expected]:
-        op, factor, out = self.spec.op, max(16, self.spec.width), self.a["out"]
-        found, fates = self.linear(op), self.fates(op)
-        y, _ = _evaluate(self.spec.formula.after, self.leaves | {"conv": found.pop("out")})
-        want = np.where(fates == 1, y.value, np.where(fates == 2, out.reshape(self.shape), 0))
-        results = {
-            "out": Expected(
-                want.reshape(out.shape), np.where(fates == 1, y.scale, 0).reshape(out.shape), factor
-            )
-        }
+        found = self.convolved(self.spec.op)
+        after = _Graph(self.spec, self.shape, self.leaves | {CONV: found.pop("out")})
+        fates, results = self.fates(self.spec.op)[:, :1], {}
+        for result in self.formula.results:
+            y, given = after.value(result.term), self.a[result.name]
+            untouched = np.where(fates == 2, given.reshape(y.value.shape), 0)
+            want = np.where(fates == 1, y.value, untouched).reshape(given.shape)
+            scale = np.where(fates == 1, y.scale, 0).reshape(given.shape)
+            results[result.name] = Expected(want, scale, max(16, self.spec.width))
         for name, real in found.items():
             # States are copies of u, so they are exact but for its rounding.
             doubt = real.scale - np.abs(real.value)
-            exact = name == "retrieve_parent_token" or not self.spec.formula.before.args
-            results[name] = Expected(real.value) if exact else Expected(real.value, doubt, 16)
+            is_exact = name == "retrieve_parent_token" or not self.formula.before.args
+            results[name] = Expected(real.value) if is_exact else Expected(real.value, doubt, 16)
         return results
 
     def gradients(self) -> dict[str, Expected]:
-        z, live = self.linear("forward")["out"], self.fates("forward") == 1
-        _, outward = _evaluate(self.spec.formula.after, self.leaves | {"conv": z})
-        dout = _Real.of(self.a["dout"])
-        found = self.linear("backward", dout=dout * outward["conv"])
-        du = found["dx"]
-        axes = {"x": (), **{operand.name: operand.axes for operand in self.spec.formula.operands}}
-        for name in (name for name in axes if axes[name] != POSITIONS):
-            parts = [g * d[name] for g, d in ((du, self.inward), (dout, outward)) if name in d]
-            total = sum(parts[1:], parts[0])
-            value, scale = (np.where(live, part, 0) for part in (total.value, total.scale))
-            over = (0, 2) if axes[name] == CHANNELS else ()
-            found[f"d{name}"] = _Real(value.sum(over), scale.sum(over))
+        live = self.fates("forward") == 1
+
+        def without_padding(real: Real) -> Real:
+            return real.map(lambda array: np.where(live, array, 0))
+
+        after = _Graph(
+            self.spec, self.shape, self.leaves | {CONV: self.convolved("forward")["out"]}
+        )
+        seeds = [(r.term, Real.of(self.a[f"d{r.name}"])) for r in self.formula.results]
+        outward = after.gradients(seeds)
+        g = without_padding(outward[CONV])
+        found = self.linear("backward", dout=g)
+        if taps := self.formula.taps:
+            dtaps = found[f"d{taps.name}"] = Real(*np.zeros((2, *self.a[taps.name].shape)))
+            rows, length, heads, _ = dtaps.value.shape
+            for column, alone, tap in self.token_taps():
+                more = self.linear("backward", ("dfinal_states",), weight=alone, dout=g * tap)
+                found |= {name: found[name] + more[name] for name in ("dx", "dinitial_states")}
+                terms = without_padding(g * self.linear("forward", ("bias",), weight=alone)["out"])
+                for sums, each in ((dtaps.value, terms.value), (dtaps.scale, terms.scale)):
+                    by_head = each.reshape(rows, heads, self.shape[1] // heads, length)
+                    sums[..., column] = by_head.sum(2).swapaxes(1, 2)
+        inward = self.before.gradients([(self.formula.before, found["dx"])])
+        for name, axes in self.axes.items():
+            total = Real.of(np.zeros(self.shape))
+            for part in (
+                each[operand(name)] for each in (inward, outward) if operand(name) in each
+            ):
+                total += part
+            over = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes, ())
+            total = without_padding(total)
+            found[f"d{name}"] = Real(total.value.sum(over), total.scale.sum(over))
         factor = max(64, self.spec.width)
         return {n: Expected(r.value, r.scale, factor, lenient=True) for n, r in found.items()}
 

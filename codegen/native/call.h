@@ -27,9 +27,9 @@ typedef struct {
   char *message;
   void *const *stream; /* A C caller's, or null for tvm-ffi's current one. */
   int device;
-  /* CPU: blocks to free afterwards. GPU: the caller's workspace, and how much of it is asked for. */
-  void *blocks[16];
-  int block_count;
+  /* CPU: the last block to free afterwards, which begins with the address of the one before.
+     GPU: the caller's workspace, and how much of it is asked for. */
+  void **block;
   char *workspace;
   int64_t workspace_size, reserved;
 } Call;

@@ -54,8 +54,9 @@ void cs_parallel(Call *call, int64_t worker, int64_t parts) {
 }
 
 int64_t cs_reserve(Call *call, int64_t bytes) {
-  char *block = malloc(bytes + 64);
+  void **block = malloc(bytes + 64);
   if (!block) return fail(call, "MachineError", "Out of memory for %ld bytes of scratch.", bytes);
-  call->blocks[call->block_count++] = block;
-  return ((int64_t)block + 63) & -64;
+  *block = call->block;
+  call->block = block;
+  return ((int64_t)block + 64) & -64;
 }

@@ -191,7 +191,7 @@ static bool bind(Call *call, const TVMFFIAny *values, int32_t count) {
 /* Returns 0, or the bytes of workspace that it must be called with. */
 static int64_t run(Call *call, const TVMFFIAny *values, int32_t count) {
   if (bind(call, values, count)) cs_host(call->fields);
-  for (int i = 0; i < call->block_count; i++) free(call->blocks[i]);
+  for (void **before; call->block; call->block = before) before = *call->block, free(call->block);
   return !call->failed && call->reserved > call->workspace_size ? call->reserved : 0;
 }
 

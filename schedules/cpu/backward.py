@@ -1,7 +1,19 @@
-"""The backward pass on a CPU: one walk over x and dout gives every gradient.
+"""The backward pass on a CPU: one loop over x and dout gives every gradient.
 
-A channel belongs to one thread, which sums its weight gradients in token order. So the results
-are the same on any number of threads.
+    threads share the pairs of a chunk of tokens and some channels
+    for each channel tile:
+        for each segment in the chunk:
+            for each register tile:
+                push u into one window, compute z and g, and add to the weight's sums
+                push g into another, which gives du for the tokens a history earlier
+                store the gradients of x and of the operands there
+        leave the chunk's sums
+    add up the chunks' sums, in order
+
+The sizes alone decide the chunks, so the results are the same on any number of threads.
+
+Special cases:
+    an id that returns within the history, or heads that cut a vector      unscheduled
 """
 
 from __future__ import annotations
@@ -12,153 +24,309 @@ from collections.abc import Callable
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
 from ...tracing.arithmetic import arithmetic
-from ...tracing.program import Program
-from ...tracing.statements import Variable, loop, otherwise, when
-from ...tracing.values import Int, Value, select
-from .. import unscheduled
-from ..filter import Tap
-from ..gradients import Backward
+from ...tracing.statements import Memory, Variable, loop, otherwise, when
+from ...tracing.tensors import Channels, Stage, Tensor
+from ...tracing.values import (
+    Int,
+    Value,
+    ceil_div,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+from ..backward import Backward
+from ..convolution import Tap
 from ..space import Knobs, Space
-from .lines import Convolver, cell_vectors, new_line
-from .runs import Run, Runs
-from .stages import run_stage, share
-from .vectors import Bank, add_lanes
-from .walk import Block, Span, Strip, Walk, walk_space
+from . import tiling
+from .filters import Filter, scratch_vectors
+from .isa import cpu
+from .register_tiles import Edge, RegisterTile, TokenLoop, finish_stores
+from .scratch import Scratch, VectorTable, run_workers
+from .segments import Segment, Segments
+from .stages import run_stage, run_unscheduled, share
+from .tiling import ChannelTile, Settings, Tiling
+from .vectors import add_lanes
+from .windows import Recent, new_window
 
 # Vectors summed in float32 before the sum moves to float64; it bounds the rounding error.
 _CARRY_AFTER = 64
+# The chunks give about this many threads a task each, if none gets shorter than so many histories.
+_TASKS = 128
+_SHORTEST_CHUNK = 24
+# Channel-last, threads had better share long rows than each take a narrow part of all of them.
+_LONG_CHUNK = 1024
+_TOKEN_MULTIPLE = 32
 
 
 def space(spec: Spec, target: Target) -> Space:
-    return walk_space(spec, target, spec.layout == LAST)
+    return tiling.space(spec, target)
 
 
-def schedule(program: Program, backward: Backward, knobs: Knobs) -> None:
-    spec = program.spec
-    vectors = (2 + backward.needs_z) * cell_vectors(spec) + 2 * (backward.sums - 1)
-    walk = Walk.of_layout(spec, knobs, vectors, lagging=True)
-    runs = Runs(backward.batch, backward.filter)
-
-    def worker(part: Value, parts: Value) -> None:
-        gradients = _Gradients(backward, walk)
-        for strip in walk.strips(*share(program.field("D"), part, parts, walk.quantum)):
-            gradients.compute(strip, runs)
-        walk.finish()
-
-    rows, count, length = backward.batch.tokens()
-    with when(runs.scan()):
-        program.parallel(
-            f"backward{program.variant}", rows * count * length // knobs["grain"], worker
-        )
+def schedule(backward: Backward, knobs: Knobs) -> None:
+    program, spec, settings = backward.program, backward.spec, Settings.of(knobs)
+    windows = 3 if backward.operands_need_z else 2
+    vectors = windows * scratch_vectors(spec) + 2 * (backward.sum_count - 1)
+    tiles = Tiling(backward.convolution, settings, spec.layout == LAST, vectors)
+    segments = Segments(backward.batch)
+    rows, channels, length = backward.batch.tokens()
+    with when(segments.scan() & tiles.heads_fit):
+        chunks = _chunk_count(tiles, rows * length, channels)
+        program.share("chunks", chunks)
+        size = select(chunks > 1, chunks * backward.sum_count * channels, 0)
+        program.scratch("partials", "float64", size + cpu().lanes)
+        threads = rows * channels * length // settings.grain
+        run_workers(tiles, "backward", threads, functools.partial(_worker, backward, segments))
+        run_stage(program, _adding_chunks(backward), cpu().lanes)
     with otherwise():
-        for stage in unscheduled.stages(program):
-            run_stage(program, stage)
+        run_unscheduled(backward)
+
+
+def _chunk_count(tiles: Tiling, tokens: Value, channels: Value) -> Value:
+    channel_parts = maximum(ceil_div(channels, tiles.thread_channels), 1)
+    wanted = ceil_div(_TASKS, channel_parts)
+    if tiles.channel_last:
+        wanted = maximum(wanted, minimum(tokens // _LONG_CHUNK, _TASKS // 2))
+    history = max(tiles.window, 3) * tiles.tokens_per_vector
+    return clamp(tokens // (_SHORTEST_CHUNK * history), 1, wanted).let()
+
+
+def _partial(backward: Backward, chunk: Value, number: Value, channel: Value) -> Value:
+    """Where a chunk leaves one of a channel's sums."""
+    return (chunk * backward.sum_count + number) * backward.program.field("D") + channel
+
+
+def _adding_chunks(backward: Backward) -> Stage:
+    program, field = backward.program, backward.program.field
+
+    def add_up(number: Value, channels: Channels, _: Value) -> None:
+        partials = program.memory("partials", "float64")
+        lanes = channels.zero().lanes
+        total = Variable(constant(0.0, "float64").spread(lanes))
+        for chunk in loop(field("chunks")):
+            # A last vector reads on into the next sum, or into the spare end, and stores none of it.
+            total.add(partials.load(_partial(backward, chunk, number, channels.first), lanes))
+        backward.store_sum(channels, number, total.get())
+
+    return Stage(
+        "add_chunks",
+        extents=lambda: (backward.sum_count, field("D"), 1),
+        body=add_up,
+        wanted=lambda: field("chunks") > 1,
+        cost=8,
+    )
+
+
+def _worker(
+    backward: Backward, segments: Segments, scratch: Scratch, part: Value, parts: Value
+) -> None:
+    tiles, gradients = scratch.tiling, _Gradients(backward, segments, scratch)
+    rows, channels, length = backward.batch.tokens()
+    chunks, step = backward.program.field("chunks"), tiles.thread_channels
+    # Tasks are numbered by chunk, and within it by channels.
+    per_chunk = maximum(ceil_div(channels, step), 1).let()
+    first_task, last_task = share(chunks * per_chunk, part, parts)
+    for chunk in loop(ceil_div(last_task, per_chunk), first_task // per_chunk):
+        begin = clamp((first_task - chunk * per_chunk) * step, 0, channels).let()
+        end = clamp((last_task - chunk * per_chunk) * step, 0, channels).let()
+        first_token, last_token = share(rows * length, chunk, chunks, _TOKEN_MULTIPLE)
+        # An empty sequence after the last token still has states.
+        last_token = select(chunk.eq(chunks - 1), last_token + 1, last_token).let()
+        for tile in tiles.channel_tiles(begin, end):
+            gradients.compute(tile, first_token, last_token)
+            gradients.leave_sums(tile, chunk)
+    finish_stores(tiles)
 
 
 class _Gradients:
-    def __init__(self, backward: Backward, walk: Walk) -> None:
-        self.backward, self.walk, self.width = backward, walk, walk.spec.width
-        self.convolver = Convolver(walk, backward.filter)
-        self.inputs = [*backward.filter.per_token, backward.dout]
-        self.later = new_line(walk)
-        # Gradients are stored behind the loads, and an operand's may need z from back there.
-        self.delayed_z = new_line(walk) if backward.needs_z else None
-        self.sums = Bank(arithmetic().dtype, walk.cells, self.backward.sums, walk.lanes)
-        self.totals = Bank("float64", walk.cells, self.backward.sums, walk.lanes)
+    def __init__(self, backward: Backward, segments: Segments, scratch: Scratch) -> None:
+        self.backward = backward
+        self.segments = segments
+        self.scratch = scratch
+        self.tiles = tiles = scratch.tiling
+        self.spec = backward.spec
+        self.filter = Filter(scratch)
+        self.g_window = new_window(scratch)
+        self.z_window = new_window(scratch) if backward.operands_need_z else None
+        # du is known for the tokens this far behind those that are loaded.
+        self.lag = self.g_window.tokens - self.spec.lookahead
+        self.sums = VectorTable(scratch, arithmetic().dtype, backward.sum_count, tiles.lanes)
+        self.totals = VectorTable(scratch, "float64", backward.sum_count, tiles.lanes)
 
-    def compute(self, strip: Strip, runs: Runs) -> None:
-        backward, walk, pending = self.backward, self.walk, Variable(0)
+    def compute(self, tile: ChannelTile, first_token: Value, last_token: Value) -> None:
+        """The tile's gradients for a range of tokens, which are counted through all rows."""
+        length = self.backward.program.field("L")
+        pending = Variable(0)
 
-        def advanced(vectors: Value) -> None:
+        def progress(vectors: Value) -> None:
             pending.add(vectors)
             with when(pending.get() >= _CARRY_AFTER):
                 pending.set(0)
-                self._carry(strip)
+                self._carry(tile)
 
-        self.convolver.load_weights(strip)
-        for cell, _ in strip.cells():
-            self.sums.clear(cell)
-            self.totals.clear(cell)
-        for number in loop(runs.count):
-            run = runs[number]
-            runs.seed(self.convolver.line, strip, run)
-            for cell, _ in strip.cells():
-                for line in filter(None, (self.later, self.delayed_z)):
-                    line.clear(cell)
-            walk.march(
-                strip,
-                Span(run.row, run.start, run.end, run.label >= 0),
-                [*backward.filter.per_token, backward.dout, *backward.token_gradients],
-                lambda block: self._step(block, run),
-                advanced,
-            )
-        self._carry(strip)
-        for cell, channels in strip.cells():
-            for term in loop(self.backward.sums):
-                total = self.totals.get(cell, term)
-                backward.store_total(
-                    channels, term, total if walk.across_channels else add_lanes(total)
-                )
+        self.filter.load(tile)
+        for vector in tile.numbers():
+            self.sums.clear(vector)
+            self.totals.clear(vector)
+        for number in loop(self.segments.count):
+            segment = self.segments[number]
+            low = (first_token - segment.row * length).let()
+            high = (last_token - segment.row * length).let()
+            begin = maximum(segment.start, low).let("begin")
+            stop = minimum(segment.end, high).let("stop")
+            starts_here = (segment.start >= low) & (segment.start < high)
+            with when((begin < stop) | starts_here):
+                self._span(tile, segment, begin, stop, progress)
+        self._carry(tile)
 
-    def _carry(self, strip: Strip) -> None:
-        for cell, _ in strip.cells():
-            for term in range(self.backward.sums) if self.walk.narrow else loop(self.backward.sums):
-                total = self.totals.get(cell, term) + self.sums.get(cell, term).cast("float64")
-                self.totals.set(cell, term, total)
-            self.sums.clear(cell)
+    def _span(
+        self,
+        tile: ChannelTile,
+        segment: Segment,
+        begin: Value,
+        stop: Value,
+        progress: Callable[[Value], None],
+    ) -> None:
+        backward, lookahead = self.backward, self.spec.lookahead
+        self.segments.fill_window(self.scratch, self.filter, tile, segment, begin)
+        for vector in tile.numbers():
+            self.g_window.clear(vector)
+            if self.z_window:
+                self.z_window.clear(vector)
+        TokenLoop(
+            segment.span(begin, stop),
+            first=begin - lookahead,
+            last=stop + self.lag,
+            main_from=begin + self.g_window.tokens,
+            main_until=minimum(stop, segment.end - lookahead),
+            tensors=[*backward.convolution.per_token, *backward.douts, *backward.token_gradients],
+            step=lambda register_tile: self._step(register_tile, segment),
+            progress=progress,
+        ).run(self.scratch, tile)
 
-    def _step(self, block: Block, run: Run) -> None:
-        backward, convolver, cell = self.backward, self.convolver, block.cell
-        load, taps = convolver.loader(cell, block.load, self.inputs), self.walk.taps
-        u = backward.filter.input(load)
-        window = convolver.push(cell, u)
+    def _carry(self, tile: ChannelTile) -> None:
+        """Move the float32 sums into the float64 totals."""
+        count = self.backward.sum_count
+        for vector in tile.numbers():
+            for number in loop(count) if self.tiles.settings.taps else range(count):
+                more = self.sums.get(vector, number).cast("float64")
+                self.totals.set(vector, number, self.totals.get(vector, number) + more)
+            self.sums.clear(vector)
+
+    def leave_sums(self, tile: ChannelTile, chunk: Value) -> None:
+        """In the gradients if this is the only chunk, and else in the scratch `partials`."""
+        backward, program = self.backward, self.backward.program
+        for vector in tile.numbers():
+            channels = tile.channels(vector)
+            for number in loop(backward.sum_count):
+                total = self.totals.get(vector, number)
+                total = total if self.tiles.channel_last else add_lanes(total)
+                with when(program.field("chunks").eq(1)):
+                    backward.store_sum(channels, number, total)
+                with otherwise():
+                    self._leave_partial(
+                        tile, vector, _partial(backward, chunk, number, channels.first), total
+                    )
+
+    def _leave_partial(self, tile: ChannelTile, vector: Int, offset: Value, total: Value) -> None:
+        partials = self.backward.program.memory("partials", "float64")
+        count = minimum(tile.count - vector * tile.lanes, tile.lanes).let()
+        ordered = cpu().to_memory_order(total)
+        with when(count.eq(tile.lanes)):
+            partials.store(offset, ordered)
+        with otherwise():
+            staging = Memory.allocate("float64", tile.lanes)
+            staging.store(0, ordered)
+            for lane in loop(count):
+                partials.store(offset + lane, staging.load(lane))
+
+    def _step(self, tile: RegisterTile, segment: Segment) -> None:
+        backward, filter_, vector = self.backward, self.filter, tile.vector
+        at = filter_.elements(vector, tile.load, [*backward.convolution.per_token, *backward.douts])
+        inputs = filter_.push(tile, at)
 
         def preactivation() -> Value:
-            return convolver.preactivation(cell, u, window)
+            return filter_.preactivation(vector, inputs.seen_by, filter_.token_taps(tile))
 
-        z = preactivation() if self.delayed_z else None
-        g = block.inside(backward.g(preactivation if z is None else z, load))
-        for tap in taps:
-            self._add(cell, tap.index, backward.add_to_weight, g, block.inside(window(tap)))
-        self._add(cell, self.width, backward.add_to_bias, g)
-        du = backward.du(taps, g, convolver.weights(cell), self.later.push(cell, g, ahead=True))
-        if self.delayed_z and z is not None:
-            z = self.delayed_z.push(cell, z, ahead=True)(Tap(self.walk.spec, 0, self.width - 1))
-        self._store(block, self._through_states(block, run, du) if block.edge else du, z)
+        # A plain kernel needs z only inside the branch for SiLU.
+        z = preactivation() if self.z_window else None
+        g = tile.in_sequence(backward.g(preactivation if z is None else z, at))
+        g = g.like(inputs.seen_by(Tap(self.spec, 0, self.spec.width - 1)))
+        self._add_to_filter(tile, tile.in_span(g), inputs)
+        viewers = self.g_window.push(vector.number, g).viewers
+        viewer_taps = filter_.token_taps(tile, -self.lag, of_viewers=True)
+        du = backward.du(self.tiles.taps, g, filter_.weights(vector), viewers, viewer_taps)
+        if self.z_window and z is not None:
+            own_tap = Tap(self.spec, 0, self.spec.width - 1 - self.spec.formula.ahead)
+            z = self.z_window.push(vector.number, z).viewers(own_tap)
+        behind = tile.shifted(-self.lag)
+        if isinstance(behind, Edge):
+            du = self._through_states(behind, segment, du)
+        self._store(behind, du, z)
 
-    def _store(self, block: Block, du: Value, z: Value | None) -> None:
-        backward, behind = self.backward, block.behind()
-        load = self.convolver.loader(block.cell, behind.load, [])
-        terms = backward.operand_terms(du, z, load)
+    def _add_to_filter(self, tile: RegisterTile, g: Value, inputs: Recent) -> None:
+        """Add to the sums for the weight, the bias and the per-token taps."""
+        backward = self.backward
+        for tap in self.tiles.taps:
+            u = tile.in_span(inputs.seen_by(tap))
+            self._add(tile, tap.index, backward.add_to_weight, g, u)
+            if backward.dtaps and not self.tiles.settings.taps:
+                self._add_to_token_tap(tile, tap, g * u)
+        for k in range(self.spec.width) if backward.dtaps and self.tiles.settings.taps else ():
+            tap = Tap(self.spec, 0, k)
+            self._add_to_token_tap(tile, tap, g * tile.in_span(inputs.seen_by(tap)))
+        self._add(tile, self.spec.width, backward.add_to_bias, g)
+
+    def _add_to_token_tap(self, tile: RegisterTile, tap: Tap, products: Value) -> None:
+        convolution, dtaps = self.backward.convolution, self.backward.dtaps
+        assert dtaps
+
+        def store(channel: Value, sums: Value) -> None:
+            tile.store(dtaps, sums, convolution.tap_offset(dtaps, channel, tap))
+
+        tile.vector.sum_into(products, lambda: convolution.head_size, store)
+
+    def _store(self, tile: RegisterTile, du: Value, z: Value | None) -> None:
+        """The gradients of x and of the operands, or their terms."""
+        backward = self.backward
+        found = backward.operand_gradients(du, z, self.filter.elements(tile.vector, tile.load))
         for tensor in backward.token_gradients:
-            block.store(tensor, terms[tensor.name])
-        for number, tensor in enumerate(backward.channel_gradients[1:], self.width + 1):
+            tile.store(tensor, found[tensor.name])
+        for number, tensor in enumerate(backward.channel_gradients[1:], self.spec.width + 1):
             add = functools.partial(backward.add_to_operand, tensor)
-            self._add(block.cell, number, add, behind.inside(terms[tensor.name]))
+            self._add(tile, number, add, tile.in_span(found[tensor.name]))
+        for tensor in backward.position_gradients:
+            self._sum_over_row(tile, tensor, found[tensor.name])
 
-    def _add(self, cell: Int, number: Int, add: Callable[..., Value], *blocks: Value) -> None:
-        total = self.sums.get(cell, number)
-        for vectors in zip(*blocks, strict=True):
-            total = add(total, *vectors)
-        self.sums.set(cell, number, total)
+    def _sum_over_row(self, tile: RegisterTile, tensor: Tensor, terms: Value) -> None:
+        tile.vector.sum_into(
+            terms, lambda: self.tiles.largest_group, lambda _, sums: tile.store(tensor, sums)
+        )
 
-    def _through_states(self, block: Block, run: Run, du: Value) -> Value:
+    def _add(
+        self, tile: RegisterTile, number: Int, add: Callable[..., Value], *factors: Value
+    ) -> None:
+        """Add each row's term to the sum `number`."""
+        total = self.sums.get(tile.vector.number, number)
+        for row in zip(*factors, strict=True):
+            total = add(total, *row)
+        self.sums.set(tile.vector.number, number, total)
+
+    def _through_states(self, tile: Edge, segment: Segment, du: Value) -> Value:
         """Add dfinal_states to du, and store the part of du that is dinitial_states."""
-        backward, channels, history = self.backward, block.channels, self.walk.spec.history
-        final = select(backward.dfinal.given & (run.final >= 0), run.end - history, run.end)
-        du = block.add_at(
-            du,
-            final,
-            run.end,
-            lambda t: channels.load(backward.dfinal, run.final, t - run.end + history),
-        )
+        backward, channels, history = self.backward, tile.vector.channels, self.spec.history
+        start, end = segment.start, segment.end
 
-        def store_initial(t: Value, value: Value) -> None:
-            value = select(block.span.live, value, 0.0)
-            channels.store(backward.dinitial, run.initial, t - run.start + history, value)
+        def dfinal(t: Value) -> Value:
+            return channels.load(backward.dfinal, segment.final, t - end + history)
 
-        initial = select(
-            backward.dinitial.given & (run.initial >= 0), run.start - history, run.start
-        )
-        block.divert(du, initial, run.start, store_initial)
+        def store_dinitial(t: Value, value: Value) -> None:
+            value = select(tile.span.live, value, 0.0)
+            channels.store(backward.dinitial, segment.initial, t - start + history, value)
+
+        has_final = backward.dfinal.given & (segment.final >= 0)
+        du = tile.add_between(du, select(has_final, end - history, end), end, dfinal)
+        has_initial = backward.dinitial.given & (segment.initial >= 0) & tile.span.begin.eq(start)
+        tile.each_between(du, select(has_initial, start - history, start), start, store_dinitial)
         return du

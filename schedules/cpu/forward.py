@@ -1,4 +1,18 @@
-"""The forward pass on a CPU."""
+"""The forward pass on a CPU.
+
+    threads share the tokens, or else the channels
+    for each channel tile:
+        convert its weights
+        for each segment of the thread's tokens:
+            fill the window with the samples before it
+            for each register tile:
+                load x, push u into the window, sum the taps, finish, store
+    then, if they are wanted, write the final states
+
+Special cases:
+    an id that returns within the history, or heads that cut a vector      unscheduled
+    short channel-first rows                                               `short_rows.py`
+"""
 
 from __future__ import annotations
 
@@ -6,88 +20,135 @@ from functools import partial
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...tracing.program import Program
-from ...tracing.statements import Variable, first_of, loop, otherwise, until, when
-from ...tracing.values import Value, maximum, minimum, select
-from .. import unscheduled
+from ...tracing.statements import Variable, branches, loop, otherwise, until, when
+from ...tracing.values import Condition, Value, maximum, minimum, select
 from ..forward import Forward
 from ..space import Knobs, Space
-from . import short_rows
+from . import short_rows, tiling
+from .filters import Filter, scratch_vectors
+from .groups import Vector
 from .isa import cpu
-from .lines import Convolver, cell_vectors
-from .runs import Runs
-from .stages import run_stage, share
-from .walk import Block, Span, Walk, walk_space
+from .register_tiles import TokenLoop, finish_stores
+from .scratch import Scratch, run_workers
+from .segments import Segments
+from .stages import run_stage, run_unscheduled, share
+from .tiling import Settings, Tiling
 
 # A thread's share of tokens is a multiple of this, which keeps its vectors aligned.
-_TOKEN_QUANTUM = 32
+_TOKEN_MULTIPLE = 32
 
 
 def space(spec: Spec, target: Target) -> Space:
-    found = walk_space(spec, target, spec.layout == LAST)
-    if spec.layout != LAST and "taps" not in found:
-        # The longest rows that count as short.
+    found = tiling.space(spec, target)
+    is_simple = not (spec.formula.mixes_channels or spec.lookahead)
+    if spec.layout != LAST and tiling.window_fits_in_registers(spec, target) and is_simple:
         found["short"] = (128, 64, 256, 512)
     return found
 
 
-def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
-    walk = Walk.of_layout(program.spec, knobs, cell_vectors(program.spec))
-    runs = Runs(forward.batch, forward.filter)
-    rows, count, length = forward.batch.tokens()
-    threads, special = rows * count * length // knobs["grain"], {}
-    if "short" in knobs:
-        special["short_rows"] = (length <= knobs["short"]) & walk.is_dense(forward.per_token)
-    with when(runs.scan()):
-        for name in first_of(special, f"forward{program.variant}"):
-            work = short_rows.worker if name in special else partial(_worker, walk)
-            program.parallel(name, threads, partial(work, forward, runs))
-        run_stage(program, forward.final_states, cpu().lanes if walk.across_channels else 1)
+def schedule(forward: Forward, knobs: Knobs) -> None:
+    program, spec, settings = forward.program, forward.spec, Settings.of(knobs)
+    tiles = Tiling(forward.convolution, settings, spec.layout == LAST, scratch_vectors(spec))
+    segments = Segments(forward.batch)
+    rows, channels, length = forward.batch.tokens()
+    threads = rows * channels * length // settings.grain
+    with when(segments.scan() & tiles.heads_fit):
+        is_short = settings.short > 0 and (length <= settings.short) & tiles.is_dense(
+            forward.per_token
+        )
+        for has_short_rows in branches(is_short):
+            if has_short_rows:
+                program.parallel(
+                    "short_rows", threads, partial(short_rows.worker, forward, segments)
+                )
+            else:
+                run_workers(tiles, "forward", threads, partial(_worker, forward, segments))
+        if forward.convolution.input_has_sums:
+            with when(forward.final.given):
+                work = segments.count * channels * spec.history // settings.grain
+                run_workers(tiles, "final_states", work, partial(_final_states, forward, segments))
+        else:
+            run_stage(program, forward.final_states, cpu().lanes if tiles.channel_last else 1)
     with otherwise():
-        for stage in unscheduled.stages(program):
-            run_stage(program, stage)
+        run_unscheduled(forward)
 
 
-def _worker(walk: Walk, forward: Forward, runs: Runs, part: Value, parts: Value) -> None:
-    x, convolver = forward.filter.x, Convolver(walk, forward.filter)
-    rows, count, length = forward.batch.tokens()
+def _worker(
+    forward: Forward, segments: Segments, scratch: Scratch, part: Value, parts: Value
+) -> None:
+    tiles, spec, x = scratch.tiling, forward.spec, forward.convolution.x
+    rows, channels, length = forward.batch.tokens()
     # Share the axis that is further apart in memory, if it is long enough.
-    by_token = rows * length >= parts * max(_TOKEN_QUANTUM, 4 * walk.spec.history)
-    by_token = (by_token & (True if walk.across_channels else count < 4 * parts)).let()
-    tokens = share(
-        rows * length, select(by_token, part, 0), select(by_token, parts, 1), _TOKEN_QUANTUM
+    shares_tokens = rows * length >= parts * max(_TOKEN_MULTIPLE, 4 * spec.history)
+    if not tiles.channel_last:
+        shares_tokens &= channels < 4 * parts * tiles.thread_channels
+    shares_tokens = shares_tokens.let()
+    first_token, last_token = share(
+        rows * length,
+        select(shares_tokens, part, 0),
+        select(shares_tokens, parts, 1),
+        _TOKEN_MULTIPLE,
     )
-    channels = share(count, select(by_token, 0, part), select(by_token, 1, parts), walk.quantum)
-
-    def step(block: Block) -> None:
-        block.store(forward.out, convolver.convolve(block.cell, block.load))
-
+    own_channels = share(
+        channels,
+        select(shares_tokens, 0, part),
+        select(shares_tokens, 1, parts),
+        tiles.thread_channels,
+    )
+    filter_ = Filter(scratch)
     # Channel-first rows are finished one by one, unless they are interleaved by channel.
-    by_row = False if walk.across_channels else x.stride(0) > x.stride(1)
+    row_by_row = False if tiles.channel_last else x.stride(0) > x.stride(1)
     position = Variable(0)
-    with until(position, runs.count) as first:
-        _pass_row(runs, position, by_row)
+    with until(position, segments.count) as first:
+        _advance(segments, position, row_by_row)
         last = position.get()
-        for strip in walk.strips(*channels):
-            convolver.load_weights(strip)
+        for tile in tiles.channel_tiles(*own_channels):
+            filter_.load(tile)
             for number in loop(last, first):
-                run = runs[number]
-                begin = maximum(run.start, tokens[0] - run.row * length).let("begin")
-                stop = minimum(run.end, tokens[1] - run.row * length).let("stop")
+                segment = segments[number]
+                begin = maximum(segment.start, first_token - segment.row * length).let("begin")
+                stop = minimum(segment.end, last_token - segment.row * length).let("stop")
                 with when(begin < stop):
-                    runs.seed(convolver.line, strip, run, begin)
-                    span = Span(run.row, begin, stop, run.label >= 0)
-                    walk.march(strip, span, forward.per_token, step)
-    walk.finish()
+                    segments.fill_window(scratch, filter_, tile, segment, begin + spec.lookahead)
+                    TokenLoop(
+                        segment.span(begin, stop),
+                        first=begin,
+                        last=stop,
+                        main_from=begin,
+                        main_until=minimum(stop, segment.end - spec.lookahead),
+                        tensors=forward.per_token,
+                        step=filter_.convolve,
+                    ).run(scratch, tile)
+    finish_stores(tiles)
 
 
-def _pass_row(runs: Runs, position: Variable, by_row: Value | bool) -> None:
-    """Advance over the runs of one row, or over all runs."""
-    row, stop = runs[position.get()].row, Variable(select(by_row, 0, 1))
-    with when(stop.get().ne(0)):
-        position.set(runs.count)
-    with until(stop, 1):
+def _advance(segments: Segments, position: Variable, one_row: Condition) -> None:
+    """Move `position` past the segments of `one_row`, or else past all segments."""
+    row = segments[position.get()].row
+    is_done = Variable(select(one_row, 0, 1))
+    with when(is_done.get().ne(0)):
+        position.set(segments.count)
+    with until(is_done, 1):
         position.add(1)
-        ended = position.get() >= runs.count
-        following = runs[minimum(position.get(), runs.count - 1)].row
-        stop.set(select(ended | following.ne(row), 1, 0))
+        is_past_all = position.get() >= segments.count
+        next_row = segments[minimum(position.get(), segments.count - 1)].row
+        is_done.set(select(is_past_all | next_row.ne(row), 1, 0))
+
+
+def _final_states(
+    forward: Forward, segments: Segments, scratch: Scratch, part: Value, parts: Value
+) -> None:
+    """For an input with sums, which a stage would add up again for every vector."""
+    tiles, filter_ = scratch.tiling, Filter(scratch)
+    own_channels = share(forward.program.field("D"), part, parts, tiles.thread_channels)
+    for tile in tiles.channel_tiles(*own_channels):
+        filter_.load(tile)
+        for number in loop(segments.count):
+            segment = segments[number]
+
+            def store(vector: Vector, j: Value, u: Value) -> None:
+                u = select(segment.label >= 0, u, 0.0)
+                vector.channels.store(forward.final, segment.final, j, u)
+
+            with when(segment.final >= 0):
+                segments.each_column(scratch, filter_, tile, segment, segment.end, store)

@@ -9,9 +9,18 @@ from tvm import tirx
 
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
-from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic, exp2_coefficients, itemsize
+from ...tracing.arithmetic import (
+    LOG2_E,
+    Arithmetic,
+    Precision,
+    SumOrder,
+    arithmetic,
+    exp2_coefficients,
+    itemsize,
+)
 from ...tracing.statements import Memory, choose, extern
 from ...tracing.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
+from ..convolution import widest_vector
 
 CACHE_LINE = 64
 _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
@@ -42,6 +51,13 @@ def native_lanes(spec: Spec, target: Target) -> int:
     return target.vector_bytes // DTYPES[spec.compute_dtype].itemsize
 
 
+def summing_lanes(spec: Spec, target: Target) -> int:
+    """How many partial sums a group of channels has. Two registers are one load of 16-bit data."""
+    registers = 2 if DTYPES[spec.dtype].itemsize == 2 and not spec.formula.taps else 1
+    is_narrow = spec.width <= 4 and spec.history <= 8
+    return widest_vector(spec, native_lanes(spec, target) * (registers if is_narrow else 1))
+
+
 def _avx512(name: str, operands: list[Value], arguments: Callable[..., list[object]]) -> Value:
     """A float32x16 instruction, applied to each register of wider vectors, or to scalars."""
 
@@ -65,12 +81,21 @@ class Cpu(Arithmetic):
     def __init__(self, spec: Spec, target: Target) -> None:
         super().__init__(spec)
         self.lanes = native_lanes(spec, target)
+        self._sum_order = SumOrder(run=1, partials=summing_lanes(spec, target))
         self.avx512 = "avx512f" in target.requires
         self.avx2 = "avx2" in target.requires
-        self.parts = (spec.dtype, self.dtype, spec.geometry) == ("bfloat16", "float32", None)
+        self.splits_bfloat16 = (spec.dtype, self.dtype, spec.geometry) == (
+            "bfloat16",
+            "float32",
+            None,
+        )
         self.x86 = target.machine == "x86_64"
         # LLVM IR that codegen links in, for single instructions that TensorIR cannot ask for.
         self.imports: dict[str, str] = {}
+
+    @property
+    def sum_order(self) -> SumOrder:
+        return self._sum_order
 
     def _wide(self, value: Value) -> bool:
         return self.avx512 and value.dtype == "float32" and value.lanes % 16 == 0
@@ -79,45 +104,45 @@ class Cpu(Arithmetic):
         """AVX-512's instructions round in their own way, so a scalar takes them too."""
         return self.avx512 and value.dtype == "float32"
 
-    def exp_negative(self, z: Value, grade: Grade) -> Value:
+    def exp_negative(self, z: Value, precision: Precision) -> Value:
         if not self._has_own_functions(z):
-            return super().exp_negative(z, grade)
+            return super().exp_negative(z, precision)
         every, current = tirx.const(-1, "int16"), tirx.const(4)
         # vreduce subtracts an integer from t, and its flags say which: the nearest, or the floor.
-        flags, low = (tirx.const(8), -0.5) if grade is Grade.EXACT else (tirx.const(9), 0.0)
+        flags, low = (tirx.const(8), -0.5) if precision is Precision.EXACT else (tirx.const(9), 0.0)
         t = z * -LOG2_E
         fraction = _avx512("mask.reduce.ps.512", [t], lambda a: [a, flags, a, every, current])
-        mantissa = self.polynomial(exp2_coefficients(grade, low), fraction)
+        mantissa = self.polynomial(exp2_coefficients(precision, low), fraction)
         # vscalef multiplies by 2**floor(power) and saturates, so t needs no clamp.
-        power = self.fma(fraction, -1.0, t) if grade is Grade.EXACT else t
+        power = self.fma(fraction, -1.0, t) if precision is Precision.EXACT else t
         return _avx512(
             "mask.scalef.ps.512", [mantissa, power], lambda a, b: [a, b, a, every, current]
         )
 
-    def exp(self, v: Value, grade: Grade) -> Value:
+    def exp(self, v: Value, precision: Precision) -> Value:
         if self._has_own_functions(v):
-            return self.exp_negative(v * -1.0, grade)
-        return super().exp(v, grade)
+            return self.exp_negative(v * -1.0, precision)
+        return super().exp(v, precision)
 
-    def divide(self, a: Operand, b: Value, grade: Grade) -> Value:
-        if self._has_own_functions(b) and grade is Grade.HALF:
+    def divide(self, a: Operand, b: Value, precision: Precision) -> Value:
+        if self._has_own_functions(b) and precision is Precision.HALF:
             return a * _avx512("rcp14.ps.512", [b], lambda v: [v, v, tirx.const(-1, "int16")])
-        return super().divide(a, b, grade)
+        return super().divide(a, b, precision)
 
-    def _is_parted(self, value: Value) -> bool:
+    def _is_split(self, value: Value) -> bool:
         """Two registers of bfloat16 compute with their even lanes first, and then the odd ones.
         A shift and a mask then widen 16-bit pairs, with no shuffle."""
-        return self.parts and value.lanes == 2 * self.lanes
+        return self.splits_bfloat16 and value.lanes == 2 * self.lanes
 
-    def parted(self, value: Value) -> Value:
-        """From the order of memory to that of computing."""
-        if not self._is_parted(value):
+    def from_memory_order(self, value: Value) -> Value:
+        """Put the lanes in the order in which they are computed."""
+        if not self._is_split(value):
             return value
         order = [*range(0, value.lanes, 2), *range(1, value.lanes, 2)]
         return bundle(shuffle(item, order) for item in value)
 
-    def in_order(self, value: Value) -> Value:
-        if not self._is_parted(value):
+    def to_memory_order(self, value: Value) -> Value:
+        if not self._is_split(value):
             return value
         order = [i // 2 + i % 2 * self.lanes for i in range(value.lanes)]
         return bundle(shuffle(item, order) for item in value)
@@ -131,14 +156,14 @@ class Cpu(Arithmetic):
         return bundle(shuffle(bundle(pair), range(2 * self.lanes)) for pair in pairs)
 
     def widen(self, stored: Value, dtype: str) -> Value:
-        if dtype != "bfloat16" or not self._is_parted(stored):
-            return self.parted(super().widen(stored, dtype))
+        if dtype != "bfloat16" or not self._is_split(stored):
+            return self.from_memory_order(super().widen(stored, dtype))
         pairs = stored.bits_as("uint32", self.lanes)
         return self._joined(pairs << 16, pairs & 0xFFFF0000).bits_as("float32")
 
     def narrow(self, value: Value, dtype: str) -> Value:
-        if dtype != "bfloat16" or not self._is_parted(value):
-            return super().narrow(self.in_order(value), dtype)
+        if dtype != "bfloat16" or not self._is_split(value):
+            return super().narrow(self.to_memory_order(value), dtype)
         value = value if self.short_nans else select(value.eq(value), value, math.nan)
         even, odd = self._halves(value.bits_as("uint32").let())
         # All lanes are rounded at once, as 16-bit high and low halves.
@@ -151,7 +176,7 @@ class Cpu(Arithmetic):
     def narrow_result(self, value: Value, dtype: str) -> Value:
         """`narrow` by AVX512_BF16, on a CPU that turns out to have it. That flushes subnormals,
         so a block with one in it is rounded in the usual way, and keeps its bits."""
-        if dtype != "bfloat16" or not (self.avx512 and self._is_parted(value)):
+        if dtype != "bfloat16" or not (self.avx512 and self._is_split(value)):
             return self.narrow(value, dtype)
         self.imports["cs_convert"] = _CONVERT
 
@@ -159,7 +184,7 @@ class Cpu(Arithmetic):
 
         def converted() -> Value:
             stored = bundle(extern("uint16x32", "cs_convert", *pair) for pair in pairs)
-            return self.in_order(Value(stored.items, "uint16", 32))
+            return self.to_memory_order(Value(stored.items, "uint16", 32))
 
         usable = extern("int32", "cs_can_convert").ne(0)
         for pair in pairs:
@@ -198,7 +223,7 @@ class Cpu(Arithmetic):
         """The vector that starts at `lane` of `low` and continues into `high`."""
         if lane in (0, low.lanes):
             return high if lane else low
-        if self._is_parted(low):
+        if self._is_split(low):
             even, odd = zip(self._halves(low), self._halves(high), strict=True)
             one, other = (odd, even) if lane % 2 else (even, odd)
             return self._joined(self.align(*one, lane // 2), self.align(*other, (lane + 1) // 2))
@@ -249,9 +274,6 @@ class Cpu(Arithmetic):
         """Order streaming stores before the stores that publish them to other threads."""
         if self.x86:
             emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.sse.sfence")))
-
-
-ARITHMETIC = Cpu
 
 
 def cpu() -> Cpu:

@@ -1,7 +1,14 @@
 """The forward pass over short channel-first rows, on a CPU.
 
-A row of a few vectors cannot repay the setting up of a walk, nor fill a pipeline by itself. So
-weights are converted many channels at a time, and a block is one vector from each of several rows.
+A row of a few vectors cannot repay converting its own weights, nor fill a pipeline by itself.
+
+    threads share the channels
+    for each channel tile:
+        convert its weights, many channels at a time
+        for each segment:
+            for each four channels:
+                for each vector of tokens:
+                    convolve that vector of all four rows together
 """
 
 from __future__ import annotations
@@ -9,71 +16,103 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...tracing.statements import loop
-from ...tracing.tensors import Channels, Tensor
+from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, bundle, ceil_div, constant, minimum, select
-from ..filter import Filter, Source
+from ..convolution import Elements
 from ..forward import Forward
+from .filters import Filter, scratch_vectors
 from .isa import cpu
-from .lines import Convolver, cell_vectors, new_line
-from .runs import Run, Runs
+from .scratch import Scratch
+from .segments import Segment, Segments
 from .stages import share
+from .tiling import ChannelTile, Settings, Tiling
 from .vectors import load_some, store_some
-from .walk import Strip, Walk
+from .windows import SlidingWindow, new_window
 
 _ROWS = 4
-_STRIP = 512
+_TILE_CHANNELS = 512
 
 
-class _Stack(Convolver):
-    """Holds its weights as a channel-last walk does, and serves some lanes of one cell."""
-
-    def __init__(self, filter_: Filter) -> None:
-        spec, knobs = filter_.spec, {"lanes": cpu().lanes, "rows": 1}
-        super().__init__(Walk(spec, knobs | {"strip": _STRIP}, True, cell_vectors(spec)), filter_)
-        self.lines = [new_line(Walk(spec, knobs, False, 1)) for _ in range(_ROWS)]
-        self.lanes: Sequence[Value] = ()
-
-    def held(self, cell: Int, index: Int) -> Value:
-        first = self.bank.offset(cell, index)
-        return bundle(self.bank.memory.load(first + lane) for lane in self.lanes)
-
-    def push(self, cell: Int, fresh: Value) -> Source:
-        windows = [line.push(0, row) for line, row in zip(self.lines, fresh, strict=True)]
-        return lambda tap: bundle(window(tap) for window in windows)
-
-
-def worker(forward: Forward, runs: Runs, part: Value, parts: Value) -> None:
+def worker(forward: Forward, segments: Segments, part: Value, parts: Value) -> None:
     """Every tensor must be dense along its tokens."""
-    stack, lanes = _Stack(forward.filter), cpu().lanes
-    for strip in stack.walk.strips(*share(forward.program.field("D"), part, parts, lanes)):
-        stack.load_weights(strip)
-        for number in loop(runs.count):
-            run = runs[number]
-            for cell, channels in strip.cells():
-                count = minimum(strip.count - cell * lanes, lanes).let()
-                for group in loop(ceil_div(count, _ROWS)):
+    convolution, lanes = forward.convolution, cpu().lanes
+    # The weights are held as for channel-last vectors, and each row takes one lane of them.
+    settings = Settings(lanes=lanes, rows=1, strip=_TILE_CHANNELS)
+    by_channels = Tiling(convolution, settings, True, scratch_vectors(forward.spec))
+    by_tokens = Tiling(convolution, Settings(lanes=lanes, rows=1), False, scratch_vectors=1)
+    filter_ = Filter(Scratch(by_channels, part))
+    windows = [new_window(Scratch(by_tokens, part)) for _ in range(_ROWS)]
+    for tile in by_channels.channel_tiles(*share(forward.program.field("D"), part, parts, lanes)):
+        filter_.load(tile)
+        for number in loop(segments.count):
+            segment = segments[number]
+            for vector in tile.numbers():
+                first = (tile.first + vector * lanes).let("d")
+                count = minimum(tile.count - vector * lanes, lanes).let()
+                for turn in loop(ceil_div(count, _ROWS)):
                     # The last channel stands in for those that are missing.
-                    stack.lanes = [
-                        minimum(group * _ROWS + i, count - 1).let() for i in range(_ROWS)
-                    ]
-                    rows = [Channels((channels.first + lane).let("d")) for lane in stack.lanes]
-                    for line, row in zip(stack.lines, rows, strict=True):
-                        runs.seed(line, Strip(row.first, 1, 1), run)
-                    for vector in loop(ceil_div(run.end - run.start, lanes)):
-                        _step(forward, stack, cell, rows, run, (run.start + vector * lanes).let())
+                    own_lanes = [minimum(turn * _ROWS + i, count - 1).let() for i in range(_ROWS)]
+                    rows = _Rows(forward, filter_, windows, vector, first, own_lanes)
+                    for window, channel in zip(windows, rows.channels, strict=True):
+                        segments.start_window(window, ChannelTile(channel, 1, 1), segment)
+                    for i in loop(ceil_div(segment.end - segment.start, lanes)):
+                        rows.convolve(segment, (segment.start + i * lanes).let())
 
 
-def _step(
-    forward: Forward, stack: _Stack, cell: Int, rows: Sequence[Channels], run: Run, t: Value
-) -> None:
-    lanes = cpu().lanes
-    count = minimum(run.end - t, lanes).let()
+class _Rows:
+    """The channels in some `lanes` of one `vector` of a tile, whose lane 0 is the channel `first`."""
 
-    def place(tensor: Tensor, row: Channels) -> tuple[Tensor, Value, Value, Value]:
-        return tensor, tensor.locate(run.row, row.first, 0) + t, constant(1), count
+    def __init__(
+        self,
+        forward: Forward,
+        filter_: Filter,
+        windows: Sequence[SlidingWindow],
+        vector: Int,
+        first: Value,
+        lanes: Sequence[Value],
+    ) -> None:
+        self.convolution = forward.convolution
+        self.filter = filter_
+        self.windows = windows
+        self.vector = vector
+        self.lanes = lanes
+        self.channels = [(first + lane).let("d") for lane in lanes]
 
-    y = stack.convolve(
-        cell, lambda tensor: bundle(load_some(*place(tensor, r), lanes) for r in rows)
-    )
-    for row, value in zip(rows, y, strict=True):
-        store_some(*place(forward.out, row), select(run.label >= 0, value, 0.0))
+    def _held(self, entry: Int) -> Value:
+        """An entry of the filter's table, as one scalar for each row."""
+        table = self.filter.table
+        return bundle(table.memory.load(table.offset(self.vector, entry) + i) for i in self.lanes)
+
+    def convolve(self, segment: Segment, t: Value) -> None:
+        """One vector of each row, from the token `t` on."""
+        convolution, filter_, lanes = self.convolution, self.filter, cpu().lanes
+        count = minimum(segment.end - t, lanes).let()
+
+        def offset(tensor: Tensor, channel: Value) -> Value:
+            return tensor.locate(segment.row, channel, 0) + t
+
+        def load(tensor: Tensor) -> Value:
+            offsets = (offset(tensor, channel) for channel in self.channels)
+            return bundle(load_some(tensor, at, constant(1), count, lanes) for at in offsets)
+
+        loaded = {tensor.name: load(tensor) for tensor in convolution.per_token}
+
+        def operand(tensor: Tensor) -> Value:
+            if tensor.name in filter_.entries:
+                return self._held(filter_.entries[tensor.name])
+            return loaded[tensor.name] if tensor.name in loaded else load(tensor)
+
+        at = Elements(operand, self.channels[0])
+        u = convolution.input(at)
+        recent = [window.push(0, row) for window, row in zip(self.windows, u, strict=True)]
+        z = convolution.preactivation(
+            filter_.tiling.taps,
+            bias=self._held(filter_.width).like(u),
+            weight=lambda tap: self._held(tap.index),
+            sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
+            token_tap=None,
+        )
+        for output, values in convolution.results(z, at):
+            for channel, value in zip(self.channels, values, strict=True):
+                value = select(segment.label >= 0, value, 0.0)
+                store_some(output, offset(output, channel), constant(1), count, value)

@@ -1,23 +1,27 @@
-"""Sharing work among threads, and running a definition's stage as it stands."""
+"""Sharing work among threads, and running a stage: work that has no template."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...core.spec import LAST
 from ...tracing.program import Program
 from ...tracing.statements import loop, when
 from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Int, Value, ceil_div, constant, minimum
+from .. import unscheduled
+from ..operation import Operation
 from .vectors import ChannelVector
 
 # Scalar multiply-adds that make a thread worth waking.
 _GRAIN = 1 << 15
 
 
-def share(total: Int, part: Value, parts: Value, quantum: int = 1) -> tuple[Value, Value]:
-    """One thread's range of `total` things, in whole multiples of `quantum`."""
-    units = ceil_div(total, quantum).let()
-    begin, end = (minimum(units * p // parts * quantum, total).let() for p in (part, part + 1))
+def share(total: Int, part: Value, parts: Value, multiple: Int = 1) -> tuple[Value, Value]:
+    """The range of `total` things that falls to `part`, one of `parts`, in whole `multiple`s."""
+    units = ceil_div(total, multiple).let()
+    begin = minimum(units * part // parts * multiple, total).let()
+    end = minimum(units * (part + 1) // parts * multiple, total).let()
     return begin, end
 
 
@@ -28,23 +32,21 @@ def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
         rows, count, columns = stage.extents()
         begin, end = share(count, part, parts, lanes)
 
-        def groups() -> Iterator[Channels]:
+        def vectors() -> Iterator[Channels]:
             for i in loop(ceil_div(end - begin, lanes)):
                 first = (begin + i * lanes).let("d")
-                vector = lanes > 1
-                yield (
-                    ChannelVector(first, lanes, minimum(end - first, lanes))
-                    if vector
-                    else Channels(first)
-                )
+                if lanes == 1:
+                    yield Channels(first)
+                else:
+                    yield ChannelVector(first, lanes, minimum(end - first, lanes))
 
         for row in loop(rows):
-            if program.spec.layout == "channel-last":
+            if program.spec.layout == LAST:
                 for column in loop(columns):
-                    for channels in groups():
+                    for channels in vectors():
                         stage.body(row, channels, column)
             else:
-                for channels in groups():
+                for channels in vectors():
                     for column in loop(columns):
                         stage.body(row, channels, column)
 
@@ -52,3 +54,8 @@ def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
         rows, count, columns = stage.extents()
         work = constant(rows) * count * columns * stage.cost
         program.parallel(stage.name, work // (_GRAIN * lanes), worker)
+
+
+def run_unscheduled(operation: Operation) -> None:
+    for stage in unscheduled.stages(operation):
+        run_stage(operation.program, stage)

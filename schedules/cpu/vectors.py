@@ -1,4 +1,4 @@
-"""Vectors over tensors of any stride and length, and over a thread's own scratch memory."""
+"""Vectors over tensors of any stride and length."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from tvm import tirx
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, Variable, loop, otherwise, when
 from ...tracing.tensors import Channels, Row, Tensor
-from ...tracing.values import Int, Value, bundle, constant, emit, lane_numbers, shuffle
-from .isa import CACHE_LINE, cpu
+from ...tracing.values import Condition, Int, Value, bundle, constant, emit, lane_numbers, shuffle
+from .isa import cpu
 
 # More columns than this are gathered rather than transposed in registers.
 MAX_TRANSPOSE = 13
-_SMALL_BANK = 16
 
 
 def first_lanes(lanes: int, count: Int) -> Value:
@@ -32,7 +31,8 @@ def load_some(tensor: Tensor, offset: Value, stride: Value, count: Value, lanes:
     """`count` elements, `stride` apart. The other lanes are zero, and their memory is not read."""
     memory, offset = tensor.memory, offset.let()
     zeros = constant(0, memory.dtype).spread(lanes)
-    stored, masked = Variable(), cpu().has_masks(memory.dtype)
+    stored = Variable()
+    masked = cpu().has_masks(memory.dtype)
     with when(stride.eq(1) & (count.eq(lanes) | masked)):
         if masked:
             arguments = memory.pointer(offset), first_lanes(lanes, count).expr, zeros.expr
@@ -50,11 +50,14 @@ def load_some(tensor: Tensor, offset: Value, stride: Value, count: Value, lanes:
 
 
 def store_some(tensor: Tensor, offset: Value, stride: Value, count: Value, value: Value) -> None:
+    """The first `count` lanes, `stride` apart. No other memory is written."""
     memory, offset, lanes = tensor.memory, offset.let(), value.lanes
     stored = Variable(arithmetic().narrow(value, tensor.dtype)).get()
     # AVX2 has masked stores too, but on AMD they are slower than the loop.
     # Where LLVM can tell that one 16-bit lane is left, it makes a masked store write 32 bits.
-    masked = (count > 1 if tensor.itemsize == 2 else True) if cpu().avx512 else False
+    masked: Condition = cpu().avx512
+    if cpu().avx512 and tensor.itemsize == 2:
+        masked = count > 1
     with when(stride.eq(1) & (count.eq(lanes) | masked)):
         if cpu().avx512:
             arguments = stored.expr, memory.pointer(offset), first_lanes(lanes, count).expr
@@ -90,16 +93,24 @@ def joined(parts: Value) -> Value:
 
 
 def permute(sources: Value, picks: Iterable[int]) -> Value:
-    """Registers of the picked lanes, from shuffles of two registers each. LLVM makes poor code of
-    wider shuffles."""
-    size, inputs, wanted, results = sources.lanes, list(sources), list(picks), []
+    """Registers of the picked lanes, which are counted across all the registers of `sources`.
+
+    Each is made by shuffles of two registers, since LLVM makes poor code of wider ones.
+    """
+    size = sources.lanes
+    inputs = list(sources)
+    wanted = list(picks)
+    results = []
     for start in range(0, len(wanted), size):
         places = [divmod(pick, size) for pick in wanted[start : start + size]]
         first, *others = sorted({register for register, _ in places})
-        result, lanes = inputs[first], [lane for _, lane in places]
+        result = inputs[first]
+        # Where each wanted lane lies in `result`, once its register has been merged in.
+        lanes = [lane for _, lane in places]
         for other in others:
             mask = [size + lane if r == other else lanes[i] for i, (r, lane) in enumerate(places)]
-            result, lanes = shuffle(bundle([result, inputs[other]]), mask), list(range(size))
+            result = shuffle(bundle([result, inputs[other]]), mask)
+            lanes = list(range(size))
         results.append(result if others else shuffle(result, lanes))
     return bundle(results)
 
@@ -155,12 +166,12 @@ class ChannelVector(Channels):
             super().store_columns(tensor, row, count, give)
             return
         lanes = self.lanes
-        columns = Bank(arithmetic().dtype, 1, count, lanes)
+        columns = Memory.allocate(arithmetic().dtype, count * lanes, "columns")
         for j in loop(count):
-            columns.set(0, j, give(j))
+            columns.store(j * lanes, give(j).spread(lanes))
         with when(tensor.packed(count) & self.count.eq(lanes)):
             stored = arithmetic().narrow(
-                bundle(columns.get(0, j) for j in range(count)), tensor.dtype
+                bundle(columns.load(j * lanes, lanes) for j in range(count)), tensor.dtype
             )
             picks = (i % count * lanes + i // count for i in range(count * lanes))
             store_registers(
@@ -169,38 +180,4 @@ class ChannelVector(Channels):
                 permute(registers(stored, lanes), picks),
             )
         with otherwise():
-            super().store_columns(tensor, row, count, lambda j: columns.get(0, j))
-
-
-def aligned(dtype: str, count: int, name: str) -> Memory:
-    """Stack memory that starts on a cache line, which TVM's own allocations do not."""
-    spare = Memory.allocate(dtype, count + CACHE_LINE, name)
-    return Memory.at(((spare.address() + (CACHE_LINE - 1)) & -CACHE_LINE).expr, dtype, name)
-
-
-class Bank:
-    """`count` vectors for each of `cells` channel groups.
-
-    LLVM keeps a small bank of one cell in registers, provided that its indices are constants.
-    """
-
-    def __init__(self, dtype: str, cells: int, count: int, lanes: int) -> None:
-        self.count, self.lanes, self.cells = count, lanes, cells
-        size = cells * count * lanes
-        small = cells == 1 and count <= _SMALL_BANK
-        self.memory = (
-            Memory.allocate(dtype, size, "bank") if small else aligned(dtype, size, "bank")
-        )
-
-    def offset(self, cell: Int, index: Int) -> Int:
-        return ((cell * self.count if self.cells > 1 else 0) + index) * self.lanes
-
-    def get(self, cell: Int, index: Int) -> Value:
-        return self.memory.load(self.offset(cell, index), self.lanes)
-
-    def set(self, cell: Int, index: Int, value: Value) -> None:
-        self.memory.store(self.offset(cell, index), value.spread(self.lanes))
-
-    def clear(self, cell: Int) -> None:
-        for index in range(self.count) if self.count <= _SMALL_BANK else loop(self.count):
-            self.set(cell, index, constant(0.0, self.memory.dtype))
+            super().store_columns(tensor, row, count, lambda j: columns.load(j * lanes, lanes))

@@ -1,4 +1,4 @@
-"""Wide loads and stores. A thread computes on scalars, and moves them 16 bytes at a time.
+"""Loads and stores. A thread computes on scalars, and moves them up to 16 bytes at a time.
 
 A load gives a function that converts what it loaded, so that the wait for it can come later.
 """
@@ -7,16 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...tracing.statements import Variable, choose, otherwise, when
+from ...tracing.statements import Variable, branches, choose, otherwise, when
 from ...tracing.tensors import Channels, Row, Tensor
 from ...tracing.values import Condition, Int, Value, bundle, constant, select
-from .isa import gpu
-from .ptx import ptx, pure
+from .isa import ACCESS_BYTES, gpu
+from .ptx import each_item, ptx
 
-ACCESS_BYTES = 16
-# How an operand `name[t]` that holds no floats is loaded, one element at a time.
-_MASKS = {"bool": ("u8", "uint32"), "int32": ("s32", "int32"), "int64": ("s64", "int64")}
-Later = Callable[[], Value]
+# By dtype, the PTX type and the register of an integer that is loaded.
+_INTEGERS = {"bool": ("u8", "uint32"), "int32": ("s32", "int32"), "int64": ("s64", "int64")}
+
+# Waits for a load that has started, and gives its value.
+Pending = Callable[[], Value]
 
 
 def address_of(tensor: Tensor, offset: Int) -> Value:
@@ -26,34 +27,33 @@ def address_of(tensor: Tensor, offset: Int) -> Value:
 def access_bytes(tensor: Tensor, count: int) -> int:
     """The size of each access to `count` adjacent elements, which is also its alignment."""
     size = count * tensor.itemsize
-    return min(size & -size, ACCESS_BYTES)
+    largest_power_of_two_in_it = size & -size
+    return min(largest_power_of_two_in_it, ACCESS_BYTES)
 
 
-def _words(count: int, first: int) -> tuple[str, str]:
-    names = ", ".join(f"%{first + i}" for i in range(count))
-    return (f"v{count}.b32", f"{{{names}}}") if count > 1 else ("b32", names)
-
-
-def _if(wanted: Condition, text: str, results: Sequence[str], *operands: Value) -> list[Value]:
-    """One instruction under a predicate, with no branch. Its results are otherwise 0."""
-    if wanted is True:
-        return ptx(text, results, *operands)
-    test = f"%{len(results) + len(operands)}"
-    guarded = f"{{ .reg .pred p; setp.ne.u32 p, {test}, 0; @p {text}; }}"
-    flag = constant(wanted, "bool").cast("uint32")
-    return ptx(guarded, [constant(0, dtype) for dtype in results], *operands, flag)
-
-
-def _load(tensor: Tensor) -> str:
+def _load_instruction() -> str:
     """A step's output may be its input, which the read-only cache would not see."""
-    return "ld.global" if tensor.program.spec.op in ("update", "serving") else "ld.global.nc"
+    return "ld.global" if gpu().spec.op in ("update", "serving") else "ld.global.nc"
 
 
-def load_words(tensor: Tensor, address: Value, size: int, wanted: Condition) -> list[Value]:
-    kind, registers = _words(count := size // 4, 0)
-    return _if(
-        wanted, f"{_load(tensor)}.{kind} {registers}, [%{count}]", ["uint32"] * count, address
-    )
+def _of_words(count: int) -> str:
+    return f"v{count}.b32" if count > 1 else "b32"
+
+
+def load_words(address: Value, count: int, wanted: Condition = True) -> list[Value]:
+    name = f"{_load_instruction()}.{_of_words(count)}"
+    return ptx(name, ["uint32"] * count, address, wanted=wanted)
+
+
+def store_words(
+    address: Value, words: Sequence[Value], wanted: Condition = True, space: str = "global"
+) -> None:
+    ptx(f"st.{space}.{_of_words(len(words))}", (), address, *words, wanted=wanted)
+
+
+def load_integer(dtype: str, address: Value, wanted: Condition) -> Value:
+    kind, register = _INTEGERS[dtype]
+    return ptx(f"{_load_instruction()}.{kind}", [register], address, wanted=wanted)[0]
 
 
 def unpack(words: Sequence[Value], tensor: Tensor) -> list[Value]:
@@ -62,50 +62,51 @@ def unpack(words: Sequence[Value], tensor: Tensor) -> list[Value]:
 
 def realign(words: Sequence[Value], skipped: Value, tensor: Tensor, size: int) -> list[Value]:
     """`words` without their first `skipped` bytes, which are fewer than `size`."""
-    words, zero = list(words), constant(0, "uint32")
+    words = list(words)
+    zero = constant(0, "uint32")
+    # First by whole words, one bit of their number at a time.
     for step in (2, 1):
         if 4 * step < size:
-            taken, later = (skipped & 4 * step).ne(0).let(), [*words[step:], *[zero] * step]
-            words = [select(taken, b, a).let() for a, b in zip(words, later, strict=True)]
+            moves = (skipped & 4 * step).ne(0).let()
+            moved = [*words[step:], *[zero] * step]
+            words = [select(moves, b, a).let() for a, b in zip(words, moved, strict=True)]
     if tensor.itemsize == 4:
         return words
     bits = (skipped * 8).cast("uint32").let()
-    pairs = zip(words, [*words[1:], zero], strict=True)
-    return [pure("shf.r.wrap.b32 %0, %1, %2, %3", "uint32", a, b, bits) for a, b in pairs]
+    following = bundle([*words[1:], zero])
+    return list(each_item("shf.r.wrap.b32", "uint32", bundle(words), following, bits))
 
 
-def fetch(tensor: Tensor, address: Value, count: int, wanted: Condition = True) -> Later:
+def fetch(tensor: Tensor, address: Value, count: int, wanted: Condition = True) -> Pending:
     """Start loading `count` adjacent elements. Unless `wanted`, they are zeros."""
-    size, total = access_bytes(tensor, count), count * tensor.itemsize
-    if tensor.dtype in _MASKS:
-        kind, register = _MASKS[tensor.dtype]
-        (mask,) = _if(wanted, f"{_load(tensor)}.{kind} %0, [%1]", [register], address)
+    if tensor.dtype in _INTEGERS:
+        mask = load_integer(tensor.dtype, address, wanted)
         return lambda: mask.cast("float32")
+    size = access_bytes(tensor, count)
+    addresses = [address + i for i in range(0, count * tensor.itemsize, size)]
     if size < 4:
-        text = f"{_load(tensor)}.b16 %0, [%1]"
-        halves = [_if(wanted, text, ["uint16"], address + i)[0] for i in range(0, total, 2)]
+        name = f"{_load_instruction()}.b16"
+        halves = [ptx(name, ["uint16"], at, wanted=wanted)[0] for at in addresses]
         return lambda: gpu().widen(bundle(halves), tensor.dtype)
-    words = [
-        w for i in range(0, total, size) for w in load_words(tensor, address + i, size, wanted)
-    ]
+    words = [word for at in addresses for word in load_words(at, size // 4, wanted)]
     return lambda: bundle(unpack(words, tensor))
 
 
 def write(tensor: Tensor, address: Value, value: Value, wanted: Condition = True) -> None:
+    """Store the items of `value` as adjacent elements."""
     size = access_bytes(tensor, len(value))
     if size < 4:
         for i, half in enumerate(gpu().narrow(value, tensor.dtype)):
-            _if(wanted, "st.global.b16 [%0], %1", (), address + 2 * i, half)
+            ptx("st.global.b16", (), address + 2 * i, half, wanted=wanted)
         return
-    words, count = gpu().pack(value, tensor.dtype), size // 4
-    kind, registers = _words(count, 1)
-    for i in range(0, len(words), count):
-        text = f"st.global.{kind} [%0], {registers}"
-        _if(wanted, text, (), address + 4 * i, *words[i : i + count])
+    words = gpu().pack(list(value), tensor.dtype)
+    for i in range(0, len(words), size // 4):
+        store_words(address + 4 * i, words[i : i + size // 4], wanted)
 
 
-def prefetch(address: Value, wanted: Condition = True) -> None:
-    _if(wanted, "prefetch.global.L2 [%0]", (), address)
+def prefetch(address: Value) -> None:
+    """Into the L2 cache, which takes no registers."""
+    ptx("prefetch.global.L2", (), address)
 
 
 def aligned(tensor: Tensor, axis: int, count: int) -> Value:
@@ -131,8 +132,8 @@ def join_columns(columns: Sequence[Value]) -> Value:
     return bundle(item for items in zip(*columns, strict=True) for item in items)
 
 
-class ChannelPack(Channels):
-    """A thread's `count` consecutive channels, of tensors whose alignment it finds out itself."""
+class ChannelVector(Channels):
+    """A thread's `count` consecutive channels. `load` and `store` take tensors of any alignment."""
 
     def __init__(self, first: Value, count: int) -> None:
         super().__init__(first)
@@ -141,7 +142,9 @@ class ChannelPack(Channels):
     def zero(self) -> Value:
         return super().zero().spread(1, self.count)
 
-    def _place(self, tensor: Tensor, row: Row, column: Int) -> tuple[Value, list[Value], Condition]:
+    def _addresses(
+        self, tensor: Tensor, row: Row, column: Int
+    ) -> tuple[Value, list[Value], Condition]:
         """The first channel's address, each channel's, and whether one access takes them all."""
         first = address_of(tensor, tensor.locate(row, self.first, column))
         stride = tensor.stride(tensor.channel_axis)
@@ -149,22 +152,45 @@ class ChannelPack(Channels):
         wide = stride.eq(1) & (first & (access_bytes(tensor, self.count) - 1)).eq(0)
         return first, each, wide if self.count > 1 else False
 
+    def fetch(
+        self, tensor: Tensor, row: Row, column: Int, is_aligned: bool, wanted: Condition = True
+    ) -> Pending:
+        """With no branch. The caller knows whether one access takes all the channels."""
+        if not tensor.has_channels:
+            return fetch(tensor, address_of(tensor, tensor.locate(row, 0, column)), 1, wanted)
+        first, each, _ = self._addresses(tensor, row, column)
+        if is_aligned:
+            return fetch(tensor, first, self.count, wanted)
+        started = [fetch(tensor, at, 1, wanted) for at in each]
+        return lambda: bundle(pending() for pending in started)
+
+    def write(
+        self,
+        tensor: Tensor,
+        row: Row,
+        column: Int,
+        value: Value,
+        is_aligned: bool,
+        wanted: Condition = True,
+    ) -> None:
+        first, each, _ = self._addresses(tensor, row, column)
+        value = value.spread(1, self.count)
+        if is_aligned:
+            write(tensor, first, value, wanted)
+        else:
+            for at, item in zip(each, value, strict=True):
+                write(tensor, at, item, wanted)
+
     def load(self, tensor: Tensor, row: Row, column: Int) -> Value:
-        first, each, wide = self._place(tensor, row, column)
         return choose(
-            wide,
-            lambda: fetch(tensor, first, self.count)(),
-            lambda: bundle(later() for later in [fetch(tensor, at, 1) for at in each]),
+            self._addresses(tensor, row, column)[2],
+            lambda: self.fetch(tensor, row, column, is_aligned=True)(),
+            lambda: self.fetch(tensor, row, column, is_aligned=False)(),
         )
 
     def store(self, tensor: Tensor, row: Row, column: Int, value: Value) -> None:
-        first, each, wide = self._place(tensor, row, column)
-        value = value.spread(1, self.count)
-        with when(wide):
-            write(tensor, first, value)
-        with otherwise():
-            for at, item in zip(each, value, strict=True):
-                write(tensor, at, item)
+        for is_aligned in branches(self._addresses(tensor, row, column)[2]):
+            self.write(tensor, row, column, value, is_aligned)
 
     def columns(self, tensor: Tensor, count: int) -> list[Value]:
         """Of a tensor of (D, count)."""

@@ -1,185 +1,224 @@
-"""The backward pass on a GPU. Each block leaves one partial sum of the weight gradients, and a
-second kernel adds those in order, so there are no atomics and every run gives the same bits."""
+"""The backward pass on a GPU.
+
+    each thread holds its channels' weights, and their sums
+    for each visit to one of its tiles:
+        start the loads of the tile and its halo
+        for each token of the tile and of the halo after it: compute z and g
+        for each token of the tile: add to the sums; compute du; store the gradients
+    the block adds up its threads' sums, and leaves them
+    a second launch adds up the blocks' sums, and a third gives dinitial_states
+
+Special cases:
+    no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
+    sums over channels of unaligned tensors        unscheduled
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
-from ...core.spec import Spec
+from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...tracing.program import Program
-from ...tracing.statements import Memory, Variable, loop, otherwise, when
-from ...tracing.tensors import Channels, Stage
-from ...tracing.values import Value, bundle, ceil_div, constant, select, unravel
-from ..filter import Tap
-from ..gradients import Backward
+from ...tracing.statements import Memory, Variable, branches, loop, when
+from ...tracing.tensors import Channels, Stage, Tensor
+from ...tracing.values import Value, bundle, constant, select, unravel
+from ..backward import Backward
+from ..convolution import Tap
 from ..space import Knobs, Space
-from .grid import Grid, Place, in_registers, tile_space
-from .isa import WARP, barrier
+from .access import write
+from .grid import Grid, Place, each_grid, tile_space
+from .partials import Partials
+from .ptx import barrier
 from .stages import run_stage, run_unscheduled
-from .tiles import Thread, Tile
+from .tiles import Halo, Thread, Tile, Tokens
 from .windows import Windows
-
-# Threads that share the partial sums of one total.
-_ADDERS = 8
 
 
 def space(spec: Spec, target: Target) -> Space:
-    return tile_space(spec, copies=2)
+    return tile_space(spec, spec.layout == LAST)
 
 
-def schedule(program: Program, backward: Backward, knobs: Knobs) -> None:
-    if not in_registers(program.spec):
-        run_unscheduled(program)
-        return
-    inputs, outputs = [*backward.filter.per_token, backward.dout], backward.token_gradients
+def schedule(backward: Backward, knobs: Knobs) -> None:
+    inputs = [*backward.convolution.per_token, *backward.douts]
+    otherwise = partial(run_unscheduled, backward)
+    for grid in each_grid(backward.convolution, knobs, inputs, backward.token_gradients, otherwise):
+        _launch(backward, grid, inputs)
 
-    def kernel(place: Place) -> None:
-        thread = Thread(place, backward.batch, backward.filter)
-        sums = [Variable(thread.channels.zero()) for _ in range(backward.sums)]
-        for tile in thread.tiles(inputs, outputs, ahead=program.spec.history):
+
+def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
+    program, history, field = backward.program, backward.spec.history, backward.program.field
+    partials = Partials(program, lambda: backward.sum_count * field("D"))
+
+    def kernel(block: Value, number: Value) -> None:
+        place = grid.place(block, number)
+        batch = None if grid.is_plain else backward.batch
+        thread = Thread(place, Tokens(start=0, begin=0, end=field("L")), batch)
+        sums = [Variable(thread.channels.zero()) for _ in range(backward.sum_count)]
+        for tile in thread.visits(inputs, backward.token_gradients, Halo(history, history)):
             _Gradients(backward, tile, sums).compute()
-        _reduce(place, sums)
+        _leave_sums(place, sums, partials)
+
+    def store_total(column: Value, total: Value) -> None:
+        channel, number = unravel(column, field("D"))
+        backward.store_sum(Channels(channel), number, total)
 
     def dinitial(n: Value, channels: Channels, j: Value) -> None:
         backward.batch.reader().write("dinitial_states", n, channels.first, j)
 
-    for grid in Grid.each(program, knobs, inputs, outputs):
-        program.share("chunks", program.field("B") * grid.plan())
-        size = program.field("chunks") * backward.sums * program.field("D")
-        program.scratch("partials", "float32", size)
-        grid.launch("backward", kernel)
-    blocks = ceil_div(backward.sums * program.field("D"), WARP)
-    program.launch("totals", blocks, WARP * _ADDERS, lambda *at: _add_partials(backward, *at))
-    run_stage(
-        program,
-        Stage(
-            "dinitial",
-            lambda: (backward.batch.count, program.field("D"), program.spec.history),
-            dinitial,
-            lambda: backward.dinitial.given,
-        ),
+    def zero_taps(row: Value, head: Channels, column: Value) -> None:
+        assert backward.dtaps
+        k, t = unravel(column, backward.spec.width)
+        backward.dtaps.store(backward.dtaps.offset(row, t, head.first, k), head.zero())
+
+    partials.reserve(field("B") * grid.plan())
+    if backward.dtaps and not grid.is_plain:
+        # Visits pass over padding.
+        size = backward.spec.width
+        run_stage(
+            program,
+            Stage("dtaps", lambda: (field("B"), field("heads"), field("L") * size), zero_taps),
+        )
+    program.launch(f"backward_{grid.name}", grid.blocks, grid.threads, kernel, grid.resident_blocks)
+    partials.add_up(store_total)
+    states = Stage(
+        "dinitial",
+        extents=lambda: (backward.batch.count, field("D"), history),
+        body=dinitial,
+        wanted=lambda: backward.dinitial.given,
     )
+    run_stage(program, states)
+
+
+def _by_offset(span: range, value: Value) -> dict[int, Value]:
+    """A span of one token has an item for each channel, and a longer one an item for each token."""
+    return {span[0]: value} if len(span) == 1 else dict(zip(span, value, strict=True))
 
 
 class _Gradients:
-    """One visit to a tile. Its last tokens need g beyond it, which the next tile computes too."""
+    """One visit to a tile. Its tokens need g in its halo, which the next tile computes too."""
 
     def __init__(self, backward: Backward, tile: Tile, sums: list[Variable]) -> None:
-        self.backward, self.tile, self.sums = backward, tile, sums
-        self.weights, reach = tile.thread.weights, range(tile.reach)
-        tensors = dict.fromkeys((backward.dout, *backward.filter.per_token), reach)
-        self.windows = Windows(tile, range(-tile.history, tile.reach), tensors)
+        self.backward = backward
+        self.tile = tile
+        self.sums = sums
+        self.weights = tile.thread.weights
+        spec = backward.spec
+        # The tokens whose g reaches the tile's du.
+        self.viewers = range(-spec.lookahead, tile.grid.rows + spec.history - spec.lookahead)
+        self.windows = Windows(
+            tile, self.viewers, [*backward.douts, *backward.convolution.per_token]
+        )
         self.g: dict[int, Value] = {}
         self.z: dict[range, Value] = {}
-        ends = tile.high < tile.grid.rows + tile.history
-        self.reaches_final = (backward.dfinal.given & ends).let()
+        ends_within_reach = tile.high < tile.grid.rows + spec.history
+        self.reaches_final = (backward.dfinal.given & ends_within_reach).let()
 
     def compute(self) -> None:
         tile, rows = self.tile, self.tile.grid.rows
-        pending = tile.spans(0, rows)
-        for span in tile.spans(0, tile.reach):
-            self._through_output(span)
-            if span[0] < rows:
-                self._add_products(span)
-            while pending and pending[0][-1] + tile.history <= span[-1]:
-                self._through_input(pending.pop(0))
+        waiting = tile.spans(0, rows)
+        for span in [*tile.spans(self.viewers.start, 0), *tile.spans(0, self.viewers.stop)]:
+            self._compute_g(span)
+            if 0 <= span[0] < rows:
+                self._add_to_filter(span)
+            while waiting and waiting[0][-1] + (self.viewers.stop - rows) <= span[-1]:
+                self._compute_du(waiting.pop(0))
 
-    def _each(self, span: range, value: Value) -> dict[int, Value]:
-        return {span[0]: value} if len(span) == 1 else dict(zip(span, value, strict=True))
-
-    def _through_output(self, span: range) -> None:
+    def _compute_g(self, span: range) -> None:
         backward, tile, windows = self.backward, self.tile, self.windows
+        # The sums need u too, so it is traced outside the branch that needs z.
         for tap in self.weights.taps:
-            windows.u(span, tap.fixed_delay)
-        if backward.needs_z:
+            windows.seen_by(tap, span)
+        if backward.operands_need_z:
             self.z[span] = windows.z(span)
-        g = backward.g(self.z.get(span, lambda: windows.z(span)), windows.loader(span))
-        cells = {i: Variable(value) for i, value in self._each(span, g).items()}
+        g = backward.g(self.z.get(span, lambda: windows.z(span)), windows.elements(span))
+        g = g.like(windows.seen_by(Tap(backward.spec, 0, 0), span))
+        masked = {offset: Variable(value) for offset, value in _by_offset(span, g).items()}
         # A visit that has all of the span leaves it as it is.
-        with when(~tile.complete if len(span) > 1 else ~constant(tile.has(span[0]), "bool")):
-            for i, cell in cells.items():
-                cell.set(select(tile.has(i), cell.get(), 0.0))
-        self.g |= {i: cell.get() for i, cell in cells.items()}
+        with when(~tile.has_all if len(span) > 1 else ~constant(tile.has(span[0]), "bool")):
+            for offset, variable in masked.items():
+                variable.set(select(tile.has(offset), variable.get(), 0.0))
+        self.g |= {offset: variable.get() for offset, variable in masked.items()}
 
     def _owned(self, span: range) -> Iterator[int]:
-        """Each offset, where the visit has it. A whole tile needs no test for each."""
-        if len(span) > 1:
-            with when(self.tile.whole):
-                yield from span
-        with otherwise() if len(span) > 1 else when(True):
-            for i in span:
-                with when(self.tile.owns(i)):
-                    yield i
+        """Each offset, in a branch for where the visit owns it. A whole tile needs only one."""
+        for owns_all in branches(len(span) > 1 and self.tile.owns_all):
+            for offset in span:
+                with when(owns_all or self.tile.owns(offset)):
+                    yield offset
 
-    def _add_products(self, span: range) -> None:
+    def _add_to_filter(self, span: range) -> None:
         backward, bias = self.backward, self.sums[self.backward.spec.width]
-        for i in self._owned(span):
+        for offset in self._owned(span):
             for tap, total in zip(self.weights.taps, self.sums, strict=False):
-                u = self.windows.u(range(i, i + 1), tap.fixed_delay)
-                total.set(backward.add_to_weight(total.get(), self.g[i], u))
-            bias.set(backward.add_to_bias(bias.get(), self.g[i]))
+                u = self.windows.seen_by(tap, range(offset, offset + 1))
+                total.set(backward.add_to_weight(total.get(), self.g[offset], u))
+                if backward.dtaps:
+                    self._store_token_tap(backward.dtaps, tap, offset, self.g[offset] * u)
+            bias.set(backward.add_to_bias(bias.get(), self.g[offset]))
 
-    def _through_input(self, span: range) -> None:
+    def _store_token_tap(self, dtaps: Tensor, tap: Tap, offset: int, products: Value) -> None:
+        thread, convolution = self.tile.thread, self.backward.convolution
+        assert thread.group_sum
+        head_size = convolution.head_size
+        total = thread.group_sum(products, head_size)
+        within = convolution.tap_offset(dtaps, thread.channels.first, tap) * dtaps.itemsize
+        address = thread.address(dtaps, self.tile.t + offset) + within
+        write(dtaps, address, total, thread.group_sum.is_first_in(head_size))
+
+    def _compute_du(self, span: range) -> None:
+        """And from it, the gradients of x and of the operands."""
         backward, tile, weights = self.backward, self.tile, self.weights
 
-        def later(tap: Tap) -> Value:
-            return bundle(self.g[i + tap.fixed_delay] for i in span)
+        def viewers(tap: Tap) -> range:
+            return range(span.start + tap.fixed_delay, span.stop + tap.fixed_delay)
 
-        total = backward.du(weights.taps, self.g[span[0]], weights.of, later)
-        du = {i: Variable(value) for i, value in self._each(span, total).items()}
-        if not tile.grid.bare:
-            with when(self.reaches_final):
-                for i, value in tile.state(backward.dfinal, span, final=True):
-                    du[i].add(value)
-        total = bundle(part.get() for part in du.values())
-        terms = backward.operand_terms(total, self.z.get(span), self.windows.loader(span))
-        for tensor in backward.token_gradients:
-            tile.store(tensor, span, terms[tensor.name])
-        operands = zip(
-            backward.channel_gradients[1:], self.sums[backward.spec.width + 1 :], strict=True
+        total = backward.du(
+            weights.taps,
+            like=bundle(self.g[offset] for offset in span),
+            weight=weights.of,
+            viewer_g=lambda tap: bundle(self.g[offset] for offset in viewers(tap)),
+            viewer_tap=lambda tap: self.windows.token_tap(tap, viewers(tap)),
         )
-        for tensor, sum_ in operands:
-            each = self._each(span, terms[tensor.name])
-            for i in self._owned(span):
-                sum_.set(backward.add_to_operand(tensor, sum_.get(), each[i]))
+        du = {offset: Variable(value) for offset, value in _by_offset(span, total).items()}
+        if batch := tile.thread.batch:
+            with when(self.reaches_final):
+                for offset, value in tile.state(batch, backward.dfinal, span, is_final=True):
+                    du[offset].add(value)
+        total = bundle(variable.get() for variable in du.values())
+        found = backward.operand_gradients(total, self.z.get(span), self.windows.elements(span))
+        for tensor in backward.token_gradients:
+            tile.store(tensor, span, found[tensor.name])
+        operand_sums = self.sums[backward.spec.width + 1 :]
+        for tensor, sum_ in zip(backward.channel_gradients[1:], operand_sums, strict=True):
+            terms = _by_offset(span, found[tensor.name])
+            for offset in self._owned(span):
+                sum_.set(backward.add_to_operand(tensor, sum_.get(), terms[offset]))
 
 
-def _reduce(place: Place, sums: list[Variable]) -> None:
-    """Add up the team's sums, in the order of its members."""
+def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
+    """Add up the sums of the threads along the tokens, in their order, through shared memory."""
     grid, field = place.grid, place.grid.program.field
-    width = grid.lanes * grid.pack
+    # Each thread along the tokens has a row, with `width` entries for each of the sums.
+    width = grid.channel_threads * grid.vector_size
     size = len(sums) * width
-    shared = Memory.allocate("float32", grid.team * (size | 1), "sums", "shared")
-    for k, total in enumerate(sums):
+    # An odd pitch spreads the rows over the banks.
+    pitch = size | 1
+    shared = Memory.allocate("float32", grid.token_threads * pitch, "sums", "shared")
+    own = place.along_tokens * pitch + place.along_channels * grid.vector_size
+    for number, total in enumerate(sums):
         for j, item in enumerate(total.get()):
-            at = place.member * (size | 1) + place.lane * grid.pack + (k * width + j)
-            shared.store(at, item)
+            shared.store(own + (number * width + j), item)
     barrier()
-    for i in loop(-(-size // grid.threads)):
-        number = (i * grid.threads + place.thread).cast("uint32").let()
-        channel, term = (index.cast("int64") for index in unravel(number, width))
-        channel = (place.group * width + channel).let()
-        with when((number < size) & (channel < field("D"))):
-            parts = [shared.load(number.cast("int64") + m * (size | 1)) for m in range(grid.team)]
+    for turn in loop(-(-size // grid.threads)):
+        entry = (turn * grid.threads + place.thread).cast("uint32").let()
+        j, owner, number = (
+            i.cast("int64") for i in unravel(entry, grid.vector_size, grid.channel_threads)
+        )
+        channel = grid.layout.first_channel(place.channel_range, owner, grid.channel_threads) + j
+        with when((entry < size) & (channel < field("D"))):
+            first, *others = (
+                shared.load(entry.cast("int64") + row * pitch) for row in range(grid.token_threads)
+            )
             chunk = place.row * field("chunks_per_row") + place.chunk
-            offset = (chunk * len(sums) + term) * field("D") + channel
-            grid.program.memory("partials", "float32").store(offset, sum(parts[1:], parts[0]))
-
-
-def _add_partials(backward: Backward, block: Value, thread: Value) -> None:
-    field, partials = backward.program.field, backward.program.memory("partials", "float32")
-    lane, adder = unravel(thread, WARP)
-    number, size = (block * WARP + lane).let(), (backward.sums * field("D")).let()
-    total, shared = (
-        Variable(constant(0.0, "float64")),
-        Memory.allocate("float64", WARP * _ADDERS, "sums", "shared"),
-    )
-    for i in loop(select(number < size, ceil_div(field("chunks") - adder, _ADDERS), 0)):
-        total.add(partials.load((i * _ADDERS + adder) * size + number).cast("float64"))
-    shared.store(thread, total.get())
-    barrier()
-    with when(adder.eq(0) & (number < size)):
-        channel, term = unravel(number, field("D"))
-        parts = [shared.load(lane + i * WARP) for i in range(_ADDERS)]
-        backward.store_total(Channels(channel), term, sum(parts[1:], parts[0]))
+            partials.store(chunk, number * field("D") + channel, sum(others, first))

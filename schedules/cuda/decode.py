@@ -1,22 +1,26 @@
 """The usual decode step on a GPU: one token a row, whose state moves by one column.
 
-Every load but the state's starts at once. So a thread waits for its slot, and then once more.
+    each thread takes some channels of one row:
+        start the loads of the token, the weights and the slot
+        load the state; store its columns one place on, with the token as the newest
+        sum the taps, finish, store
+
+So a thread waits for its slot, and then once more.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from ...tracing.reader import Known
 from ...tracing.statements import otherwise, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, ceil_div, constant, unravel
-from ..filter import Taps
-from ..requests import Step, Write
+from ...tracing.values import Value, all_of, ceil_div, constant, unravel
+from ..convolution import Elements
+from ..steps import Step, Write
 from .access import (
-    ChannelPack,
-    Later,
+    ChannelVector,
     address_of,
     aligned,
     fetch,
@@ -25,101 +29,130 @@ from .access import (
     split_columns,
     write,
 )
+from .weights import fetch_weights
 
 # The longest state that gets these kernels. A longer one has too many loads for one thread.
 _MAX_COLUMNS = 8
 
 
-class Decode:
-    """`columns` are in the state. Unless they are `adjacent`, the channels are."""
+def has_aligned_operands(step: Step, size: int) -> Value:
+    """On the host: whether all but the pools take one access for `size` channels."""
+    convolution = step.convolution
+    vectors = [*step.per_token, *convolution.per_channel, convolution.bias]
+    return all_of(
+        [
+            (step.program.field("D") % size).eq(0),
+            packed(convolution.weight, step.spec.width, size),
+            *(aligned(t, t.channel_axis, size) for t in vectors if t.has_channels),
+        ]
+    )
 
-    def __init__(self, step: Step, pack: int, threads: int, columns: int, adjacent: bool) -> None:
-        self.step, self.program, self.filter = step, step.program, step.filter
-        self.pack, self.threads, self.columns, self.adjacent = pack, threads, columns, adjacent
+
+@dataclass(frozen=True)
+class Decode:
+    """A kernel for states of so many `columns`, with `size` channels to a thread."""
+
+    step: Step
+    size: int
+    threads: int
+    columns: int
+    # Whether each channel's columns are adjacent. If not, each column's channels are.
+    is_packed: bool
 
     @classmethod
-    def each(cls, step: Step, pack: int, threads: int) -> Iterator[Decode]:
+    def each(cls, step: Step, size: int, threads: int) -> Iterator[Decode]:
+        if step.spec.formula.mixes_channels:
+            return
         history = step.history
-        for columns in (history, history + 1)[: step.column_choices]:
-            for adjacent in (True, False) if 0 < columns <= _MAX_COLUMNS else ():
-                yield cls(step, pack, threads, columns, adjacent)
+        for columns in (history, history + 1) if step.shifts_all_columns else (history,):
+            for is_packed in (True, False):
+                kernel = cls(step, size, threads, columns, is_packed)
+                if 0 < columns <= _MAX_COLUMNS and kernel._definition_only_shifts():
+                    yield kernel
+
+    @property
+    def _known(self) -> dict[str, Known]:
+        known = self.step.absent(self.step.extras) | {"L": 1}
+        return known | {"C": self.columns} if self.step.shifts_all_columns else known
+
+    def _definition_only_shifts(self) -> bool:
+        """Whether the definition says of such a call what this kernel does."""
+        reader, request = self.step.reader(self._known | {"length": 1}), self.step.count
+        of_request = {"past": self.columns, "empty": False, "leading_zeros": 0, "ring": -1}
+        of_write = {"count": self.columns, "stop": self.columns, "upto": 1}
+        found = {name: reader.evaluate(name, request) for name in (*of_request, "writes")}
+        found |= {name: reader.evaluate(name, request, 0) for name in of_write}
+        is_constant = not any(isinstance(value, Value) for value in found.values())
+        return is_constant and found == of_request | of_write | {"writes": 1}
 
     @property
     def fits(self) -> Value:
         """On the host: whether this kernel serves the call."""
-        step, filter_, pack, field = self.step, self.filter, self.pack, self.program.field
-        vectors = [
-            *filter_.per_token,
-            *filter_.per_channel,
-            filter_.bias,
-            filter_.residual,
-            step.out,
-        ]
-        conditions = [
-            step.without_extras()[0],
-            (field("D") % pack).eq(0) & (field("B") * field("D") < 1 << 31),
-            packed(filter_.weight, step.spec.width, pack),
-            *(aligned(t, t.channel_axis, pack) for t in vectors if "D" in t.axes),
-            *(
-                ~pool.given
-                | (packed(pool, self.columns, pack) if self.adjacent else aligned(pool, 1, pack))
-                for pool in step.pools
-            ),
-        ]
-        if step.column_choices > 1:
-            conditions.append(field("C").eq(self.columns))
-        return functools.reduce(operator.and_, conditions)
+        step, field = self.step, self.step.program.field
+
+        def holds(pool: Tensor) -> Value:
+            if self.is_packed:
+                return ~pool.given | packed(pool, self.columns, self.size)
+            return ~pool.given | aligned(pool, 1, self.size)
+
+        return all_of(
+            [
+                field("L").eq(1) & (field("B") * field("D") < 1 << 31),
+                field("C").eq(self.columns) if step.shifts_all_columns else True,
+                has_aligned_operands(step, self.size),
+                *map(step.lacks, step.extras),
+                *map(holds, step.pools),
+            ]
+        )
 
     def launch(self) -> None:
-        field, order = self.program.field, "columns" if self.adjacent else "channels"
-        name = f"decode_{self.columns}_{order}{self.program.variant}"
-        blocks = ceil_div(field("B") * (field("D") // self.pack), self.threads)
-        self.program.launch(name, blocks, self.threads, self._thread)
+        program = self.step.program
+        order = "columns" if self.is_packed else "channels"
+        blocks = ceil_div(program.field("B") * (program.field("D") // self.size), self.threads)
+        name = f"decode_{self.columns}_{order}{program.variant}"
+        program.launch(name, blocks, self.threads, self._thread)
 
     def _thread(self, block: Value, thread: Value) -> None:
-        field, task = self.program.field, (block * self.threads + thread).cast("uint32")
-        group, row = unravel(task, field("D").cast("uint32") // self.pack)
+        field, task = self.step.program.field, (block * self.threads + thread).cast("uint32")
+        vector, row = unravel(task, field("D").cast("uint32") // self.size)
         with when(row < field("B").cast("uint32")):
-            self._serve(row.cast("int64").let(), (group.cast("int64") * self.pack).let("d"))
+            first = (vector.cast("int64") * self.size).let("d")
+            self._serve(row.cast("int64").let(), ChannelVector(first, self.size))
 
-    def _serve(self, row: Value, first: Value) -> None:
-        step, filter_, pack, width = self.step, self.filter, self.pack, self.step.spec.width
+    def _state(self, pool: Tensor, slot: Value, channels: ChannelVector) -> list[Value]:
+        """The address of each run of adjacent elements in these channels' state."""
+        columns = range(1 if self.is_packed else self.columns)
+        return [address_of(pool, pool.locate(slot, channels.first, j)) for j in columns]
 
-        def at(tensor: Tensor, slot: Value = row, column: int = 0) -> Value:
-            return address_of(tensor, tensor.locate(slot, first, column))
-
-        def start(tensor: Tensor) -> Later:
-            count = pack if "D" in tensor.axes else 1
-            return fetch(tensor, at(tensor), count, tensor.given if tensor.optional else True)
-
-        def state(pool: Tensor, slot: Value) -> list[Value]:
-            return [at(pool, slot, j) for j in range(1 if self.adjacent else self.columns)]
-
-        tensors = [*filter_.per_token, *filter_.per_channel, filter_.bias]
-        loads = {t.name: start(t) for t in (*tensors, *[filter_.residual][bool(step.spec.fuse) :])}
-        weights = fetch(filter_.weight, at(filter_.weight), pack * width)
-        request = step.request(row, step.without_extras()[1])
+    def _serve(self, row: Value, channels: ChannelVector) -> None:
+        step, convolution = self.step, self.step.convolution
+        started = {
+            t.name: channels.fetch(t, row, 0, True, t.given if t.optional else True)
+            for t in (*convolution.per_token, *convolution.residual)
+        }
+        started_weights = fetch_weights(convolution, channels, is_aligned=True)
+        request = step.request(row, step.reader(self._known))
         with when(request.live):
-            count = pack * self.columns if self.adjacent else pack
-            old = [fetch(step.pool, address, count) for address in state(step.pool, request.source)]
-            ready = {name: load() for name, load in loads.items()}
-            samples = [load() for load in old]
-            samples = split_columns(samples[0], self.columns) if self.adjacent else samples
-            samples.append(filter_.input(lambda tensor: ready[tensor.name]))
-            new, target = (
-                [join_columns(samples[1:])] if self.adjacent else samples[1:],
-                Write(request, 0).target,
-            )
+            run = self.size * self.columns if self.is_packed else self.size
+            old = [
+                fetch(step.pool, at, run) for at in self._state(step.pool, request.source, channels)
+            ]
+            weights = started_weights()
+            ready = {name: pending() for name, pending in started.items()} | weights.operands
+            at = Elements(lambda tensor: ready[tensor.name], channels.first)
+            samples = [pending() for pending in old]
+            if self.is_packed:
+                samples = split_columns(samples[0], self.columns)
+            samples.append(convolution.input(at))
+            new = [join_columns(samples[1:])] if self.is_packed else samples[1:]
+            state = Write(request, 0)
             for pool in step.destinations():
-                for address, value in zip(state(pool, target), new, strict=True):
-                    write(pool, address, value)
-            taps = split_columns(weights(), width)
-            z = filter_.preactivation(
-                Taps.unrolled(step.spec),
-                filter_.reader(lambda tensor: ready[tensor.name]).start("z"),
-                lambda tap: taps[tap.offset],
-                lambda tap: samples[-1 - tap.fixed_delay],
-            )
-            write(step.out, at(step.out), filter_.output(z, lambda tensor: ready[tensor.name]))
+                for address, value in zip(
+                    self._state(pool, state.target, channels), new, strict=True
+                ):
+                    write(pool, address, value, state.wanted)
+            z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], None)
+            for output, value in convolution.results(z, at, unmasked=True):
+                channels.write(output, row, 0, value, is_aligned=True)
         with otherwise():
-            step.skip(request, ChannelPack(first, pack), constant(0))
+            step.skip(row, channels, constant(0))

@@ -1,42 +1,84 @@
-"""The forward pass on a GPU: all of a tile's loads start before its first store."""
+"""The forward pass on a GPU.
+
+    each thread holds its channels' weights
+    for each visit to one of its tiles:
+        start the loads of the tile and its halo
+        for each token: sum the taps, finish, store
+    further blocks of the same launch write the final states
+
+Special cases:
+    no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
+    final states in place of the initial ones      a second launch writes them
+    sums on unaligned tensors                      unscheduled
+"""
 
 from __future__ import annotations
 
-from ...core.spec import Spec
+from collections.abc import Sequence
+
+from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...tracing.program import Program
+from ...tracing.reader import Known
+from ...tracing.statements import branches, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Value, ceil_div, select
 from ..forward import Forward
 from ..space import Knobs, Space
-from .grid import Grid, Place, in_registers, tile_space
-from .stages import run_stage, run_unscheduled
-from .tiles import Thread
+from .grid import Grid, each_grid, tile_space
+from .stages import points, run_point, run_stage, run_unscheduled
+from .tiles import Halo, Thread, Tokens
 from .windows import Windows
 
 
 def space(spec: Spec, target: Target) -> Space:
-    return tile_space(spec, copies=1)
+    return tile_space(spec, spec.layout == LAST)
 
 
-def schedule(program: Program, forward: Forward, knobs: Knobs) -> None:
-    if not in_registers(program.spec):
-        run_unscheduled(program)
-        return
-    filter_, rows = forward.filter, range(knobs["rows"])
-    inputs = [*filter_.per_token, filter_.residual]
+def convolve_tiles(thread: Thread, outputs: Sequence[Tensor], **known: Known) -> None:
+    """`known` is what the thread knows of all its tokens, for the definition's `result`."""
+    convolution, rows = thread.grid.convolution, thread.grid.rows
+    spec = convolution.spec
+    halo = Halo(before=spec.history - spec.lookahead, after=spec.lookahead)
+    for tile in thread.visits([*convolution.per_token, *convolution.residual], outputs, halo):
+        windows = Windows(tile, range(rows), convolution.per_token)
+        for span in tile.spans(0, rows):
+            z = windows.z(span)
+            for output, value in convolution.results(z, windows.elements(span), **known):
+                tile.store(output, span, value)
 
-    def kernel(place: Place) -> None:
-        known = {"has_residual": False} if place.grid.bare else {}
-        for tile in Thread(place, forward.batch, filter_).tiles(inputs, [forward.out]):
-            offsets = range(-tile.history, rows.stop)
-            windows = Windows(tile, offsets, dict.fromkeys(filter_.per_token, rows))
-            for span in tile.spans(0, rows.stop):
-                tile.store(
-                    forward.out,
-                    span,
-                    filter_.output(windows.z(span), windows.loader(span), **known),
-                )
 
-    for grid in Grid.each(program, knobs, inputs, [forward.out]):
-        grid.plan()
-        grid.launch("forward", kernel)
-    run_stage(program, forward.final_states)
+def schedule(forward: Forward, knobs: Knobs) -> None:
+    convolution = forward.convolution
+    inputs = [*convolution.per_token, *convolution.residual]
+    grids = each_grid(
+        convolution, knobs, inputs, convolution.outputs, lambda: run_unscheduled(forward)
+    )
+    for grid in grids:
+        _launch(forward, grid)
+
+
+def _launch(forward: Forward, grid: Grid) -> None:
+    program, final, initial = forward.program, forward.final, forward.batch.initial
+
+    def kernel(block: Value, thread: Value) -> None:
+        for is_tile in branches(block < grid.blocks):
+            if is_tile:
+                tokens = Tokens(start=0, begin=0, end=program.field("L"))
+                batch = None if grid.is_plain else forward.batch
+                known = {"has_residual": False} if grid.is_plain else {}
+                worker = Thread(grid.place(block, thread), tokens, batch)
+                convolve_tiles(worker, forward.convolution.outputs, **known)
+            else:
+                number = ((block - grid.blocks) * grid.threads + thread).let()
+                run_point(program, forward.final_states, number)
+
+    grid.plan()
+    # Tiles read the initial states until the launch ends.
+    overwrites = final.given & final.address.eq(initial.address)
+    for_states = select(
+        final.given & ~overwrites, ceil_div(points(forward.final_states), grid.threads), 0
+    )
+    blocks = grid.blocks + for_states
+    program.launch(f"forward_{grid.name}", blocks, grid.threads, kernel, grid.resident_blocks)
+    with when(overwrites):
+        run_stage(program, forward.final_states)

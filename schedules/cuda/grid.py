@@ -1,8 +1,8 @@
-"""How forward and backward divide channels and tokens among threads.
+"""How the tile templates divide channels and tokens among a GPU's threads.
 
-A block is `lanes` packs of channels by a `team` of threads along time. Each thread takes up to
-`repeat` tiles of `rows` tokens. Neighbouring threads are neighbours in memory. The grid has one
-axis, whose limit is 2**31 - 1 blocks.
+A thread's *tile* is `rows` tokens of its channels. A block has `token_threads` threads along the
+tokens, and the rest along the channels, and takes `repeat` tiles with each: one *chunk* of a row.
+Neighbouring threads are neighbours in memory. The grid has one axis, of at most 2**31 - 1 blocks.
 """
 
 from __future__ import annotations
@@ -13,141 +13,134 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...core.formula import TOKENS
 from ...core.spec import DTYPES, LAST, Spec
+from ...core.targets import Target
 from ...tracing.program import Program
 from ...tracing.statements import first_of
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, ceil_div, clamp, constant, select, unravel
+from ...tracing.values import Condition, Value, all_of, ceil_div, clamp, select, unravel
+from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
-from .access import ACCESS_BYTES, aligned
+from .access import aligned
+from .groups import ChannelLayout, obstacle_to_sums
+from .isa import ACCESS_BYTES, vector_sizes
 
-# A longer window does not fit in registers, and runs unscheduled.
+# A longer window does not fit in registers.
 _MAX_HISTORY = 31
 _SHORT_HISTORY = 7
 # Threads take fewer tiles each until there are about this many threads, which fill any GPU.
 _ENOUGH_THREADS = 1 << 17
+_REGISTERS_PER_SM = 1 << 16
 _OPTIONS = ("seq_idx", "cu_seqlens", "lengths", "initial_states", "dfinal_states", "residual")
 
 
-def in_registers(spec: Spec) -> bool:
-    return spec.history <= _MAX_HISTORY
+def sums_in_warps(spec: Spec) -> bool:
+    return bool(summed_groups(spec)) or (spec.op == "backward" and bool(spec.formula.taps))
 
 
-def pack_sizes(spec: Spec, copies: int) -> tuple[int, ...]:
-    """Channels per thread, widest first, when each needs `copies` of its weights and window."""
-    unit = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
-    each = copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
-    return (*(n for n in (8, 4, 2) if n <= unit and n * each <= 72), 1)[:2]
+def obstacle(spec: Spec, target: Target) -> str | None:
+    if spec.history > _MAX_HISTORY:
+        return f"a history above {_MAX_HISTORY} does not fit in a GPU's registers"
+    if sums_in_warps(spec) and spec.layout != LAST and spec.op in ("forward", "backward"):
+        return "a GPU's templates sum over channels only if they are channel-last"
+    return obstacle_to_sums(spec)
 
 
-def tile_space(spec: Spec, copies: int) -> Space:
-    if not in_registers(spec):
-        return {}
-    long = spec.history > _SHORT_HISTORY
-    if spec.layout == LAST:
+def tile_space(spec: Spec, channel_last: bool) -> Space:
+    is_long = spec.history > _SHORT_HISTORY
+    if channel_last:
+        team = (4, 2, 8) if spec.op == "backward" else (4, 1, 2)
         return {
-            "lanes": pack_sizes(spec, copies),
-            "rows": (32, 16) if long else (8, 4, 12, 16),
-            "threads": (128, 64, 256),
-            "team": (4, 1, 2) if copies == 1 else (4, 2, 8),
-            "repeat": (1, 2) if long else (4, 1, 2, 8),
+            "lanes": vector_sizes(spec),
+            "rows": (32, 16) if is_long else (8, 4, 12, 16),
+            # A warp that sums must lie along the channels.
+            "threads": (128, 256) if sums_in_warps(spec) else (128, 64, 256),
+            "team": (4, 1, 2) if sums_in_warps(spec) else team,
+            "repeat": (1, 2) if is_long else (4, 1, 2, 8),
             "prefetch": (1, 0, 2),
         }
-    unit = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
+    per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
     return {
-        "rows": choices(16, 8) if long else (unit, 2 * unit),
+        "rows": choices(16, 8) if is_long else (per_access, 2 * per_access),
         "threads": (128, 64, 256),
         "team": (32, 8, 16, 64),
-        "repeat": (4, 2, 1) if long else (8, 4, 2, 1),
+        "repeat": (4, 2, 1) if is_long else (8, 4, 2, 1),
         "prefetch": (2, 0, 1, 4),
     }
 
 
-class Form(enum.Enum):
+class Alignment(enum.Enum):
     """What a kernel may assume of the tensors that are shaped like x."""
 
     # A tile starts on the boundary of a wide access, in all of them.
     WIDE = "wide"
-    # That, and the call has none of `_OPTIONS`, whose code would take a third more registers.
-    BARE = "bare"
     # It does so in the outputs. Inputs are loaded around it, and shifted in registers.
     SHIFTED = "shifted"
     # Nothing: each element is accessed by itself.
     ANY = "any"
 
 
-def _every(conditions: Iterator[Value]) -> Value:
-    return functools.reduce(operator.and_, conditions)
+def _row_offsets(tensor: Tensor) -> list[Value]:
+    """In bytes: where a channel-first tensor's row for channel 0 begins, and its two strides."""
+    strides = [tensor.stride(axis) * tensor.itemsize for axis in (0, 1)]
+    return [tensor.address - strides[1] * (tensor.part.start if tensor.part else 0), *strides]
 
 
-def _offset_bits(tensor: Tensor, other: Tensor | None = None) -> Value:
-    """Nonzero if any row of `tensor` is off a boundary, or lies otherwise than that of `other`."""
-    parts = [
-        [t.address, t.stride(0) * t.itemsize, t.stride(1) * t.itemsize] if t else [constant(0)] * 3
-        for t in (tensor, other)
-    ]
-    bits: Value = functools.reduce(operator.or_, map(operator.sub, *parts))
-    return bits & (ACCESS_BYTES - 1)
+def _is_multiple_of_access(offsets: Sequence[Value]) -> Value:
+    return (functools.reduce(operator.or_, offsets) & (ACCESS_BYTES - 1)).eq(0)
+
+
+def alignments(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], channel_last: bool, size: int
+) -> dict[Alignment, Value]:
+    """On the host: whether a call has WIDE and SHIFTED, with `size` channels to a thread."""
+    inputs = [tensor for tensor in inputs if tensor.is_like_x]
+    inner, outer = (1, 2) if channel_last else (2, 1)
+
+    def is_dense(tensor: Tensor) -> Value:
+        rises = (tensor.stride(outer) > 0) | tensor.size(outer).eq(1) | ~tensor.given
+        return tensor.dense_along(inner) & (tensor.stride(0) >= 0) & rises
+
+    def is_on_boundary(tensor: Tensor) -> Value:
+        if channel_last:
+            return aligned(tensor, 1, size) & (tensor.program.field("D") % size).eq(0)
+        # Channel-first tiles follow the first output's boundaries.
+        pairs = zip(_row_offsets(tensor), _row_offsets(outputs[0]), strict=True)
+        return ~tensor.given | _is_multiple_of_access([own - first for own, first in pairs])
+
+    shifted = all_of([*map(is_dense, (*inputs, *outputs)), *map(is_on_boundary, outputs)]).let()
+    wide = (shifted & all_of(map(is_on_boundary, inputs))).let()
+    return {Alignment.WIDE: wide, Alignment.SHIFTED: shifted}
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`pack` channels go to a thread. Channel-first tiles follow the alignment of `output`."""
-
-    program: Program
-    form: Form
-    pack: int
+    convolution: Convolution
     knobs: Knobs
+    channel_last: bool
+    alignment: Alignment
+    # Channel-first tiles follow its boundaries.
     output: Tensor
-
-    @classmethod
-    def each(
-        cls, program: Program, knobs: Knobs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> Iterator[Grid]:
-        """On the host: a branch for each form."""
-        inputs = [tensor for tensor in inputs if tensor.axes == TOKENS]
-        pack, axis = knobs.get("lanes", 1), 1 if program.spec.layout == LAST else 2
-
-        def on_boundary(tensor: Tensor) -> Value:
-            if axis == 1:
-                return aligned(tensor, 1, pack) & (program.field("D") % pack).eq(0)
-            return ~tensor.given | _offset_bits(tensor, outputs[0]).eq(0)
-
-        dense = _every(
-            t.dense_along(axis)
-            & (t.stride(0) >= 0)
-            & ((t.stride(3 - axis) > 0) | t.size(3 - axis).eq(1) | ~t.given)
-            for t in (*inputs, *outputs)
-        )
-        writable = (dense & _every(map(on_boundary, outputs))).let()
-        wide = (writable & _every(map(on_boundary, inputs))).let()
-        options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
-        forms = {
-            Form.BARE: wide & _every(~tensor.given for tensor in options),
-            Form.WIDE: wide,
-            Form.SHIFTED: writable,
-        }
-        if program.spec.history > _SHORT_HISTORY:
-            # Arithmetic bounds such a kernel, and each form takes seconds to compile.
-            forms = {Form.WIDE: wide} if axis == 2 or pack > 1 else {}
-        elif axis == 1 and pack == 1:
-            del forms[Form.SHIFTED]
-        for form in first_of(forms, Form.ANY):
-            yield cls(program, form, 1 if form is Form.ANY else pack, knobs, outputs[0])
+    # Whether the call has none of `_OPTIONS`, whose code would take a third more registers.
+    is_plain: bool = False
 
     @property
-    def across_channels(self) -> bool:
-        return self.program.spec.layout == LAST
+    def program(self) -> Program:
+        return self.convolution.program
 
     @property
-    def chunked(self) -> bool:
+    def vector_size(self) -> int:
+        """The channels of one thread."""
+        return 1 if self.alignment is Alignment.ANY else self.knobs.get("lanes", 1)
+
+    @property
+    def layout(self) -> ChannelLayout:
+        return ChannelLayout(self.convolution, self.vector_size)
+
+    @property
+    def accesses_tokens(self) -> bool:
         """Whether one access has several tokens."""
-        return not self.across_channels and self.form is not Form.ANY
-
-    @property
-    def bare(self) -> bool:
-        return self.form is Form.BARE
+        return not self.channel_last and self.alignment is not Alignment.ANY
 
     @property
     def rows(self) -> int:
@@ -158,65 +151,76 @@ class Grid:
         return self.knobs["threads"]
 
     @property
-    def team(self) -> int:
+    def token_threads(self) -> int:
         return self.knobs["team"]
 
     @property
-    def lanes(self) -> int:
-        return self.threads // self.team
+    def channel_threads(self) -> int:
+        return self.threads // self.token_threads
 
     @property
-    def _registers(self) -> int:
-        """A bound just above what a thread needs. Left alone, ptxas takes a third more."""
-        spec, backward = self.program.spec, self.program.spec.op == "backward"
-        if not self.across_channels or spec.fuse or spec.history > 3:
-            return 256
-        rows = 2 * self.rows + 3 * spec.history if backward else self.rows + spec.history
-        loaded = rows * -(-self.pack * self.output.itemsize // 4)
-        held = self.pack * (1 + backward) * (spec.width + spec.history + 2)
-        needed = loaded + held + {Form.BARE: 12, Form.WIDE: 34}.get(self.form, 72)
-        return next((bound for bound in (128, 168) if needed <= bound), 256)
+    def name(self) -> str:
+        return ("plain" if self.is_plain else self.alignment.value) + self.program.variant
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many should share a multiprocessor. That bounds a thread's registers to just above
+        what it needs. Left alone, ptxas takes a third more."""
+        spec = self.program.spec
+        if not self.channel_last or spec.fuse or spec.history > 3:
+            return max(_REGISTERS_PER_SM // (256 * self.threads), 1)
+        is_backward = spec.op == "backward"
+        tokens = 2 * self.rows + 3 * spec.history if is_backward else self.rows + spec.history
+        for_loads = tokens * -(-self.vector_size * self.output.itemsize // 4)
+        for_filter = self.vector_size * (spec.width + spec.history + 2) * (2 if is_backward else 1)
+        for_indices = 12 if self.is_plain else 34 if self.alignment is Alignment.WIDE else 72
+        needed = for_loads + for_filter + for_indices
+        registers = next((bound for bound in (128, 168) if needed <= bound), 256)
+        return max(_REGISTERS_PER_SM // (registers * self.threads), 1)
 
     def plan(self) -> Value:
         """On the host: cut each row into chunks, one for each block, and say how many."""
-        program, length = self.program, self.program.field("L")
-        if self.chunked:
+        program = self.program
+        length = program.field("L")
+        if self.accesses_tokens:
             # A row that starts off a boundary has a first tile that begins before it.
-            length += select(_offset_bits(self.output).eq(0), 0, ACCESS_BYTES // 2)
-        groups = ceil_div(program.field("D"), self.lanes * self.pack).let()
-        turns = ceil_div(length, self.team * self.rows).let()
-        spare = program.field("B") * groups * turns // (_ENOUGH_THREADS // self.threads)
+            length += select(
+                _is_multiple_of_access(_row_offsets(self.output)), 0, ACCESS_BYTES // 2
+            )
+        ranges = ceil_div(program.field("D"), self.layout.channels_of(self.channel_threads)).let()
+        turns = ceil_div(length, self.token_threads * self.rows).let()
+        spare = program.field("B") * ranges * turns // (_ENOUGH_THREADS // self.threads)
         most = clamp(spare, 1, self.knobs["repeat"])
         # Rounding down to even chunks saves a last one that is nearly empty.
         chunks = clamp((turns + most // 4) // most, turns.ne(0).cast("int64"), turns).let()
-        program.share("groups", groups)
+        program.share("channel_ranges", ranges)
         program.share("chunks_per_row", chunks)
         program.share("repeat", ceil_div(turns, clamp(chunks, 1, turns + 1)))
         return chunks
 
-    def launch(self, name: str, body: Callable[[Place], None]) -> None:
+    @property
+    def blocks(self) -> Value:
         """After `plan`."""
         field = self.program.field
+        return field("B") * field("channel_ranges") * field("chunks_per_row")
 
-        def kernel(block: Value, thread: Value) -> None:
-            # Dividing in 32 bits takes a fifth of the instructions.
-            block, member, groups, chunks = (
-                value.cast("uint32")
-                for value in (block, thread, field("groups"), field("chunks_per_row"))
-            )
-            if self.across_channels:
-                lane, member = unravel(member, self.lanes)
-                group, chunk, row = unravel(block, groups, chunks)
-            else:
-                member, lane = unravel(member, self.team)
-                chunk, group, row = unravel(block, chunks, groups)
-            indices = (index.cast("int64").let() for index in (row, chunk, group, lane, member))
-            body(Place(self, thread, *indices))
+    def place(self, block: Value, thread: Value) -> Place:
+        # Dividing in 32 bits takes a fifth of the instructions.
+        ranges = self.program.field("channel_ranges").cast("uint32")
+        chunks = self.program.field("chunks_per_row").cast("uint32")
+        if self.channel_last:
+            channel_range, chunk, row = unravel(block.cast("uint32"), ranges, chunks)
+        else:
+            chunk, channel_range, row = unravel(block.cast("uint32"), chunks, ranges)
+        return self.place_in(thread, *(i.cast("int64").let() for i in (row, chunk, channel_range)))
 
-        name = f"{name}_{self.form.value}{self.program.variant}"
-        blocks = field("B") * field("groups") * field("chunks_per_row")
-        resident = max((1 << 16) // (self._registers * self.threads), 1)
-        self.program.launch(name, blocks, self.threads, kernel, resident)
+    def place_in(self, thread: Value, row: Value, chunk: Value, channel_range: Value) -> Place:
+        if self.channel_last:
+            along_channels, along_tokens = unravel(thread.cast("uint32"), self.channel_threads)
+        else:
+            along_tokens, along_channels = unravel(thread.cast("uint32"), self.token_threads)
+        within = (index.cast("int64").let() for index in (along_channels, along_tokens))
+        return Place(self, thread, row, chunk, channel_range, *within)
 
 
 @dataclass(frozen=True)
@@ -225,8 +229,43 @@ class Place:
 
     grid: Grid
     thread: Value
+    # Its block's.
     row: Value
     chunk: Value
-    group: Value
-    lane: Value
-    member: Value
+    channel_range: Value
+    # Its own, within the block.
+    along_channels: Value
+    along_tokens: Value
+
+
+def each_grid(
+    convolution: Convolution,
+    knobs: Knobs,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    otherwise: Callable[[], None],
+) -> Iterator[Grid]:
+    """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest."""
+    program, spec = convolution.program, convolution.spec
+    channel_last, size = spec.layout == LAST, knobs.get("lanes", 1)
+    has = alignments(inputs, outputs, channel_last, size)
+    fits = ChannelLayout(convolution, size).heads_fit
+    options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
+    has_no_options = all_of(~tensor.given for tensor in options)
+    kinds: dict[tuple[Alignment, bool] | None, Condition] = {
+        (Alignment.WIDE, True): has[Alignment.WIDE] & fits & has_no_options,
+        (Alignment.WIDE, False): has[Alignment.WIDE] & fits,
+        (Alignment.SHIFTED, False): has[Alignment.SHIFTED] & fits,
+    }
+    if spec.history > _SHORT_HISTORY:
+        # Arithmetic bounds such a kernel, and each kind takes seconds to compile.
+        del kinds[Alignment.WIDE, True], kinds[Alignment.SHIFTED, False]
+    if channel_last and size == 1:
+        kinds.pop((Alignment.SHIFTED, False), None)
+    # With one channel to a thread, a sum would have another order.
+    last = None if sums_in_warps(spec) else (Alignment.ANY, False)
+    for kind in first_of(kinds, last):
+        if kind:
+            yield Grid(convolution, knobs, channel_last, kind[0], outputs[0], is_plain=kind[1])
+        else:
+            otherwise()

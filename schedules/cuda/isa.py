@@ -1,95 +1,121 @@
-"""Arithmetic on a GPU."""
+"""Arithmetic on a GPU, and how elements lie in 32-bit words."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from tvm import tirx
 
-from ...core.spec import Spec
+from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
-from ...tracing.arithmetic import LOG2_E, Arithmetic, Grade, arithmetic
-from ...tracing.values import Operand, Value, apply, bundle, emit, select
-from .ptx import pure
+from ...tracing.arithmetic import LOG2_E, Arithmetic, Precision, SumOrder, arithmetic
+from ...tracing.values import Operand, Value, apply, bundle, select
+from ..convolution import summed_groups, widest_vector
+from .ptx import WARP, each_item, ptx
 
-WARP = 32
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+# The most that one load or store moves.
+ACCESS_BYTES = 16
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+# A thread's weights and windows may take about so many registers.
+_FILTER_REGISTERS = 72
+
+
+def vector_sizes(spec: Spec) -> tuple[int, ...]:
+    """How many channels a thread may take, most first. A formula with sums has no choice, since
+    that decides their order."""
+    copies = 2 if spec.op == "backward" else 1
+    each = copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
+    per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
+    fitting = [n for n in (8, 4, 2) if n <= per_access and n * each <= _FILTER_REGISTERS]
+    sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
+    if not (groups := summed_groups(spec)):
+        return sizes
+    # A warp must hold a whole group.
+    largest = math.lcm(*(group.size or 1 for group in groups))
+    needed = next((n for n in (1, 2, 4) if n * WARP >= largest), 8)
+    return (max(sizes[0], widest_vector(spec, needed)),)
 
 
 class Gpu(Arithmetic):
-    graded = False
+    has_rough_exp = False
 
     def __init__(self, spec: Spec, target: Target) -> None:
         super().__init__(spec)
+        self.spec = spec
         self.sm = target.sm
         # A GPU's own NaN has every low bit set.
         self.short_nans = False
+
+    @property
+    def sum_order(self) -> SumOrder:
+        return SumOrder(run=vector_sizes(self.spec)[0], partials=WARP)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         return apply(lambda *terms: tirx.call_pure_extern("float32", "fmaf", *terms), a, b, c)
 
     # These two flush subnormals, which saves six instructions an element. What that loses is
     # below 2**-126 of the dividend, and so far within the accuracy rule.
-    def exp_negative(self, z: Value, grade: Grade) -> Value:
-        return pure("ex2.approx.ftz.f32 %0, %1", "float32", z * -LOG2_E)
+    def exp_negative(self, z: Value, precision: Precision) -> Value:
+        return each_item("ex2.approx.ftz.f32", "float32", z * -LOG2_E)
 
-    def divide(self, a: Operand, b: Value, grade: Grade) -> Value:
-        inverse = pure("rcp.approx.ftz.f32 %0, %1", "float32", b)
+    def divide(self, a: Operand, b: Value, precision: Precision) -> Value:
+        inverse = each_item("rcp.approx.ftz.f32", "float32", b)
         return inverse if isinstance(a, float) and a == 1 else a * inverse
 
-    def exp(self, v: Value, grade: Grade) -> Value:
-        return self.exp_negative(v * -1.0, grade)
+    def exp(self, v: Value, precision: Precision) -> Value:
+        return self.exp_negative(v * -1.0, precision)
 
-    def sigmoid(self, v: Value, grade: Grade, times: Operand = 1.0) -> Value:
-        if grade is not Grade.EXACT:
-            return super().sigmoid(v, grade, times)
+    def sqrt(self, v: Value, precision: Precision) -> Value:
+        return each_item("sqrt.approx.f32", "float32", v)
+
+    def rsqrt(self, v: Value, precision: Precision) -> Value:
+        return each_item("rsqrt.approx.f32", "float32", v)
+
+    def sigmoid(self, v: Value, precision: Precision, times: Operand = 1.0) -> Value:
+        if precision is not Precision.EXACT:
+            return super().sigmoid(v, precision, times)
         # Near 0 the series is exact to the last bit, in a quarter of the instructions that an
         # exact exponential and division take.
         square = v * v
         series = self.fma(v, self.fma(square, -1 / 48, 1 / 4), 1 / 2)
-        return select(square < 1 / 256, series, super().sigmoid(v, grade)) * times
+        return select(square < 1 / 256, series, super().sigmoid(v, precision)) * times
 
     def from_float16(self, stored: Value) -> Value:
-        return pure("cvt.f32.f16 %0, %1", "float32", stored)
+        return each_item("cvt.f32.f16", "float32", stored)
 
     def to_float16(self, value: Value) -> Value:
-        return pure("cvt.rn.f16.f32 %0, %1", "uint16", value)
+        return each_item("cvt.rn.f16.f32", "uint16", value)
 
     def to_bfloat16(self, value: Value) -> Value:
         if self.sm < 80:
             return super().to_bfloat16(value.let())
-        return pure("cvt.rn.bf16.f32 %0, %1", "uint16", value)
+        return each_item("cvt.rn.bf16.f32", "uint16", value)
 
     def unpack(self, word: Value, dtype: str) -> list[Value]:
-        """The elements in 32 bits of memory."""
+        """The elements in one word."""
         if dtype == "float32":
             return [word.bits_as("float32")]
         if dtype == "bfloat16":
             return [half.let().bits_as("float32") for half in (word << 16, word & 0xFFFF0000)]
-        return [
-            pure(
-                f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, %1; cvt.f32.f16 %0, {h}; }}", "float32", word
-            )
-            for h in "ab"
-        ]
+        return [self.from_float16(half) for half in ptx("mov.b32", ["uint16"] * 2, word)]
 
-    def pack(self, value: Value, dtype: str) -> list[Value]:
-        """The words of memory that hold these elements."""
+    def pack(self, elements: Sequence[Value], dtype: str) -> list[Value]:
+        """The words that hold these elements, rounded to `dtype`."""
         if dtype == "float32":
-            return list(value.let().bits_as("uint32"))
-        low, high = (bundle(list(value)[i::2]) for i in (0, 1))
-        if self.sm >= 80:
-            return list(pure(f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32 %0, %1, %2", "uint32", high, low))
-        low, high = (self.narrow(half, dtype).cast("uint32") for half in (low, high))
-        return list((low | (high << 16)).let())
+            return [element.let().bits_as("uint32") for element in elements]
+        if self.sm < 80:
+            return join_halves([self.narrow(element, dtype) for element in elements])
+        low, high = bundle(elements[::2]), bundle(elements[1::2])
+        return list(each_item(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", high, low))
 
 
-ARITHMETIC = Gpu
+def join_halves(halves: Sequence[Value]) -> list[Value]:
+    """16-bit elements, two to a word."""
+    return list(each_item("mov.b32", "uint32", bundle(halves[::2]), bundle(halves[1::2])))
 
 
 def gpu() -> Gpu:
     found = arithmetic()
     assert isinstance(found, Gpu)
     return found
-
-
-def barrier() -> None:
-    emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))

@@ -1,73 +1,78 @@
-"""Single PTX instructions that TensorIR cannot ask for."""
+"""Single PTX instructions, through TVM's typed `T.ptx`."""
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
+from typing import Any
 
 from tvm import tirx
-from tvm.backend.cuda.op import cuda_func_call
+from tvm.backend.cuda.ptx import PTXNamespace
 
 from ...tracing.statements import Memory
-from ...tracing.values import Value, apply, emit
+from ...tracing.values import Condition, Value, bundle, constant, emit, matched
 
-# Each type's name in CUDA C, and its constraint in inline assembly.
-_KINDS = {
-    "uint16": ("unsigned short", "h"),
-    "uint32": ("unsigned", "r"),
-    "int32": ("int", "r"),
-    "int64": ("long long", "l"),
-    "float32": ("float", "f"),
-}
+WARP = 32
+_INSTRUCTIONS = PTXNamespace()
 
 
-def _closed(text: str) -> str:
-    return text if text.startswith("{") else f"{text};"
+def _operand(value: Value | int) -> Any:
+    if isinstance(value, int):
+        return value
+    if value.dtype == "bool":
+        return _INSTRUCTIONS.pred(value.expr)
+    # Every 64-bit operand here is an address in global memory.
+    return (value.cast("uint64") if value.dtype == "int64" else value).expr
 
 
-def _call(text: str, returns: str, parameters: list[str], body: str, *arguments: object) -> object:
-    signature = f"({', '.join(parameters)}) {{ {body} }}\n"
-    words = "".join(c if c.isalnum() else "_" for c in text.split()[0])
-    name = f"ptx_{words}_{zlib.crc32(signature.encode()):08x}"
-    kind = "void" if returns == "void" else _KINDS[returns][0]
-    source = f"__device__ __forceinline__ {kind} {name}{signature}"
-    return cuda_func_call(name, *arguments, source_code=source, return_type=returns)
+def ptx(
+    name: str, results: Sequence[str] = (), *operands: Value | int, wanted: Condition = True
+) -> list[Value]:
+    """Run one instruction, whose `results` have these dtypes. A Python int is an immediate.
 
-
-def _inputs(operands: Sequence[Value]) -> tuple[list[str], str]:
-    kinds = list(enumerate(_KINDS[operand.dtype] for operand in operands))
-    return (
-        [f"{name} a{i}" for i, (name, _) in kinds],
-        ", ".join(f'"{letter}"(a{i})' for i, (_, letter) in kinds),
-    )
-
-
-def pure(text: str, dtype: str, *operands: Value) -> Value:
-    """An instruction with no effect but its result, item by item. That is %0; operands follow."""
-    (name, letter), (parameters, inputs) = _KINDS[dtype], _inputs(operands)
-    body = f'{name} r; asm("{_closed(text)}" : "={letter}"(r) : {inputs}); return r;'
-    return apply(lambda *a: _call(text, dtype, parameters, body, *a), *operands, dtype=dtype).let()
-
-
-def ptx(text: str, results: Sequence[str | Value] = (), *operands: Value) -> list[Value]:
-    """An instruction that runs here and once. Results are %0 and on, and the operands follow.
-
-    A result is a dtype, or the value that its register holds beforehand.
+    Unless `wanted`, it does nothing and its results are 0. That takes a predicate, and no branch.
     """
-    cells, places, outputs = [], [], []
-    for i, result in enumerate(results):
-        fresh = isinstance(result, str)
-        cells.append(Memory.allocate(result if isinstance(result, str) else result.dtype, 1))
-        if isinstance(result, Value):
-            cells[i].store(0, result)
-        name, letter = _KINDS[cells[i].dtype]
-        places.append(f"{name} *r{i}")
-        outputs.append(f'"{"=" if fresh else "+"}{letter}"(*r{i})')
-    parameters, inputs = _inputs(operands)
-    body = f'asm volatile("{_closed(text)}" : {", ".join(outputs)} : {inputs} : "memory");'
-    arguments = [cell.pointer() for cell in cells] + [operand.expr for operand in operands]
-    emit(tirx.Evaluate(_call(text, "void", places + parameters, body, *arguments)))
-    return [cell.load(0) for cell in cells]
+    registers = [Memory.allocate(dtype, 1, "result") for dtype in results]
+    guard = {}
+    if wanted is not True:
+        guard = {"pred": constant(wanted, "bool").expr, "preserve_dst": bool(results)}
+        for register in registers:
+            register.store(0, 0)
+    places = [tirx.BufferLoad(each.buffer, [tirx.const(0, "int64")]) for each in registers]
+    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *map(_operand, operands), **guard)))
+    return [register.load(0) for register in registers]
+
+
+def each_item(name: str, dtype: str, *operands: Value) -> Value:
+    """An instruction of one result, for each item of the operands."""
+    return bundle(ptx(name, [dtype], *items)[0] for items in zip(*matched(operands), strict=True))
+
+
+def word(number: int) -> Value:
+    return constant(number, "uint32")
+
+
+def from_lane(value: Value, lane: Value, lanes: Value) -> Value:
+    """What another lane of the warp has. `lanes` has a bit for each one that takes part."""
+    (found,) = ptx("shfl_sync.idx.b32", [value.dtype], value, lane, word(WARP - 1), lanes)
+    return found
+
+
+def from_partner(value: Value, distance: int, lanes: Value) -> Value:
+    """What the lane has whose number differs in the bit `distance`."""
+    (found,) = ptx(
+        "shfl_sync.bfly.b32", [value.dtype], value, word(distance), word(WARP - 1), lanes
+    )
+    return found
+
+
+def count_lanes(condition: Value) -> Value:
+    """In how many lanes of a whole warp it holds."""
+    (votes,) = ptx("vote_sync.ballot.b32", ["uint32"], condition, word(2**WARP - 1))
+    return ptx("popc.b32", ["uint32"], votes)[0].cast("int64")
+
+
+def barrier() -> None:
+    emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
 
 def shared_address(memory: Memory) -> Value:

@@ -1,8 +1,6 @@
-"""Running a definition's stage as it stands, with one thread for each point."""
+"""Running a stage, which is work that has no template, with one thread for each point."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Mapping
 
 from ...core.spec import LAST
 from ...tracing.program import Program
@@ -10,30 +8,35 @@ from ...tracing.statements import when
 from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Value, ceil_div, constant, unravel
 from .. import unscheduled
+from ..operation import Operation
 
 _THREADS = 128
 
 
-def run_stage(program: Program, stage: Stage, across_channels: bool = False) -> None:
-    def points() -> Value:
-        rows, channels, columns = stage.extents()
-        return constant(rows) * channels * columns
+def points(stage: Stage) -> Value:
+    rows, channels, columns = stage.extents()
+    return constant(rows) * channels * columns
 
+
+def run_point(program: Program, stage: Stage, number: Value) -> None:
+    """In a kernel. Neighbouring numbers are neighbours in memory."""
+    _, channels, columns = stage.extents()
+    with when(number < points(stage)):
+        if program.spec.layout == LAST:
+            channel, column, row = unravel(number, channels, columns)
+        else:
+            column, channel, row = unravel(number, columns, channels)
+        stage.body(row, Channels(channel), column)
+
+
+def run_stage(program: Program, stage: Stage) -> None:
     def kernel(block: Value, thread: Value) -> None:
-        number, (_, channels, columns) = (block * _THREADS + thread).let(), stage.extents()
-        with when(number < points()):
-            if across_channels or program.spec.layout == LAST:
-                channel, column, row = unravel(number, channels, columns)
-            else:
-                column, channel, row = unravel(number, columns, channels)
-            stage.body(row, Channels(channel), column)
+        run_point(program, stage, (block * _THREADS + thread).let())
 
     with when(stage.wanted()):
-        program.launch(stage.name, ceil_div(points(), _THREADS), _THREADS, kernel)
+        program.launch(stage.name, ceil_div(points(stage), _THREADS), _THREADS, kernel)
 
 
-def run_unscheduled(
-    program: Program, instead: Mapping[str, Callable[..., Value]] | None = None
-) -> None:
-    for stage in unscheduled.stages(program, instead):
-        run_stage(program, stage)
+def run_unscheduled(operation: Operation) -> None:
+    for stage in unscheduled.stages(operation):
+        run_stage(operation.program, stage)

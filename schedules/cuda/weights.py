@@ -1,69 +1,92 @@
-"""The filter of a thread's channels, and their other operands, in registers."""
+"""The filter of a thread's channels, and their operands `name[d]`, in registers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from ...tracing.statements import Memory, when
 from ...tracing.values import Value, bundle, minimum
-from ..filter import Filter, Source, Tap, Taps
-from .access import ChannelPack
+from ..convolution import ByTap, Convolution, Tap, TapLoop
+from .access import ChannelVector, address_of, fetch, split_columns
 from .grid import Place
-from .isa import barrier
+from .ptx import barrier
 
 # A wider filter would take too much shared memory.
 _MAX_SHARED_WIDTH = 8
 
 
-def _load(filter_: Filter, channels: ChannelPack) -> list[Value]:
-    operands = (channels.load(tensor, 0, 0) for tensor in filter_.per_channel)
-    return [
-        *channels.columns(filter_.weight, filter_.spec.width),
-        filter_.bias_of(channels),
-        *operands,
-    ]
+def _load(convolution: Convolution, channels: ChannelVector) -> list[Value]:
+    taps = channels.columns(convolution.weight, convolution.spec.width)
+    operands = [channels.load(tensor, 0, 0) for tensor in convolution.per_channel]
+    return [*taps, convolution.bias_of(channels), *operands]
 
 
 class Weights:
     """`values` are the taps, the bias, and then the formula's operands."""
 
-    def __init__(
-        self, filter_: Filter, channels: ChannelPack, values: list[Value] | None = None
-    ) -> None:
-        self.filter, self.channels, self.taps = filter_, channels, Taps.unrolled(filter_.spec)
-        self.values, width = values or _load(filter_, channels), filter_.spec.width
-        names = (tensor.name for tensor in filter_.per_channel)
-        self.bias, self.operands = (
-            self.values[width],
-            dict(zip(names, self.values[width + 1 :], strict=True)),
-        )
-
-    @classmethod
-    def of_block(cls, filter_: Filter, channels: ChannelPack, place: Place) -> Weights:
-        """For every thread of a block, also those past the last channel.
-
-        Packs would each read a few bytes of many sectors, and a team would do so many times over.
-        So each channel is loaded once, by neighbouring threads, and passes through shared memory.
-        """
-        grid, count = place.grid, filter_.program.field("D")
-        if grid.pack == 1 or filter_.spec.width > _MAX_SHARED_WIDTH:
-            return cls(filter_, ChannelPack(minimum(channels.first, count - grid.pack), grid.pack))
-        size, terms = grid.lanes * grid.pack, filter_.spec.width + 1 + len(filter_.per_channel)
-        shared = Memory.allocate("float32", terms * size, "weights", "shared")
-        for i in range(0, size, grid.threads):
-            own = place.thread + i
-            with when((own < size) & (place.group * size + own < count)):
-                for k, value in enumerate(_load(filter_, ChannelPack(place.group * size + own, 1))):
-                    shared.store(k * size + own, value)
-        barrier()
-        first, values = (
-            minimum(place.lane, (count - place.group * size) // grid.pack - 1) * grid.pack,
-            [],
-        )
-        for k in range(terms):
-            values.append(bundle(shared.load(first + (k * size + j)) for j in range(grid.pack)))
-        return cls(filter_, channels, values)
+    def __init__(self, convolution: Convolution, values: Sequence[Value]) -> None:
+        self.convolution = convolution
+        self.taps = TapLoop.unrolled(convolution.spec)
+        width = convolution.spec.width
+        self._taps = values[:width]
+        self.bias = values[width]
+        names = (tensor.name for tensor in convolution.per_channel)
+        self.operands = dict(zip(names, values[width + 1 :], strict=True))
 
     def of(self, tap: Tap) -> Value:
-        return self.values[tap.offset]
+        return self._taps[tap.offset]
 
-    def preactivation(self, sample: Source) -> Value:
-        return self.filter.preactivation(self.taps, self.bias, self.of, sample)
+    def preactivation(self, sample: ByTap, token_tap: ByTap | None) -> Value:
+        return self.convolution.preactivation(self.taps, self.bias, self.of, sample, token_tap)
+
+
+def fetch_weights(
+    convolution: Convolution, channels: ChannelVector, is_aligned: bool
+) -> Callable[[], Weights]:
+    """Start the loads, with no branch. If `is_aligned`, the weight's rows are packed too."""
+    weight, bias, width = convolution.weight, convolution.bias, convolution.spec.width
+    if is_aligned:
+        taps = [fetch(weight, address_of(weight, channels.first * width), channels.count * width)]
+    else:
+        taps = [channels.fetch(weight, 0, k, is_aligned) for k in range(width)]
+    started_bias = channels.fetch(bias, 0, 0, is_aligned, wanted=bias.given)
+    operands = [channels.fetch(tensor, 0, 0, is_aligned) for tensor in convolution.per_channel]
+
+    def finish() -> Weights:
+        columns = split_columns(taps[0](), width) if is_aligned else [each() for each in taps]
+        loaded_bias = started_bias()
+        start = convolution.start_of_z(lambda _: loaded_bias).like(channels.zero())
+        return Weights(convolution, [*columns, start, *(each() for each in operands)])
+
+    return finish
+
+
+def weights_of_block(place: Place, channels: ChannelVector) -> Weights:
+    """For every thread of a block, also those past the last channel.
+
+    Threads would each read a few bytes of many sectors, and those along the tokens would repeat
+    that. So each channel is loaded once, by neighbouring threads, and passes through shared memory.
+    """
+    grid, convolution, size = place.grid, place.grid.convolution, channels.count
+    count = grid.program.field("D")
+    block_channels = grid.layout.channels_of(grid.channel_threads)
+    is_even = isinstance(block_channels, int) and block_channels == grid.channel_threads * size
+    if size == 1 or convolution.spec.width > _MAX_SHARED_WIDTH or not is_even:
+        within = ChannelVector(minimum(channels.first, count - size), size)
+        return Weights(convolution, _load(convolution, within))
+    pitch = grid.channel_threads * size
+    first = place.channel_range * pitch
+    entries = convolution.spec.width + 1 + len(convolution.per_channel)
+    shared = Memory.allocate("float32", entries * pitch, "weights", "shared")
+    for turn in range(0, pitch, grid.threads):
+        own = place.thread + turn
+        with when((own < pitch) & (first + own < count)):
+            for entry, value in enumerate(_load(convolution, ChannelVector(first + own, 1))):
+                shared.store(entry * pitch + own, value)
+    barrier()
+    own = minimum(place.along_channels, (count - first) // size - 1) * size
+    values = [
+        bundle(shared.load(own + (entry * pitch + j)) for j in range(size))
+        for entry in range(entries)
+    ]
+    return Weights(convolution, values)

@@ -4,152 +4,200 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...core.formula import TOKENS
-from ...tracing.reader import Load
 from ...tracing.statements import Variable, choose, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, bundle, constant, select
-from .access import ACCESS_BYTES, Later, access_bytes, fetch, load_words, realign, unpack
-from .grid import Form
+from ...tracing.values import Condition, Int, Value, bundle, constant, select
+from ..convolution import Elements, Tap
+from .access import Pending, access_bytes, fetch, load_words, realign, unpack
+from .grid import Alignment
+from .isa import ACCESS_BYTES
 from .tiles import Tile
 
-# How many rows are on their way from memory, where registers are short.
-_LEAD = {Form.BARE: 16, Form.WIDE: 8, Form.SHIFTED: 4, Form.ANY: 16}
+# How many tokens are on their way from memory, where registers are short.
+_TOKENS_IN_FLIGHT = {Alignment.WIDE: 8, Alignment.SHIFTED: 4, Alignment.ANY: 16}
 
 
 class Window:
-    """Tokens that are not the sequence's are zeros, or in a chunked tile anything."""
+    """The tensor at some `offsets` of a tile, and `skipped` elements on.
 
-    def __init__(self, tile: Tile, tensor: Tensor, offsets: range) -> None:
-        self.tile, self.tensor, self.offsets = tile, tensor, offsets
-        self.form = tile.grid.form if tensor.axes == TOKENS else Form.ANY
-        self.count = tile.grid.pack if tensor.axes == TOKENS else 1
-        self.chunked = tile.grid.chunked and self.form is not Form.ANY
-        self.origin, self.pitch = tile.thread.address(tensor, tile.t), tile.thread.pitch(tensor)
-        self.started: dict[int, Later] = {}
+    Tokens that are not the sequence's are zeros or, where one access has several, anything.
+    """
+
+    def __init__(self, tile: Tile, tensor: Tensor, offsets: range, skipped: Int = 0) -> None:
+        self.tile = tile
+        self.tensor = tensor
+        self.offsets = offsets
+        self.alignment = tile.grid.alignment if tensor.is_like_x else Alignment.ANY
+        self.channels = tile.grid.vector_size if tensor.is_like_x else 1
+        self.origin = tile.thread.address(tensor, tile.t) + skipped * tensor.itemsize
+        self.pitch = tile.thread.pitch(tensor)
+        self.covered = tile.thread.covered_by(tensor)
+        self.in_flight = 16 if tile.grid.is_plain else _TOKENS_IN_FLIGHT[self.alignment]
+        self.started: dict[int, Pending] = {}
         self.ready: dict[int, Value] = {}
-        if self.chunked:
-            self.chunks = self._fetch_chunks()
+        self.all_at_once: Pending | None = None
+        if tile.grid.accesses_tokens and tensor.is_like_x:
+            self.all_at_once = self._fetch_all()
         else:
-            self._start(offsets[0])
+            self._start_up_to(offsets[0])
 
     def _address(self, offset: int) -> Value:
         return self.origin + self.pitch * offset
 
-    def _elements(self, offset: int) -> Value:
-        at, wanted, size = self._address(offset), self.tile.has(offset), self.tensor.itemsize
-        loads = [fetch(self.tensor, at + i * size, 1, wanted) for i in range(self.count)]
-        return bundle(load() for load in loads)
+    def _is_wanted(self, offset: int) -> Condition:
+        return self.tile.has(offset) & self.covered
 
-    def _fetch_row(self, offset: int) -> Later:
-        tensor, at, wanted = self.tensor, self._address(offset).let(), self.tile.has(offset)
-        if self.form is not Form.SHIFTED:
-            return fetch(tensor, at, self.count, wanted)
-        size = access_bytes(tensor, self.count)
-        skipped, base = at.cast("int32") & (size - 1), (at & -size).let()
-        words = [
-            w
-            for i in (0, size)
-            for w in load_words(tensor, base + i, size, wanted & self.tile.safe)
-        ]
+    def _element_by_element(self, offset: int) -> Value:
+        at, size = self._address(offset), self.tensor.itemsize
+        wanted = self._is_wanted(offset)
+        started = [fetch(self.tensor, at + i * size, 1, wanted) for i in range(self.channels)]
+        return bundle(pending() for pending in started)
+
+    def _fetch_token(self, offset: int) -> Pending:
+        tensor, at, wanted = self.tensor, self._address(offset).let(), self._is_wanted(offset)
+        if self.alignment is not Alignment.SHIFTED:
+            return fetch(tensor, at, self.channels, wanted)
+        # The two aligned accesses that the channels lie in.
+        size = access_bytes(tensor, self.channels)
+        skipped = at.cast("int32") & (size - 1)
+        boundary = (at & -size).let()
+        total = self.channels * tensor.itemsize
+        words = []
+        for i in range(0, total + size, size):
+            words += load_words(boundary + i, size // 4, self.tile.is_safe & wanted)
         return lambda: choose(
-            self.tile.safe,
-            lambda: bundle(unpack(realign(words, skipped, tensor, size)[: size // 4], tensor)),
-            lambda: self._elements(offset),
+            self.tile.is_safe,
+            lambda: bundle(unpack(realign(words, skipped, tensor, size)[: total // 4], tensor)),
+            lambda: self._element_by_element(offset),
         )
 
-    def _fetch_chunks(self) -> Later:
+    def _fetch_all(self) -> Pending:
+        """All offsets of a channel-first row, by the aligned accesses that they lie in."""
         tile, tensor, offsets = self.tile, self.tensor, self.offsets
-        unit, shifted = ACCESS_BYTES // tensor.itemsize, self.form is Form.SHIFTED
+        per_access = ACCESS_BYTES // tensor.itemsize
+        is_shifted = self.alignment is Alignment.SHIFTED
         # The offset at which the words begin, once they are shifted.
-        first = offsets[0] if shifted else offsets[0] // unit * unit
+        first = offsets[0] if is_shifted else offsets[0] // per_access * per_access
         at = self._address(first).let()
-        skipped = (at.cast("int32") & (ACCESS_BYTES - 1) if shifted else constant(0, "int32")).let()
-        start, words = (first - (skipped >> (tensor.itemsize // 2))).let(), []
-        for i in range(0, offsets.stop - first + shifted * (unit - 1), unit):
-            wanted = self.tile.safe & (start + i < tile.high) & (start + (i + unit) > tile.low)
-            if shifted:
+        skipped = (
+            (at.cast("int32") & (ACCESS_BYTES - 1)).let() if is_shifted else constant(0, "int32")
+        )
+        # The offset at which they begin as loaded.
+        start = (first - (skipped >> (tensor.itemsize.bit_length() - 1))).let()
+        words = []
+        for i in range(0, offsets.stop - first + (per_access - 1 if is_shifted else 0), per_access):
+            wanted = tile.is_safe & (start + i < tile.high) & (start + (i + per_access) > tile.low)
+            if is_shifted:
                 wanted &= start + i < offsets.stop
-            chunk = at - skipped.cast("int64") + i * tensor.itemsize
-            words += load_words(tensor, chunk, ACCESS_BYTES, wanted)
+            address = at - skipped.cast("int64") + i * tensor.itemsize
+            words += load_words(address, ACCESS_BYTES // 4, wanted & self.covered)
 
         def convert() -> Value:
-            found = unpack(
-                realign(words, skipped, tensor, ACCESS_BYTES) if shifted else words, tensor
-            )
-            return bundle(found[i - first] for i in offsets)
+            shifted = realign(words, skipped, tensor, ACCESS_BYTES) if is_shifted else words
+            elements = unpack(shifted, tensor)
+            return bundle(elements[offset - first] for offset in offsets)
 
-        return lambda: choose(self.tile.safe, convert, lambda: bundle(map(self._elements, offsets)))
+        return lambda: choose(
+            tile.is_safe, convert, lambda: bundle(map(self._element_by_element, offsets))
+        )
 
-    def _start(self, needed: int) -> None:
-        for i in self.offsets:
-            if i <= needed + _LEAD[self.form] and i not in self.started:
-                self.started[i] = self._fetch_row(i)
+    def _start_up_to(self, needed: int) -> None:
+        for offset in self.offsets:
+            if offset <= needed + self.in_flight and offset not in self.started:
+                self.started[offset] = self._fetch_token(offset)
 
     def at(self, span: range) -> Value:
-        if self.chunked and not self.ready:
-            self.ready = dict(zip(self.offsets, self.chunks(), strict=True))
-        for i in span:
-            if i not in self.ready:
-                self._start(i)
-                self.ready[i] = self.started[i]()
-        return bundle(self.ready[i] for i in span)
+        if self.all_at_once and not self.ready:
+            self.ready = dict(zip(self.offsets, self.all_at_once(), strict=True))
+        for offset in span:
+            if offset not in self.ready:
+                self._start_up_to(offset)
+                self.ready[offset] = self.started[offset]()
+        return bundle(self.ready[offset] for offset in span)
 
 
 class Windows:
-    """A tile's windows on all that it reads, and the convolution's input `u` that they make."""
+    """A tile's windows on all that it reads, and the convolution's input u, which they make.
 
-    def __init__(self, tile: Tile, offsets: range, others: Mapping[Tensor, range]) -> None:
-        """`offsets` are those of `u`."""
-        self.tile, self.offsets, self.filter = tile, offsets, tile.thread.filter
-        wanted = {t.name: (t, span) for t, span in others.items()}
-        wanted |= {t.name: (t, offsets) for t in self.filter.inputs}
+    u is there at all of `tile.offsets`, and z at `outputs`. `others` are read at `outputs` too.
+    """
+
+    def __init__(self, tile: Tile, outputs: range, others: list[Tensor]) -> None:
+        self.tile = tile
+        self.convolution = convolution = tile.grid.convolution
+        wanted: Mapping[str, tuple[Tensor, range]] = {
+            **{tensor.name: (tensor, outputs) for tensor in others},
+            **{tensor.name: (tensor, tile.offsets) for tensor in convolution.inputs},
+        }
         self._windows = {name: Window(tile, *what) for name, what in reversed(wanted.items())}
+        self._token_taps = []
+        if taps := convolution.token_taps:
+            for tap in tile.thread.weights.taps:
+                skipped = convolution.tap_offset(taps, tile.thread.channels.first, tap)
+                self._token_taps.append(Window(tile, taps, outputs, skipped))
         self._u: dict[int, Value] = {}
-        self._begin()
+        self._start_u()
 
-    def loader(self, span: range) -> Load:
-        """What has no window yet is loaded where it is needed."""
-        tile, operands = self.tile, self.tile.thread.weights.operands
+    def _elements(self, ready: Mapping[str, Value], span: range) -> Elements:
+        """What is not `ready` is loaded where it is needed."""
+        tile, thread = self.tile, self.tile.thread
+        known = {**ready, **thread.weights.operands}
+
+        def load(tensor: Tensor) -> Value:
+            return (
+                known[tensor.name] if tensor.name in known else Window(tile, tensor, span).at(span)
+            )
+
+        if thread.group_sum:
+            return Elements(load, thread.channels.first, thread.group_sum)
+        return Elements(load, thread.channels.first)
+
+    def elements(self, span: range) -> Elements:
         # Converted out here, since a branch that asks for them first could not share them.
-        ready = {n: w.at(span) for n, w in self._windows.items() if span[0] in w.offsets} | operands
-        return lambda t: ready[t.name] if t.name in ready else Window(tile, t, span).at(span)
+        windows = self._windows.items()
+        return self._elements({n: w.at(span) for n, w in windows if span[0] in w.offsets}, span)
+
+    def token_tap(self, tap: Tap, span: range) -> Value:
+        return self._token_taps[tap.offset].at(span)
 
     def _input(self, span: range) -> Value:
-        operands = self.tile.thread.weights.operands
-        return self.filter.input(
-            lambda t: operands[t.name] if t.name in operands else self._windows[t.name].at(span)
-        )
+        ready = {t.name: self._windows[t.name].at(span) for t in self.convolution.inputs}
+        return self.convolution.input(self._elements(ready, span))
 
-    def _begin(self) -> None:
-        """Trace `u` as far as the initial state can reach."""
-        tile, initial = self.tile, self.tile.batch.initial
-        early = self.offsets if tile.grid.chunked else range(self.offsets[0], 0)
-        if not early:
-            return
-        values = self._input(early) if tile.grid.chunked else map(self._masked, early)
-        cells = {i: Variable(value) for i, value in zip(early, values, strict=True)}
-        with when(~tile.complete):
-            for i in early if tile.grid.chunked else ():
-                cells[i].set(select(tile.has(i), cells[i].get(), 0.0))
-            if not tile.grid.bare:
-                with when(initial.given & (tile.low > -tile.history)):
-                    before = [i for i in early if i < tile.grid.rows - 1]
-                    for i, value in tile.state(initial, before, final=False):
-                        cells[i].set(value)
-        self._u = {i: cell.get() for i, cell in cells.items()}
+    def _start_u(self) -> None:
+        """Trace u as far as the initial state can reach, or where it needs masks in any case."""
+        tile, batch = self.tile, self.tile.thread.batch
+        if tile.grid.accesses_tokens:
+            early = tile.offsets
+            values = list(self._input(early))
+        else:
+            early = range(tile.offsets.start, 0)
+            values = [self._masked_input(offset) for offset in early]
+        u = {offset: Variable(value) for offset, value in zip(early, values, strict=True)}
+        with when(~tile.has_all):
+            for offset in early if tile.grid.accesses_tokens else ():
+                u[offset].set(select(tile.has(offset), u[offset].get(), 0.0))
+            if batch and not self.convolution.spec.lookahead:
+                with when(batch.initial.given & (tile.low > -batch.history)):
+                    reached = [offset for offset in early if offset < tile.grid.rows - 1]
+                    for offset, value in tile.state(batch, batch.initial, reached, is_final=False):
+                        u[offset].set(value)
+        self._u = {offset: variable.get() for offset, variable in u.items()}
 
-    def _masked(self, offset: int) -> Value:
+    def _masked_input(self, offset: int) -> Value:
         value = self._input(range(offset, offset + 1))
         # Loads give zeros outside the sequence, but a formula may make something else of them.
-        plain = self.filter.spec.formula.before.op == "operand"
-        return value if plain else select(self.tile.has(offset), value, 0.0)
+        return value if self.convolution.input_is_x else select(self.tile.has(offset), value, 0.0)
 
-    def u(self, span: range, back: int = 0) -> Value:
-        for i in span:
-            if i - back not in self._u:
-                self._u[i - back] = self._masked(i - back)
-        return bundle(self._u[i - back] for i in span)
+    def seen_by(self, tap: Tap, span: range) -> Value:
+        """The samples of u that this tap multiplies, for the outputs of `span`."""
+        offsets = [offset - tap.fixed_delay for offset in span]
+        for offset in offsets:
+            if offset not in self._u:
+                self._u[offset] = self._masked_input(offset)
+        return bundle(self._u[offset] for offset in offsets)
 
     def z(self, span: range) -> Value:
-        return self.tile.thread.weights.preactivation(lambda tap: self.u(span, tap.fixed_delay))
+        return self.tile.thread.weights.preactivation(
+            lambda tap: self.seen_by(tap, span), lambda tap: self.token_tap(tap, span)
+        )

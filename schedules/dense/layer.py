@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm import ir, tirx
-
 from ...core.errors import InvalidValueError
 from ...definitions.dense import AXES
 from ...tracing.arithmetic import arithmetic
+from ...tracing.assumptions import Assumptions
 from ...tracing.program import Program
 from ...tracing.reader import Load, Reader
 from ...tracing.statements import Variable, choose, loop, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Int, Value, constant
+from ..assumed.dense import assume_gather, assume_weight_gradient
+from ..operation import Operation
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,13 @@ class Image(Tensor):
         return choose(inside, lambda: self.load(self.at(first, channel, row, column)), 0.0)
 
 
-class Dense:
+class Dense(Operation):
     """`source` is x or dx, and `result` is out or dout."""
 
     names: tuple[str, str]
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        super().__init__(program)
         assert program.spec.geometry
         self.geometry = g = program.spec.geometry
         self.source, self.result = (Image(program, name) for name in self.names)
@@ -103,12 +104,6 @@ class Dense:
             for kx in loop(self.axes[1].kernel):
                 yield ky, kx
 
-    @property
-    def is_product(self) -> bool:
-        """Whether each term is one element times another, which is all that tensor cores do."""
-        term = self.program.definition.blocks["total"].body.value.b
-        return isinstance(term, tirx.Mul) and {type(term.a), type(term.b)} == {ir.TensorLoad}
-
 
 class Sum:
     """A sum in float64, which no length of reduction can push past the accuracy rule."""
@@ -134,6 +129,9 @@ class Gather(Dense):
         gathered, produced = sides if self.forward else sides[::-1]
         self.gathered, self.gathered_channels = gathered
         self.produced, self.produced_channels = produced
+
+    def assume(self, f: Assumptions) -> None:
+        assume_gather(f)
 
     def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
         """Whether tap k links `position` to a gathered position, and to which."""
@@ -169,6 +167,9 @@ class WeightGradient(Dense):
         super().__init__(program)
         self.dbias = Tensor(program, "dbias")
         self.terms = self.inputs * self.geometry.taps
+
+    def assume(self, f: Assumptions) -> None:
+        assume_weight_gradient(f)
 
     def add(self, total: Value, sample: Value, gradient: Value) -> Value:
         return Reader(self.program, {"window": sample, "g": gradient}).add("total", total)

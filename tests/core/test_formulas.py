@@ -11,7 +11,8 @@ from support import assert_correct
 import convsmith
 from convsmith.artifacts import builder
 from convsmith.core import targets
-from convsmith.core.formula import FUNCTIONS, parse
+from convsmith.core.functions import FUNCTIONS
+from convsmith.core.parser import parse
 from convsmith.core.spec import Spec
 from convsmith.records.format import Schedule
 from convsmith.verify import reference_fused

@@ -9,7 +9,7 @@ from convsmith.codegen.library import build_library
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
 from convsmith.core.child import LightChild
-from convsmith.core.formula import FUNCTIONS
+from convsmith.core.functions import FUNCTIONS
 from convsmith.core.spec import DENSE_OPS, OPS, Geometry, Spec
 from convsmith.definitions import convolution
 from convsmith.schedules import catalog

@@ -14,7 +14,6 @@ from functools import partial
 from ....core.spec import DTYPES, LAST, Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import Memory, Variable, loop, when
 from ....tracing.tensors import Tensor
 from ....tracing.values import Int, Value, ceil_div, clamp, constant, minimum
@@ -69,7 +68,8 @@ def space(spec: Spec, target: Target) -> Space:
     return found
 
 
-def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
+def schedule(gather: Gather, knobs: Knobs) -> None:
+    program = gather.program
     plan, variant = (
         (_AcrossChannels if knobs.get("across") else _Plan)(gather, knobs),
         program.variant,

@@ -11,7 +11,6 @@ from __future__ import annotations
 from ....core.spec import Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import Memory, Variable, loop, when
 from ....tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle
 from ...cpu.isa import cpu, native_lanes
@@ -39,9 +38,10 @@ def space(spec: Spec, target: Target) -> Space:
     }
 
 
-def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+def schedule(backward: WeightGradient, knobs: Knobs) -> None:
+    program = backward.program
     if "block" not in knobs:
-        weight_across.schedule(program, backward, knobs)
+        weight_across.schedule(backward, knobs)
         return
     plan = _Plan(backward, knobs)
     tiling, dout = plan.tiling(), backward.result

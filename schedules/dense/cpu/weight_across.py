@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from ....core.spec import LAST
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import Memory, Variable, loop, when
 from ....tracing.values import Value, ceil_div, clamp, constant, minimum, unravel
 from ...cpu.isa import cpu
@@ -57,7 +56,8 @@ def list_terms(backward: WeightGradient, tiling: Tiling, count: int) -> None:
         program.memory("terms", "int64").store(term, tiling.offset(c, taps, places))
 
 
-def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
+def schedule(backward: WeightGradient, knobs: Knobs) -> None:
+    program = backward.program
     plan, dout = _Plan(backward, knobs), backward.result
     tiling = plan.tiling()
     cells = plan.slices(tiling) * backward.geometry.groups * plan.per_group

@@ -9,14 +9,13 @@ from __future__ import annotations
 from ....core.spec import Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import Variable, loop, when
 from ....tracing.values import Value, bundle, ceil_div, minimum, select, unravel
+from ...cuda.isa import gpu
 from ...space import Knobs, Space
 from ..layer import Gather
 from . import gather_mma
 from . import product as tiled
-from .instructions import sm
 
 # Terms in one inner sum. Summing in two levels bounds the rounding error.
 _DEPTH = 64
@@ -28,9 +27,10 @@ def space(spec: Spec, target: Target) -> Space:
     return {"channels": (8, 4, 16), "threads": (128, 64, 256)}
 
 
-def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
-    if gather_mma.suits(program.spec, sm()):
-        gather_mma.schedule(program, gather, knobs)
+def schedule(gather: Gather, knobs: Knobs) -> None:
+    program = gather.program
+    if gather_mma.suits(program.spec, gpu().sm):
+        gather_mma.schedule(gather, knobs)
         return
     produced, threads = gather.produced, knobs["threads"]
     tiles = -(-gather.produced_channels // knobs["channels"])

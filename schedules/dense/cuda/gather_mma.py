@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 from ....core.spec import LAST, Spec
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import choose, otherwise, when
 from ....tracing.values import (
     Condition,
@@ -23,9 +22,10 @@ from ....tracing.values import (
     select,
     unravel,
 )
+from ...cuda.access import store_words
+from ...cuda.isa import ACCESS_BYTES, gpu
 from ...space import Knobs
 from ..layer import Axis, Gather
-from . import instructions
 from . import product as tiled
 from .images import (
     Chunked,
@@ -36,7 +36,7 @@ from .images import (
     wide_along_channels,
     wide_along_positions,
 )
-from .instructions import CHUNK, CHUNK_BYTES
+from .instructions import CHUNK
 from .product import MAX_RUNS, RUN, Operand, Place, Product
 
 _THREADS = 128
@@ -54,8 +54,8 @@ def suits(spec: Spec, sm: int) -> bool:
     )
 
 
-def schedule(program: Program, gather: Gather, knobs: Knobs) -> None:
-    assert gather.is_product
+def schedule(gather: Gather, knobs: Knobs) -> None:
+    program = gather.program
     plan = _Plan(gather, knobs)
     require_small(gather.gathered, gather.produced)
     plan.image.reserve()
@@ -132,8 +132,8 @@ class _Plan:
                 )
                 for c in (chunk * CHUNK + i for i in range(CHUNK))
             ]
-            words = instructions.narrow_words(self.program.spec.dtype, factors)
-            instructions.store_words(self.program.field("factors") + number * CHUNK_BYTES, words)
+            words = gpu().pack(factors, self.program.spec.dtype)
+            store_words(self.program.field("factors") + number * ACCESS_BYTES, words)
 
     def kernel(self, block: Value, thread: Value) -> None:
         product, thread = self.product, thread.cast("uint32").let()
@@ -163,7 +163,7 @@ class _Plan:
 
         def factor(column: Value) -> Place:
             own = minimum(tile * product.columns + self._channel(column), self.channels - 1)
-            offset = (matrix * self.channels + own) * (self.row_chunks * CHUNK_BYTES)
+            offset = (matrix * self.channels + own) * (self.row_chunks * ACCESS_BYTES)
             return Place((self.program.field("factors") + offset).let())
 
         def moving(number: Value) -> tuple[Place, Place]:
@@ -172,7 +172,7 @@ class _Plan:
             shifts = down.cast("int32") * slopes[0], across.cast("int32") * slopes[1]
             return (
                 view.tap(chunk, *shifts, exists),
-                Place((number * CHUNK_BYTES).cast("int64"), (), exists),
+                Place((number * ACCESS_BYTES).cast("int64"), (), exists),
             )
 
         taps = select((rows * columns).eq(0), 0, (rows - 1) * self.taps[1].count + columns)
@@ -236,5 +236,5 @@ class _Plan:
     def _store_wide(self, offset: Value, values: Sequence[Value], exists: Value) -> None:
         produced = self.gather.produced
         with when(exists):
-            words = instructions.narrow_words(produced.dtype, values)
-            instructions.store_words(produced.address + offset * produced.itemsize, words)
+            words = gpu().pack(values, produced.dtype)
+            store_words(produced.address + offset * produced.itemsize, words)

@@ -17,18 +17,18 @@ from ....tracing.values import (
     Condition,
     Int,
     Value,
-    bundle,
     ceil_div,
     constant,
     minimum,
     select,
     unravel,
 )
-from ...cuda.isa import WARP
-from ...cuda.ptx import pure
+from ...cuda.access import load_words, store_words
+from ...cuda.isa import ACCESS_BYTES, join_halves
+from ...cuda.ptx import WARP, each_item
 from ..layer import Image
 from . import instructions
-from .instructions import CHUNK, CHUNK_BYTES
+from .instructions import CHUNK
 from .product import MAX_COORDINATE, Place
 
 _THREADS = 128
@@ -68,7 +68,7 @@ class Stretch:
         for i, extent in enumerate(self.extents):
             # The product with the inverse gives the quotient, or one less.
             total = (self.place[i] + number).let()
-            guess = pure("mul.hi.u32 %0, %1, %2", "uint32", total, self.inverses[i])
+            guess = each_item("mul.hi.u32", "uint32", total, self.inverses[i])
             rest = (total - guess * extent).let()
             number = (guess + (rest >= extent).cast("uint32")).let()
             found[i] = select(rest >= extent, rest - extent, rest).cast("int32").let()
@@ -134,12 +134,12 @@ class Chunked:
 
     def view(self, group: Value) -> View:
         image, in_place = self.image, self._in_place().let()
-        pixel = constant(self.groups * self.chunks * CHUNK_BYTES)
+        pixel = constant(self.groups * self.chunks * ACCESS_BYTES)
         packed = pixel * image.extent(1) * image.extent(0), pixel * image.extent(1), pixel
         strides = zip((image.stride(0), image.pitch(0), image.pitch(1)), packed, strict=True)
         address = select(in_place, image.address, self.program.field(self.name))
         return View(
-            (address + group * (self.chunks * CHUNK_BYTES)).let(),
+            (address + group * (self.chunks * ACCESS_BYTES)).let(),
             [select(in_place, own * image.itemsize, copy).let() for own, copy in strides],
             [image.extent(i).cast("uint32").let() for i in range(4 - len(image.axes), 2)],
         )
@@ -157,7 +157,7 @@ class Chunked:
 
         def store(number: Value, words: Sequence[Value]) -> None:
             place = (start + number) * (self.groups * self.chunks) + chunk
-            instructions.store_words(self.program.field(self.name) + place * CHUNK_BYTES, words)
+            store_words(self.program.field(self.name) + place * ACCESS_BYTES, words)
 
         def transpose() -> None:
             number = lane * CHUNK
@@ -187,7 +187,7 @@ class Chunked:
                 )
             for number, halves in zip(numbers, found, strict=True):
                 with when(number.cast("uint32") < stretch.count):
-                    store(number, instructions.join(halves))
+                    store(number, join_halves(halves))
 
         with when((start < grid.count) & (chunk < self.groups * self.chunks)):
             stretch = Stretch(grid, start, self._span)
@@ -201,8 +201,7 @@ class Chunked:
 
     def _load_row(self, offset: Value, exists: Condition) -> list[Value]:
         address = self.image.address + offset * self.image.itemsize
-        zeros = constant(0, "uint32").spread(1, CHUNK // 2)
-        return list(choose(exists, lambda: bundle(instructions.load_chunk(address)), zeros))
+        return load_words(address, instructions.CHUNK_WORDS, exists)
 
 
 def locate(image: Image, channel: Int, n: Value, row: Value, column: Value) -> Value:
@@ -229,4 +228,4 @@ class View:
 
     def tap(self, chunk: Value, down: Value, across: Value, exists: Condition = True) -> Place:
         """A chunk of the pixel that lies so far from a position."""
-        return self._place((chunk * CHUNK_BYTES).cast("int64"), down, across, exists)
+        return self._place((chunk * ACCESS_BYTES).cast("int64"), down, across, exists)

@@ -16,11 +16,11 @@ from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
 from ....tracing.statements import Memory, Variable, loop, when
 from ....tracing.values import Condition, Value, apply, ceil_div, constant
-from ...cuda.isa import WARP, barrier
-from ...cuda.ptx import shared_address
+from ...cuda.isa import ACCESS_BYTES
+from ...cuda.ptx import WARP, barrier, shared_address
 from ...space import Knobs, Space
 from . import instructions
-from .instructions import CHUNK, CHUNK_BYTES
+from .instructions import CHUNK
 
 # Tensor cores truncate as they add. So they sum only this many terms, and ordinary additions,
 # which round, sum those runs.
@@ -207,7 +207,7 @@ class _Tile:
         else:
             key = line // (8 // self.width) % self.width
         place = line * self.width + apply(tirx.BitwiseXor, chunk, key)
-        return (self.address + place * CHUNK_BYTES).let() + more_lines * self.width * CHUNK_BYTES
+        return (self.address + place * ACCESS_BYTES).let() + more_lines * self.width * ACCESS_BYTES
 
     def fetch(self, moving: Place, stage: int) -> None:
         for fixed, target, wanted in self.copies:

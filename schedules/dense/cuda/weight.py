@@ -12,16 +12,15 @@ from collections.abc import Callable
 from ....core.spec import LAST, Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.program import Program
 from ....tracing.statements import Memory, Variable, choose, loop, when
 from ....tracing.values import Value, bundle, ceil_div, clamp, constant, minimum, unravel
-from ...cuda.isa import barrier
+from ...cuda.isa import gpu
+from ...cuda.ptx import barrier
 from ...space import Knobs, Space
 from ..layer import Image, Sum, WeightGradient
 from . import product as tiled
 from . import weight_mma
 from .images import Grid
-from .instructions import sm
 from .slices import Slices
 
 _TILE, _THREADS = 32, 128
@@ -37,13 +36,14 @@ def space(spec: Spec, target: Target) -> Space:
     return {"depth": (32, 16, 64), "slices": (32, 8, 128)}
 
 
-def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
-    if tiled.suits(program.spec, sm()):
-        weight_mma.schedule(program, backward, knobs)
+def schedule(backward: WeightGradient, knobs: Knobs) -> None:
+    program = backward.program
+    if tiled.suits(program.spec, gpu().sm):
+        weight_mma.schedule(backward, knobs)
         return
     plan = _Plan(backward, knobs["depth"])
     slices = clamp(ceil_div(Grid.of(backward.result).count, 4 * _RUN), 1, knobs["slices"]).let()
-    plan.slices.reserve(slices)
+    plan.slices.partials.reserve(slices)
     blocks = slices * (backward.geometry.groups * plan.tiles[0] * plan.tiles[1])
     program.launch(f"dweight{program.variant}", blocks, _THREADS, plan.kernel)
     plan.slices.add_up()
@@ -60,7 +60,7 @@ class _Plan:
     def kernel(self, block: Value, thread: Value) -> None:
         backward, maths = self.backward, arithmetic()
         across, down, group, part = unravel(block, *self.tiles, backward.geometry.groups)
-        positions, slices = Grid.of(backward.result).count, self.program.field("slices")
+        positions, slices = Grid.of(backward.result).count, self.program.field("parts")
         runs, zeros = ceil_div(positions, _RUN).let(), maths.zero().spread(1, _EACH)
         staged = [Memory.allocate("float32", _TILE * self.pitch, name, "shared") for name in "ab"]
         spacing, total = _TILE // _EACH, Sum(zeros)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from ....core.spec import DTYPES, Spec
 from ....core.targets import Target
-from ....tracing.program import Program
 from ....tracing.statements import when
 from ....tracing.values import Value, ceil_div, clamp, constant, maximum, minimum, unravel
+from ...cuda.isa import ACCESS_BYTES
 from ...space import Knobs, Space
 from ..layer import WeightGradient
 from . import product as tiled
 from .images import Chunked, Grid, Stretch, require_small
-from .instructions import CHUNK, CHUNK_BYTES
+from .instructions import CHUNK
 from .product import MAX_RUNS, RUN, Operand, Place, Product
 from .slices import Slices
 
@@ -25,8 +25,8 @@ def space(spec: Spec, target: Target) -> Space:
     return tiled.space(spec, target) | {"blocks": (264, 132, 396, 528, 1056)}
 
 
-def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
-    assert backward.is_product
+def schedule(backward: WeightGradient, knobs: Knobs) -> None:
+    program = backward.program
     plan, spec = _Plan(backward, knobs), program.spec
     require_small(backward.source, backward.result)
     runs = maximum(ceil_div(Grid.of(backward.result).count, RUN), 1).let()
@@ -37,7 +37,7 @@ def schedule(program: Program, backward: WeightGradient, knobs: Knobs) -> None:
     each = clamp(ceil_div(runs, maximum(constant(knobs["blocks"]) // tiles, 1)), 2, longest).let()
     program.share("slice_length", each * RUN)
     slices = ceil_div(runs, each).let()
-    plan.slices.reserve(slices)
+    plan.slices.partials.reserve(slices)
     for image in plan.images:
         image.reserve()
     for image in plan.images:
@@ -82,7 +82,7 @@ class _Plan:
 
         def gradient(chunk: Value) -> Place:
             own = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
-            return Place((own * CHUNK_BYTES).let())
+            return Place((own * ACCESS_BYTES).let())
 
         def moving(number: Value) -> tuple[Place, Place]:
             (n, *place), exists = stretch.at(number), (number < stretch.count).let()

@@ -1,0 +1,109 @@
+"""Dense layers, whose templates are matrix products over a padded image.
+
+They follow the blocks that say where the weight keeps each factor and each gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from ...tracing.assumptions import Assumptions
+from ...tracing.blocks import Expr, where
+
+_AXES = ("row", "column")
+
+
+def _shape(f: Assumptions, name: str) -> list[Expr]:
+    """One spatial axis counts as two, the first of size 1."""
+    batch, channels, *spatial = f.shape(name)
+    return [batch, channels, *[1, *spatial][-2:]]
+
+
+def _index(f: Assumptions, n: Expr, c: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
+    assert f.spec.geometry
+    return (n, c, row, column) if len(f.spec.geometry.kernel) == 2 else (n, c, column)
+
+
+def _kernel(f: Assumptions) -> tuple[int, ...]:
+    assert f.spec.geometry
+    return (1, *f.spec.geometry.kernel)[-2:]
+
+
+def _taps_meet_evenly_spaced_inputs(f: Assumptions, result: str) -> None:
+    g = f.spec.geometry
+    assert g
+    stride, dilation = (1, *g.stride)[-2:], (1, *g.dilation)[-2:]
+    before = (0, *(sides[0] for sides in g.padding))[-2:]
+    for a, name in enumerate(_AXES):
+        shape = [_shape(f, result)[2 + a], _kernel(f)[a]]
+        f.compute(f"input_{name}", shape, lambda p, k: p * stride[a] + k * dilation[a] - before[a])
+
+
+def _window_is_padded_with_zeros(
+    f: Assumptions, image: str, positions: Sequence[Expr], met: str, is_strided: bool = False
+) -> None:
+    batch, channels, rows, columns = _shape(f, image)
+
+    def seen(n: Expr, c: Expr, p: Expr, q: Expr, ky: Expr, kx: Expr) -> Expr:
+        i, j = f[f"{met}_row"][p, ky], f[f"{met}_column"][q, kx]
+        linked = [f["meets_row"][p, ky], f["meets_column"][q, kx]] if is_strided else []
+        inside = tirx.all(*linked, i >= 0, i < rows, j >= 0, j < columns)
+        return where(inside, f.load(image, *_index(f, n, c, i, j)), 0)
+
+    f.compute("window", [batch, channels, *positions, *_kernel(f)], seen)
+
+
+def assume_gather(f: Assumptions) -> None:
+    """For `conv` and `conv-backward-data`."""
+    g = f.spec.geometry
+    assert g
+    inputs, outputs = g.in_channels // g.groups, g.out_channels // g.groups
+    if f.spec.op == "conv":
+        produced, own, gathered = "out", outputs, inputs
+        _taps_meet_evenly_spaced_inputs(f, "out")
+        _window_is_padded_with_zeros(f, "x", _shape(f, "out")[2:], "input")
+    else:
+        produced, own, gathered = "dx", inputs, outputs
+        _taps_meet_evenly_spaced_inputs(f, "dout")
+        for a, name in enumerate(_AXES):
+            shape, stride = [_shape(f, "dx")[2 + a], _kernel(f)[a]], (1, *g.stride)[-2:][a]
+            first = f[f"input_{name}"]
+            f.compute(f"output_{name}", shape, lambda i, k: (i - first[0, k]) // stride)
+            f.compute(f"meets_{name}", shape, lambda i, k: (i - first[0, k]) % stride == 0)
+        _window_is_padded_with_zeros(f, "dout", _shape(f, "dx")[2:], "output", is_strided=True)
+    shape = _shape(f, produced)
+
+    def term(n: Expr, m: Expr, p: Expr, q: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
+        sample = f["window"][n, m // own * gathered + c, p, q, ky, kx]
+        return f["factor"][m // own, m % own, c, ky, kx] * sample
+
+    def result_reads(n: Expr, m: Expr, p: Expr, q: Expr) -> list[Expr]:
+        return [f["total"][n, m, p, q], *([f["bias"][m]] if produced == "out" else [])]
+
+    f.sum("total", shape, [*_kernel(f), gathered], term)
+    # Tensor cores take the factors in the weight's own type.
+    f.copied("factor", "weight")
+    f.traced("result", shape, result_reads)
+    f.scatter(
+        produced, shape, lambda n, m, p, q: (True, _index(f, n, m, p, q), f["result"][n, m, p, q])
+    )
+
+
+def assume_weight_gradient(f: Assumptions) -> None:
+    g = f.spec.geometry
+    assert g
+    inputs, outputs = g.in_channels // g.groups, g.out_channels // g.groups
+    batch, channels, *positions = result = _shape(f, "dout")
+    _taps_meet_evenly_spaced_inputs(f, "dout")
+    _window_is_padded_with_zeros(f, "x", positions, "input")
+
+    def term(o: Expr, c: Expr, ky: Expr, kx: Expr, n: Expr, p: Expr, q: Expr) -> Expr:
+        return f["window"][n, o // outputs * inputs + c, p, q, ky, kx] * f["g"][n, o, p, q]
+
+    f.compute("g", result, lambda n, o, p, q: f.load("dout", *_index(f, n, o, p, q)))
+    f.sum("total", _shape(f, "dweight"), [batch, *positions], term)
+    f.sum("bias_total", [channels], [batch, *positions], lambda o, n, p, q: f["g"][n, o, p, q])
+    f.traced_store("dweight", _shape(f, "dweight"), "total")
+    f.traced_store("dbias", [channels], "bias_total")

@@ -1,0 +1,278 @@
+"""The loop over a channel tile's vectors, where channels share sums or per-token taps.
+
+A template writes the body for one vector. When that asks for a sum over a group, the sum is not
+known until every vector of the group has been seen. So the loop is cut there, into passes:
+
+    for each largest group in the tile:
+        for each pass:
+            for each smallest group:
+                load what its channels share: earlier passes' sums, and taps
+                for each vector:
+                    reload the values that earlier passes saved
+                    run this pass's statements, which add to partial sums
+                    save the values that later passes need
+            add up each group's partial sums
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...tracing.arithmetic import add_halves, arithmetic
+from ...tracing.statements import Memory, loop
+from ...tracing.tensors import Channels
+from ...tracing.values import Int, Trace, Value, bundle, ceil_div, constant, emit, minimum, select
+from .isa import cpu
+from .scratch import Scratch
+from .tiling import ChannelTile
+from .vectors import ChannelVector, add_lanes, first_lanes
+
+# Gets a group's first channel, and its sums.
+TakeSums = Callable[[Value, Value], None]
+
+
+class Vector:
+    """One vector of a channel tile, as the loop's body sees it."""
+
+    def __init__(self, number: Int, channels: Channels, passes: _Passes | None = None) -> None:
+        self.number = number
+        self.channels = channels
+        self._passes = passes
+
+    def shared(self, make: Callable[[Value], Value]) -> Value:
+        """`make(channel)`, which must be the same for all channels of a smallest group. It is
+        evaluated once for each, outside the body, so it may use no value that the body traced."""
+        assert self._passes
+        return self._passes.share(make)
+
+    def group_sum(self, value: Value, size: Int) -> Value:
+        """For each item of `value`, its sum over this vector's group of `size` channels."""
+        assert self._passes
+        return self._passes.sum(self, value, size)
+
+    def sum_into(self, value: Value, size: Callable[[], Int], take: TakeSums) -> None:
+        """The same for sums that the body does not need. `size` and `take` are traced outside it."""
+        assert self._passes
+        self._passes.accumulate(self, value, size, take)
+
+
+def each_vector(
+    scratch: Scratch,
+    tile: ChannelTile,
+    body: Callable[[Vector], None],
+    start: Int = 0,
+    stop: Int | None = None,
+    are_full: bool = False,
+) -> None:
+    """`body` on the tile's vectors from `start` to `stop`, which must not cut a group. With
+    `are_full`, the caller knows that none of them passes the last channel."""
+    if scratch.tiling.has_groups:
+        _Passes(scratch, tile, are_full).run(body, start, tile.vectors if stop is None else stop)
+        return
+    for number in tile.numbers(start) if stop is None else loop(stop, start):
+        body(Vector(number, tile.channels(number)))
+
+
+@dataclass
+class _Pass:
+    # Where its statements begin in the body.
+    start: int
+    # Traced before and after it, for each largest group.
+    before: list[Callable[[Value], None]] = field(default_factory=list)
+    after: list[Callable[[Value], None]] = field(default_factory=list)
+
+
+def _variables_in(statements: Iterable[Any]) -> set[int]:
+    found: set[int] = set()
+    for statement in statements:
+        tvm_ffi.structural_walk(statement, (ir.Var, lambda var: found.add(var.__chandle__())))
+    return found
+
+
+def _placeholder(like: Value) -> Value:
+    return Value([tirx.Var("shared", like.type) for _ in like.items], like.dtype, like.lanes)
+
+
+class _Passes:
+    def __init__(self, scratch: Scratch, tile: ChannelTile, are_full: bool) -> None:
+        self.scratch = scratch
+        self.tiling = scratch.tiling
+        self.tile = tile
+        self.are_full = are_full
+        self.largest = self.tiling.largest_group
+        self.statements: list[Any] = []
+        self.passes = [_Pass(0)]
+        # Each stands in the body for what its function gives.
+        self.shared: list[tuple[Value, Callable[[Value], Value]]] = []
+
+    def share(self, make: Callable[[Value], Value]) -> Value:
+        # A trial, whose statements are dropped, shows what type it has.
+        scopes = Trace.current().scopes
+        scopes.append([])
+        standing_in = _placeholder(make(self.tile.first))
+        scopes.pop()
+        self.shared.append((standing_in, make))
+        return standing_in
+
+    def _group_number(self, channel: Value, size: Int) -> Value:
+        """Counted within its largest group."""
+        return (channel - self.tile.first) % self.largest // size
+
+    def _groups(self, size: Int) -> Int:
+        """How many there are in a largest group."""
+        if isinstance(size, int) and isinstance(self.largest, int):
+            return self.largest // size
+        return ceil_div(self.largest, size)
+
+    def sum(self, vector: Vector, value: Value, size: Int) -> Value:
+        assert Trace.current().scopes[-1] is self.statements, "A sum cannot be inside a branch."
+        # A size that is not known while tracing is that of the whole row.
+        outside = size if isinstance(size, int) else self.largest
+        lanes, count = self.tiling.tokens_per_vector, len(value)
+        sums = self._outside(
+            lambda: self.scratch.per_vector(value.dtype, count * lanes, self._groups(outside))
+        )
+
+        def places(channel: Value) -> list[Value]:
+            first = (self._group_number(channel, outside) * (count * lanes)).let()
+            return [first + item * lanes for item in range(count)]
+
+        def store(channel: Value, found: Value) -> None:
+            for place, item in zip(places(channel), found, strict=True):
+                sums.store(place, item)
+
+        self.accumulate(vector, value, lambda: outside, store)
+        self.passes.append(_Pass(len(self.statements)))
+        return self.share(lambda channel: bundle(sums.load(at, lanes) for at in places(channel)))
+
+    def accumulate(
+        self, vector: Vector, value: Value, size_of: Callable[[], Int], take: TakeSums
+    ) -> None:
+        """Channel-last, a vector's lanes are the partial sums. Channel-first, each is a vector."""
+        tiling, lanes, count = self.tiling, self.tiling.lanes, len(value)
+        each = 1 if tiling.channel_last else arithmetic().sum_order.partials
+        per_group = each * count * lanes
+        partials = self._outside(
+            lambda: self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
+        )
+        value = self._without_missing_channels(vector, value.spread(lanes))
+        first = self.share(lambda channel: self._group_number(channel, size_of()) * per_group)
+        if each > 1:
+            first = (first + (vector.channels.first & (each - 1)) * (count * lanes)).let()
+        for number, item in enumerate(value):
+            partials.store(
+                first + number * lanes, partials.load(first + number * lanes, lanes) + item
+            )
+
+        def clear(_: Value) -> None:
+            for i in loop(self._groups(size_of()) * (each * count)):
+                partials.store(i * lanes, arithmetic().zero().spread(lanes))
+
+        def finish(first_channel: Value) -> None:
+            for group in loop(self._groups(size_of())):
+
+                def total(item: int) -> Value:
+                    places = (group * per_group + (i * count + item) * lanes for i in range(each))
+                    found = add_halves([partials.load(place, lanes) for place in places])
+                    return add_lanes(cpu().to_memory_order(found)) if tiling.channel_last else found
+
+                take((first_channel + group * size_of()).let(), bundle(map(total, range(count))))
+
+        self.passes[-1].before.append(clear)
+        self.passes[-1].after.append(finish)
+
+    def _outside(self, make: Callable[[], Memory]) -> Memory:
+        """Trace `make` just before the loop."""
+        scopes = Trace.current().scopes
+        body = scopes.pop()
+        made = make()
+        scopes.append(body)
+        return made
+
+    def _without_missing_channels(self, vector: Vector, value: Value) -> Value:
+        channels = vector.channels
+        if self.are_full or not isinstance(channels, ChannelVector):
+            return value
+        present = first_lanes(channels.lanes, channels.count)
+        return cpu().from_memory_order(select(present, cpu().to_memory_order(value), 0.0))
+
+    def run(self, body: Callable[[Vector], None], start: Int, stop: Int) -> None:
+        number = Value([tirx.Var("vector", "int64")], "int64")
+        scopes = Trace.current().scopes
+        scopes.append(self.statements)
+        body(Vector(number, self.tile.channels(number), self))
+        scopes.pop()
+        edges = [*(each.start for each in self.passes), len(self.statements)]
+        parts = [self.statements[a:b] for a, b in itertools.pairwise(edges)]
+        largest = self.tiling.vectors_in(self.largest)
+        saved = _SavedValues(self.scratch, parts, largest)
+        smallest = self.tiling.vectors_in(self.tiling.smallest_group)
+        for group in loop(ceil_div(constant(stop) - start, largest)):
+            first = (group * largest + start).let()
+            first_channel = (self.tile.first + first * self.tile.lanes).let()
+            for turn, (each, statements) in enumerate(zip(self.passes, parts, strict=True)):
+                used = _variables_in(statements)
+                for step in each.before:
+                    step(first_channel)
+                for inner in loop(ceil_div(largest, smallest)):
+                    offset = (inner * smallest).let()
+                    values = self._shared_values(used, first_channel + offset * self.tile.lanes)
+                    for place in loop(minimum(offset + smallest, largest), offset):
+                        values[number.expr.__chandle__()] = (first + place).let().expr
+                        _replay(statements, values | saved.load(turn, place))
+                        saved.store(turn, place)
+                for step in each.after:
+                    step(first_channel)
+
+    def _shared_values(self, used: set[int], channel: Value) -> dict[int, Any]:
+        values = {}
+        for standing_in, make in self.shared:
+            keys = [var.__chandle__() for var in standing_in.items]
+            if used.intersection(keys):
+                values |= dict(zip(keys, make(channel).let().items, strict=True))
+        return values
+
+
+def _replay(statements: list[Any], values: dict[int, Any]) -> None:
+    replace = ir.Var, lambda var: values.get(var.__chandle__(), var)
+    for statement in statements:
+        emit(tvm_ffi.structural_map(statement, replace))
+
+
+class _SavedValues:
+    """The variables that one pass binds and a later one uses, for each vector of a group."""
+
+    def __init__(self, scratch: Scratch, passes: list[list[Any]], vectors: Int) -> None:
+        self.used = [_variables_in(statements) for statements in passes]
+        # Each with the pass that binds it, and its memory.
+        self.saved: list[tuple[Value, int, Memory]] = []
+        for turn, statements in enumerate(passes):
+            later = set[int]().union(*self.used[turn + 1 :])
+            for statement in statements:
+                if isinstance(statement, tirx.Bind) and statement.var.__chandle__() in later:
+                    dtype, _, lanes = str(statement.var.ty.dtype).partition("x")
+                    value = Value([statement.var], dtype, int(lanes or 1))
+                    stored = "uint8" if dtype == "bool" else dtype
+                    self.saved.append(
+                        (value, turn, scratch.per_vector(stored, value.lanes, vectors))
+                    )
+
+    def store(self, turn: int, vector: Value) -> None:
+        for value, bound_in, memory in self.saved:
+            if bound_in == turn:
+                memory.store(vector * value.lanes, value.cast(memory.dtype))
+
+    def load(self, turn: int, vector: Value) -> dict[int, Any]:
+        found = {}
+        for value, bound_in, memory in self.saved:
+            if bound_in < turn and value.expr.__chandle__() in self.used[turn]:
+                loaded = memory.load(vector * value.lanes, value.lanes)
+                restored = loaded.ne(0).let() if value.dtype == "bool" else loaded
+                found[value.expr.__chandle__()] = restored.expr
+        return found

@@ -1,0 +1,378 @@
+"""The loop over a span of tokens, and the loads and stores of each register tile in it.
+
+t = the first token
+while t is before the last:
+    if a whole register tile fits, and every tensor is dense:       the main loop
+        for each vector of the channel tile:
+            step(`rows` vectors from t on, with no guard)
+    else:                                                           an edge
+        for each vector of the channel tile:
+            step(one vector at t, with every guard)
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from ...tracing.statements import Memory, Variable, choose, loop, otherwise, until, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import (
+    Condition,
+    Int,
+    Value,
+    bundle,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+from .groups import Vector, each_vector
+from .isa import CACHE_LINE, cpu
+from .scratch import Scratch
+from .tiling import NEXT_ROWS, ChannelTile, Tiling
+from .vectors import first_lanes, load_some, store_some
+
+# Channel-first, the main loop reports its progress at least this often, in vectors.
+_REPORT_EVERY = 64
+
+_Self = TypeVar("_Self", bound="RegisterTile")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens from `begin` to `stop` of a row, in a sequence that lies from `start` to `end`.
+
+    The sequence may be read, and the span is written. Padding is not `live`, and gets zeros.
+    """
+
+    row: Value
+    begin: Value
+    stop: Value
+    start: Value
+    end: Value
+    live: Condition = True
+
+
+@dataclass(frozen=True)
+class RegisterTile(ABC):
+    """The tokens from `t` on, in one vector of channels.
+
+    A tensor with no channels has its tokens on axis 1, and `offset` picks from its later axes.
+    """
+
+    tiling: Tiling
+    span: Span
+    vector: Vector
+    t: Value
+
+    def shifted(self: _Self, tokens: Int) -> _Self:
+        return replace(self, t=self.t + tokens)
+
+    def load(self, tensor: Tensor, offset: Int = 0) -> Value:
+        """Zeros outside the sequence, and for channels that the tensor lacks."""
+        covered = tensor.covers(self.vector.channels.first) if tensor.part else True
+        return choose(covered, lambda: self._load(tensor, offset), 0.0)
+
+    def store(self, tensor: Tensor, value: Value, offset: Int = 0) -> None:
+        """Within the span, and for the channels that the tensor has."""
+        if tensor.part:
+            with when(tensor.covers(self.vector.channels.first)):
+                self._store(tensor, value, offset)
+        else:
+            self._store(tensor, value, offset)
+
+    def in_sequence(self, value: Value) -> Value:
+        """`value`, with zeros for padding and outside the sequence."""
+        return self._between(value, self.span.start, self.span.end)
+
+    def in_span(self, value: Value) -> Value:
+        return self._between(value, self.span.begin, self.span.stop)
+
+    def _locate(self, tensor: Tensor, t: Int, offset: Int) -> Value:
+        first = self.vector.channels.first if tensor.has_channels else 0
+        return tensor.locate(self.span.row, first, t) + offset
+
+    @abstractmethod
+    def _load(self, tensor: Tensor, offset: Int) -> Value: ...
+
+    @abstractmethod
+    def _store(self, tensor: Tensor, value: Value, offset: Int) -> None: ...
+
+    @abstractmethod
+    def _between(self, value: Value, low: Value, high: Value) -> Value: ...
+
+
+def _token_stride(tensor: Tensor) -> Value:
+    return tensor.stride(tensor.axes.index("L"))
+
+
+class _Main(RegisterTile):
+    def _offsets(self, tensor: Tensor, offset: Int) -> list[Value]:
+        """Of each row. The vector's own axis is known to have a stride of 1."""
+        tiling, row = self.tiling, self.span.row
+        step: Int
+        if not tensor.has_channels:
+            first = self._locate(tensor, self.t, offset)
+            step = _token_stride(tensor) * tiling.tokens_per_vector
+        elif tiling.channel_last:
+            first = tensor.locate(row, 0, self.t) + self.vector.channels.first
+            step = _token_stride(tensor)
+        else:
+            first = tensor.locate(row, self.vector.channels.first, 0) + self.t
+            step = tiling.lanes
+        first = first.let()
+        return [first + step * i for i in range(tiling.rows)]
+
+    def _prefetch(self, tensor: Tensor, offsets: list[Value]) -> None:
+        tiling, settings = self.tiling, self.tiling.settings
+        if not settings.prefetch:
+            return
+        ahead: Int = settings.prefetch // tensor.itemsize
+        if settings.prefetch == NEXT_ROWS:
+            ahead = _token_stride(tensor) * tiling.rows
+        size = tiling.lanes if tiling.channel_last else tiling.lanes * tiling.rows
+        for offset in offsets if tiling.channel_last else offsets[:1]:
+            cpu().prefetch(tensor.memory, offset + ahead, size, settings.prefetch_level)
+
+    def _is_strided(self, tensor: Tensor) -> bool:
+        """Per-token taps have their tokens apart, where a channel-first vector wants them."""
+        return len(tensor.axes) > 3 and not self.tiling.channel_last
+
+    def _load(self, tensor: Tensor, offset: Int) -> Value:
+        offsets, lanes = self._offsets(tensor, offset), self.tiling.lanes
+        if self._is_strided(tensor):
+            stride = _token_stride(tensor)
+            return bundle(load_some(tensor, at, stride, constant(lanes), lanes) for at in offsets)
+        if not tensor.has_channels:
+            return bundle(tensor.load(at, self.tiling.tokens_per_vector) for at in offsets)
+        self._prefetch(tensor, offsets)
+        return bundle(tensor.load(at, lanes) for at in offsets)
+
+    def _store(self, tensor: Tensor, value: Value, offset: Int) -> None:
+        settings, memory = self.tiling.settings, tensor.memory
+        offsets = self._offsets(tensor, offset)
+        if not tensor.has_channels:
+            for at, item in zip(offsets, value, strict=True):
+                if item.lanes == 1:
+                    tensor.store(at, item)
+                else:
+                    store_some(tensor, at, _token_stride(tensor), constant(item.lanes), item)
+            return
+        narrow = cpu().narrow_result if settings.convert else cpu().narrow
+        rows = list(zip(offsets, narrow(value, tensor.dtype), strict=True))
+
+        def through_cache() -> None:
+            if settings.prefetch_output:
+                self._prefetch(tensor, offsets)
+            for at, item in rows:
+                memory.store(at, item)
+
+        if not settings.stream:
+            through_cache()
+            return
+        low_bits = memory.address(offsets[0])
+        if self.tiling.channel_last:
+            low_bits |= _token_stride(tensor) * tensor.itemsize
+        with when((low_bits & (min(CACHE_LINE, value.lanes * tensor.itemsize) - 1)).eq(0)):
+            for at, item in rows:
+                cpu().stream(memory, at, item)
+        with otherwise():
+            through_cache()
+
+    def _between(self, value: Value, low: Value, high: Value) -> Value:
+        return value
+
+
+class Edge(RegisterTile):
+    """One vector. States meet the tokens only here."""
+
+    @abstractmethod
+    def add_between(
+        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
+    ) -> Value:
+        """`value`, with `term(token)` added for the tokens from `low` to `high`."""
+
+    @abstractmethod
+    def each_between(
+        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
+    ) -> None:
+        """Call `take(token, its part of value)` for the tokens from `low` to `high`."""
+
+
+class ChannelLastEdge(Edge):
+    def _is_between(self, low: Value, high: Value) -> Value:
+        return (self.t >= low) & (self.t < high)
+
+    def _load(self, tensor: Tensor, offset: Int) -> Value:
+        def load() -> Value:
+            if tensor.has_channels:
+                return self.vector.channels.load(tensor, self.span.row, self.t)
+            return tensor.load(self._locate(tensor, self.t, offset))
+
+        return choose(self._is_between(self.span.start, self.span.end), load, 0.0)
+
+    def _store(self, tensor: Tensor, value: Value, offset: Int) -> None:
+        with when(self._is_between(self.span.begin, self.span.stop)):
+            value = select(self.span.live, value, 0.0)
+            if tensor.has_channels:
+                self.vector.channels.store(tensor, self.span.row, self.t, value)
+            else:
+                tensor.store(self._locate(tensor, self.t, offset), value)
+
+    def _between(self, value: Value, low: Value, high: Value) -> Value:
+        return select(self._is_between(low, high) & self.span.live, value, 0.0)
+
+    def add_between(
+        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
+    ) -> Value:
+        return choose(self._is_between(low, high), lambda: value + term(self.t), value)
+
+    def each_between(
+        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
+    ) -> None:
+        with when(self._is_between(low, high)):
+            take(self.t, value)
+
+
+class _ChannelFirstEdge(Edge):
+    def _lanes(self, low: Value, high: Value) -> tuple[Value, Value]:
+        """The first lane with a token from `low` to `high`, and the first after those."""
+        lanes = self.tiling.lanes
+        return clamp(low - self.t, 0, lanes).let(), clamp(high - self.t, 0, lanes).let()
+
+    def _load(self, tensor: Tensor, offset: Int) -> Value:
+        lanes, stride = self.tiling.lanes, _token_stride(tensor)
+        first, stop = self._lanes(self.span.start, self.span.end)
+        at = self._locate(tensor, self.t, offset).let()
+
+        def lane_by_lane() -> Value:
+            staging = Memory.allocate(cpu().dtype, lanes)
+            staging.store(0, cpu().zero().spread(lanes))
+            for lane in loop(stop, first):
+                staging.store(lane, tensor.load(at + lane * stride))
+            return cpu().from_memory_order(staging.load(0, lanes))
+
+        return choose(first.eq(0), lambda: load_some(tensor, at, stride, stop, lanes), lane_by_lane)
+
+    def _store(self, tensor: Tensor, value: Value, offset: Int) -> None:
+        span = self.span
+        first, stop = self._lanes(span.begin, span.stop)
+        value = select(span.live, value, 0.0)
+        with when(first.eq(0)):
+            at = self._locate(tensor, self.t, offset)
+            store_some(tensor, at, _token_stride(tensor), stop, value)
+        with otherwise():
+
+            def store(t: Value, element: Value) -> None:
+                tensor.store(self._locate(tensor, t, offset), element)
+
+            self.each_between(value, span.begin, span.stop, store)
+
+    def _between(self, value: Value, low: Value, high: Value) -> Value:
+        first, stop = self._lanes(low, high)
+        lanes = self.tiling.lanes
+        inside = first_lanes(lanes, select(self.span.live, stop, 0)) & ~first_lanes(lanes, first)
+        ordered = cpu().to_memory_order(value.spread(lanes))
+        return cpu().from_memory_order(select(inside, ordered, 0.0))
+
+    def _staged(
+        self, value: Value, low: Value, high: Value
+    ) -> Iterator[tuple[Memory, Value, Value]]:
+        """If any lane is from `low` to `high`: `value` in memory, and the range of those lanes."""
+        first, stop = self._lanes(low, high)
+        with when(first < stop):
+            staging = Memory.allocate(value.dtype, value.lanes)
+            staging.store(0, cpu().to_memory_order(value))
+            yield staging, first, stop
+
+    def add_between(
+        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
+    ) -> Value:
+        result = Variable(value)
+        for staging, first, stop in self._staged(value, low, high):
+            for lane in loop(stop, first):
+                staging.store(lane, staging.load(lane) + term(self.t + lane))
+            result.set(cpu().from_memory_order(staging.load(0, value.lanes)))
+        return result.get()
+
+    def each_between(
+        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
+    ) -> None:
+        for staging, first, stop in self._staged(value, low, high):
+            for lane in loop(stop, first):
+                take(self.t + lane, staging.load(lane))
+
+
+@dataclass(frozen=True)
+class TokenLoop:
+    """`step` runs from the token `first` until it has passed `last`. Between `main_from` and
+    `main_until` it needs no guard. It accesses only `tensors`."""
+
+    span: Span
+    first: Value
+    last: Value
+    main_from: Value
+    main_until: Value
+    tensors: Sequence[Tensor]
+    step: Callable[[RegisterTile], None]
+    # Told now and then how many more vectors each channel has been through.
+    progress: Callable[[Value], None] = lambda vectors: None
+
+    def run(self, scratch: Scratch, tile: ChannelTile, first_vector: Int = 0) -> None:
+        tiling = scratch.tiling
+        tokens = tiling.rows * tiling.tokens_per_vector
+        is_plain = tiling.is_dense(self.tensors) & self.span.live
+        if tiling.has_groups and tiling.channel_last:
+            # A group's vectors go through the same code, so one that is not full makes all edges.
+            is_plain &= constant(tile.count % tile.lanes).eq(0)
+        is_plain, main_from, main_until = (
+            is_plain.let(),
+            self.main_from.let(),
+            self.main_until.let(),
+        )
+        position = Variable(self.first)
+        with until(position, self.last) as t:
+            fitting = select(is_plain & (t >= main_from), maximum(main_until - t, 0) // tokens, 0)
+            advance = self._channel_last if tiling.channel_last else self._channel_first
+            vectors = advance(scratch, tile, first_vector, t, fitting.let())
+            position.set(t + vectors * tiling.tokens_per_vector)
+            self.progress(vectors)
+
+    def _at(self, kind: type[RegisterTile], tiling: Tiling, t: Value) -> Callable[[Vector], None]:
+        return lambda vector: self.step(kind(tiling, self.span, vector, t))
+
+    def _channel_last(
+        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, fitting: Value
+    ) -> Value:
+        """One register tile of each full vector, and edges for the rest. Returns the tokens done."""
+        tiling = scratch.tiling
+        full = select(fitting > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
+        rows = select(fitting > 0, tiling.rows, 1).let()
+        each_vector(scratch, tile, self._at(_Main, tiling, t), first_vector, full, are_full=True)
+        for row in loop(select(full < tile.vectors, rows, 0)):
+            each_vector(scratch, tile, self._at(ChannelLastEdge, tiling, (t + row).let()), full)
+        return rows
+
+    def _channel_first(
+        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, fitting: Value
+    ) -> Value:
+        """Some register tiles, or one edge. Returns the vectors done."""
+        tiling = scratch.tiling
+        if tiling.spec.op == "backward":
+            fitting = minimum(fitting, _REPORT_EVERY // tiling.rows).let()
+        for i in loop(fitting):
+            here = (t + i * (tiling.rows * tiling.lanes)).let()
+            each_vector(scratch, tile, self._at(_Main, tiling, here))
+        with when(fitting.eq(0)):
+            each_vector(scratch, tile, self._at(_ChannelFirstEdge, tiling, t))
+        return maximum(fitting * tiling.rows, 1).let()
+
+
+def finish_stores(tiling: Tiling) -> None:
+    """At the end of a worker."""
+    if tiling.settings.stream:
+        cpu().fence()

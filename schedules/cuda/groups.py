@@ -1,0 +1,108 @@
+"""Which channels a thread takes, and sums over groups of them by shuffles within a warp."""
+
+from __future__ import annotations
+
+import math
+
+from ...core.spec import Spec
+from ...tracing.arithmetic import arithmetic
+from ...tracing.values import Condition, Int, Value, constant, maximum, minimum, select
+from ..convolution import Convolution, summed_groups
+from .isa import vector_sizes
+from .ptx import WARP, from_lane, from_partner
+
+
+def obstacle_to_sums(spec: Spec) -> str | None:
+    groups = summed_groups(spec)
+    if spec.position_gradients or any(group.size is None for group in groups):
+        return "a GPU's templates do not sum over whole rows"
+    if math.lcm(*(group.size or 1 for group in groups)) > WARP * vector_sizes(spec)[0]:
+        return "one warp cannot hold a group of its channels"
+    return None
+
+
+class ChannelLayout:
+    """Neighbouring threads take `size` channels each. Where a warp sums over groups, it takes only
+    whole ones, and its last threads may have no channels."""
+
+    def __init__(self, convolution: Convolution, size: int) -> None:
+        self.convolution = convolution
+        self.size = size
+        spec = convolution.spec
+        self._fixed_group = math.lcm(*(group.size or 1 for group in summed_groups(spec)))
+        self._sums_heads = spec.op == "backward" and convolution.token_taps is not None
+        self.has_sums = bool(summed_groups(spec)) or self._sums_heads
+
+    @property
+    def heads_fit(self) -> Condition:
+        """On the host: whether no thread's channels straddle two heads, and any sum over a head
+        lies within a warp."""
+        if not self.convolution.token_taps:
+            return True
+        head = self.convolution.head_size
+        fits = (head % self.size).eq(0)
+        if self._sums_heads:
+            nests = (head % self._fixed_group).eq(0) | (constant(self._fixed_group) % head).eq(0)
+            fits &= nests & (head <= WARP * self.size) & (self.convolution.program.field("D") > 0)
+        return fits
+
+    def channels_of(self, threads: int) -> Int:
+        """How many channels so many neighbouring threads take."""
+        if not self.has_sums:
+            return threads * self.size
+        group: Int = self._fixed_group
+        if self._sums_heads:
+            group = maximum(self.convolution.head_size, group)
+            return constant(WARP * self.size) // group * group * (threads // WARP)
+        return WARP * self.size // self._fixed_group * self._fixed_group * (threads // WARP)
+
+    def first_channel(self, block: Value, thread: Value, threads: int) -> Value:
+        """Of the `thread` among `threads` that take the range of channels number `block`. It is D
+        or more for a thread that has none."""
+        per_warp = self.channels_of(WARP)
+        if isinstance(per_warp, int) and per_warp == WARP * self.size:
+            return ((block * threads + thread) * self.size).let("d")
+        own = (thread & (WARP - 1)) * self.size
+        first = block * self.channels_of(threads) + (thread >> 5) * per_warp + own
+        return select(own < per_warp, first, self.convolution.program.field("D")).let("d")
+
+
+class WarpSums:
+    """For a thread that has channels. All such threads of its warp must ask for each sum."""
+
+    def __init__(self, layout: ChannelLayout, thread: Value, first_channel: Value) -> None:
+        self.layout = layout
+        self.lane = (thread & (WARP - 1)).cast("uint32").let()
+        warp_first = first_channel - self.lane.cast("int64") * layout.size
+        channels = layout.convolution.program.field("D") - warp_first
+        active = minimum(channels, layout.channels_of(WARP)) // layout.size
+        self.lanes = ((constant(1) << active) - 1).cast("uint32").let()
+
+    def is_first_in(self, size: Int) -> Value:
+        """Whether this thread has the first channels of its group of `size`."""
+        return (self.lane % self._threads(size)).eq(0)
+
+    def _threads(self, size: Int) -> Value:
+        return (constant(size) // self.layout.size).cast("uint32")
+
+    def __call__(self, value: Value, size: Int) -> Value:
+        """The sum over this thread's group, of a value with an item for each channel."""
+        total = arithmetic().zero()
+        for item in value.spread(1, self.layout.size):
+            total += item
+        distances = [WARP >> bit for bit in range(1, 6)]
+        if isinstance(size, int) and (size // self.layout.size).bit_count() == 1:
+            for distance in distances:
+                if distance < size // self.layout.size:
+                    total += from_partner(total, distance, self.lanes)
+            return total
+        threads = self._threads(size).let()
+        place = (self.lane % threads).let()
+        for distance in distances:
+            if not isinstance(size, int) or distance < size // self.layout.size:
+                has_partner = (place < distance) & (place + distance < threads)
+                other = from_lane(
+                    total, select(has_partner, self.lane + distance, self.lane), self.lanes
+                )
+                total += select(has_partner, other, 0.0)
+        return from_lane(total, self.lane - place, self.lanes)

@@ -1,0 +1,96 @@
+"""Looking a request up once for a whole block, which is hundreds of instructions.
+
+The block's first warp does it, and leaves what the others need in shared memory. All its loads of
+indices start before the first is used, so it waits on memory once, or twice for a table of slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ...core.signatures import FLAGS, INDEX
+from ...tracing.reader import Known
+from ...tracing.statements import Memory, Variable, choose, until, when
+from ...tracing.tensors import Tensor
+from ...tracing.values import Int, Value, all_of, ceil_div, constant, minimum, select
+from ..steps import Request, Step
+from .access import Pending, load_integer
+from .ptx import WARP, barrier, count_lanes
+
+Indexed = Mapping[str, Callable[..., Value]]
+
+
+def fetch_index(tensor: Tensor, indices: Sequence[Int]) -> Pending:
+    """Start loading an entry of an index tensor, with no branch. Outside the tensor it is 0."""
+    itemsize = tensor.program.field(f"{tensor.name}_itemsize")
+    address = (tensor.address + tensor.offset(*indices) * itemsize).let()
+    inside = all_of(tensor.size(axis) > index for axis, index in enumerate(indices)).let()
+    dtypes = {4: "int32", 8: "int64"} | ({1: "bool"} if tensor.dtype == FLAGS else {})
+    loaded = [load_integer(dtype, address, inside & itemsize.eq(n)) for n, dtype in dtypes.items()]
+    return lambda: sum((value.cast("int64") for value in loaded), constant(0))
+
+
+def _preloaded(tensor: Tensor, entries: Sequence[Sequence[Int]]) -> Callable[..., Value]:
+    """Reads the tensor, and has these entries on their way already."""
+    started = [(entry, fetch_index(tensor, entry)) for entry in entries]
+
+    def read(*indices: Int, rest: Sequence[tuple[Sequence[Int], Pending]] = started) -> Value:
+        if not rest:
+            return tensor.index(*indices)
+        (entry, pending), *others = rest
+        is_it = [constant(a).eq(b) for a, b in zip(indices, entry, strict=True) if a is not b]
+        return choose(
+            all_of(is_it) if is_it else True, pending, lambda: read(*indices, rest=others)
+        )
+
+    return (lambda *indices: read(*indices).ne(0)) if tensor.dtype == FLAGS else read
+
+
+def preload_indices(step: Step, number: Value) -> Indexed:
+    """For each index tensor with an entry or a row for each request."""
+    found = {}
+    for name, argument in step.program.fields.arguments.items():
+        if argument.kind in (INDEX, FLAGS) and "T" not in argument.axes:
+            entries: list[Sequence[Int]] = [(number, 0)[: len(argument.axes)]]
+            if argument.axes == ("offsets",):
+                entries.append([number + 1])
+            found[name] = _preloaded(Tensor(step.program, name), entries)
+    return found
+
+
+def offsets_passed_in_warp(offsets: Tensor, position: Value, lane: Value) -> Value:
+    """How many of the rising `offsets` are at or before `position`. Each turn, the lanes of a whole
+    warp try evenly spaced ones."""
+    low = Variable(0)
+    high = Variable(select(offsets.given, offsets.size(0), 0))
+    is_found = Variable(select(high.get() > 0, 0, 1))
+    with until(is_found, 1):
+        spacing = ceil_div(high.get() - low.get(), WARP).let()
+        tried = (low.get() + (lane + 1) * spacing - 1).let()
+        entry = fetch_index(offsets, [tried])()
+        passed = count_lanes((tried < high.get()) & (entry <= position))
+        low.set(minimum(low.get() + passed * spacing, high.get()))
+        high.set(minimum(low.get() + spacing - 1, high.get()))
+        is_found.set(select(low.get() < high.get(), 0, 1))
+    return low.get()
+
+
+def look_up(
+    thread: Value, name: str, find: Callable[[], Mapping[str, Value]]
+) -> Callable[[str], Value]:
+    """The first warp runs `find`. The result gives every thread its integers, by name."""
+    with when(thread < WARP):
+        found = find()
+        shared = Memory.allocate("int64", len(found), name, "shared")
+        with when(thread.eq(0)):
+            for place, value in enumerate(found.values()):
+                shared.store(place, value.cast("int64"))
+    barrier()
+    return lambda entry: shared.load(list(found).index(entry))
+
+
+def checked_request(
+    step: Step, number: Value, known: Mapping[str, Known], indexed: Indexed | None = None
+) -> Request:
+    reader = step.reader(known, {**preload_indices(step, number), **(indexed or {})})
+    return step.request(number, reader)

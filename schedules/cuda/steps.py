@@ -1,0 +1,258 @@
+"""`update` and `serving` on a GPU. The host picks one of these, and makes one launch:
+
+    the usual decode step          `decode.py`
+    short requests, or drafts      `heads.py`: a block takes all the tokens of a request
+    any others                     three kinds of block in one grid:
+        a request's head: its states, and the few tokens that see the old one
+        its first chunk of later tokens, by the forward pass's tiles
+        its further chunks, each found from a range of the row that it begins in
+
+Special cases:
+    long requests in place         x is first copied, since a tile would read what another wrote
+    sums on unaligned tensors      all requests count as short
+    very large drafts, or heads that cut a thread's channels       unscheduled
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...core.spec import DTYPES, Spec
+from ...core.targets import Target
+from ...tracing.statements import Variable, branches, first_of, otherwise, when
+from ...tracing.tensors import Channels, Stage
+from ...tracing.values import Condition, Value, all_of, ceil_div, maximum, select, unravel
+from ..convolution import summed_groups
+from ..serving import Serving
+from ..space import Knobs, Space, choices, settle
+from ..steps import Request, Step
+from .access import aligned
+from .decode import Decode, has_aligned_operands
+from .forward import convolve_tiles
+from .grid import Alignment, Grid, alignments, tile_space
+from .heads import MAX_DRAFT, Heads
+from .isa import ACCESS_BYTES, vector_sizes
+from .requests import checked_request, look_up, offsets_passed_in_warp
+from .stages import run_stage, run_unscheduled
+from .tiles import Thread, Tokens
+
+# Requests are short if they have at most so many tokens, or on average if they are in place.
+_SHORT = 16
+# The threads that share one look at a request, and the blocks that then fill half a multiprocessor.
+_HEAD_THREADS = 256
+_HEAD_BLOCKS = 4
+# With more channels to a thread, a head's filter would take too many registers for that.
+_HEAD_CHANNELS = 4
+
+
+def space(spec: Spec, target: Target) -> Space:
+    lanes = vector_sizes(spec)
+    if spec.op == "update" and not summed_groups(spec):
+        # With more channels than this, a thread's state is more than one access.
+        lanes = choices(min(lanes[0], 4 // DTYPES[spec.state_dtype].itemsize), *lanes)
+    rows = (4, 8, 2) if spec.op == "serving" else (2,)
+    return {"lanes": lanes, "threads": (128, 32, 64, 256), "rows": rows}
+
+
+def schedule(step: Step, knobs: Knobs) -> None:
+    has_sums = bool(summed_groups(step.spec))
+    size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _HEAD_CHANNELS)
+    wide = Heads(step, size, True, _HEAD_THREADS, knobs["rows"])
+    # With one channel to a thread, a sum would have another order.
+    narrow = replace(wide, size=size if has_sums else 1, is_aligned=False)
+    cases: list[tuple[Condition, Callable[[], None]]] = []
+    if has_sums and step.convolution.token_taps:
+        cases.append((~all_of([wide.layout.heads_fit]), partial(run_unscheduled, step)))
+    if isinstance(step, Serving):
+        cases.append((step.drafts.given, partial(_launch_drafts, step, wide, narrow)))
+    for decode in Decode.each(step, knobs["lanes"], knobs["threads"]):
+        cases.append((decode.fits, decode.launch))
+    is_long = ~_is_short(step)
+    for grid, fits in _tile_grids(step):
+        cases.append((is_long & fits, _Long(step, grid, wide, narrow).launch))
+    conditions = {number: condition for number, (condition, _) in enumerate(cases)}
+    for number in first_of(conditions, len(cases)):
+        if number < len(cases):
+            cases[number][1]()
+        else:
+            _launch_heads("step", wide, narrow)
+
+
+def _is_aligned(heads: Heads) -> Value:
+    """On the host: whether the call suits these heads, which take wide accesses."""
+    step = heads.step
+    states = [*step.pools, *([step.drafts.windows] if isinstance(step, Serving) else [])]
+    return all_of(
+        [
+            has_aligned_operands(step, heads.size),
+            heads.layout.heads_fit,
+            *(aligned(tensor, tensor.channel_axis, heads.size) for tensor in states),
+        ]
+    )
+
+
+def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
+    program, spec = wide.step.program, wide.step.spec
+    resident = _HEAD_BLOCKS if spec.history <= 3 and not spec.fuse else 1
+    for is_aligned in branches(wide.size > 1 and _is_aligned(wide)):
+        heads = wide if is_aligned else narrow
+        kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"
+        program.launch(kernel, heads.blocks, heads.threads, heads.run, resident)
+
+
+def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
+    field = step.program.field
+    with when(maximum(field("T"), field("window_tokens")) <= MAX_DRAFT):
+        rows = 2 if step.history <= 3 else 1
+        _launch_heads(
+            "drafts", *(replace(each, has_drafts=True, rows=rows) for each in (wide, narrow))
+        )
+    with otherwise():
+        run_unscheduled(step)
+
+
+def _is_in_place(step: Step) -> Value:
+    return step.outputs[0].address.eq(step.x.address)
+
+
+def _is_short(step: Step) -> Value:
+    """On the host, which cannot see the offsets. If a guess is wrong, that costs only time."""
+    field = step.program.field
+    tokens = field("B") * field("L")
+    is_short = (field("L") <= _SHORT) | (_is_in_place(step) & (tokens <= step.count * _SHORT))
+    if isinstance(step, Serving):
+        is_short |= (tokens <= step.count) | ~step.lacks("num_accepted_tokens")
+    return is_short
+
+
+def _tile_grids(step: Step) -> list[tuple[Grid, Condition]]:
+    """Each way to take long requests' tokens, and whether it suits the call."""
+    convolution, spec = step.convolution, step.spec
+    inputs = [*convolution.per_token, *convolution.residual]
+
+    def grid(channel_last: bool, alignment: Alignment) -> tuple[Grid, Condition]:
+        knobs = settle(tile_space(spec, channel_last), {})
+        found = Grid(convolution, knobs, channel_last, alignment, step.outputs[0])
+        if alignment is Alignment.ANY:
+            return found, True
+        has = alignments(inputs, step.outputs, channel_last, found.vector_size)
+        return found, has[alignment] & found.layout.heads_fit
+
+    if summed_groups(spec):
+        return [grid(True, Alignment.WIDE)]
+    # Long inputs are not `update`'s job, and each kernel takes seconds to compile.
+    fast = (
+        [grid(True, Alignment.WIDE), grid(False, Alignment.SHIFTED)] if spec.op == "serving" else []
+    )
+    return [*fast, grid(True, Alignment.ANY)]
+
+
+@dataclass(frozen=True)
+class _Long:
+    """One launch for requests of any length."""
+
+    step: Step
+    grid: Grid
+    wide: Heads
+    narrow: Heads
+
+    def _head_tokens(self, request: Request) -> Value:
+        """Tiles see no state, and a channel-first one may begin up to an access early."""
+        return maximum(request.leading_zeros, max(self.step.history, ACCESS_BYTES // 2))
+
+    def _heads(self, is_aligned: bool) -> Heads:
+        heads = self.wide if is_aligned else self.narrow
+        return replace(heads, threads=self.grid.threads, rows=2, limit=self._head_tokens)
+
+    @property
+    def _chunk_tokens(self) -> Value:
+        return self.step.program.field("repeat") * (self.grid.token_threads * self.grid.rows)
+
+    def launch(self) -> None:
+        program, field, grid = self.step.program, self.step.program.field, self.grid
+        with when(_is_in_place(self.step)):
+            self._read_a_copy_of_x()
+        grid.plan()
+        may_align = grid.alignment is Alignment.WIDE and self.wide.size > 1
+        is_aligned = all_of([may_align and _is_aligned(self.wide)]).let()
+        program.share("heads_are_aligned", is_aligned.cast("int64"))
+        program.share(
+            "head_blocks", select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
+        )
+        program.share("chunks_per_row", ceil_div(field("L"), self._chunk_tokens))
+        chunks = self.step.count + field("B") * field("chunks_per_row")
+        blocks = field("head_blocks") + chunks * field("channel_ranges")
+        order = "channels" if grid.channel_last else "tokens"
+        program.launch(
+            f"long_{order}_{grid.name}", blocks, grid.threads, self._block, grid.resident_blocks
+        )
+
+    def _read_a_copy_of_x(self) -> None:
+        """On the host. The copy has the strides of x, so it is aligned as that is."""
+        program, x = self.step.program, self.step.x
+        reaches = [x.stride(axis) * (x.size(axis) - 1) for axis in range(3)]
+        below = sum((maximum(0 - reach, 0) for reach in reaches), start=0) * x.itemsize
+        above = sum((maximum(reach, 0) for reach in reaches), start=1) * x.itemsize
+        # It is now only read, so `out` stands for the original.
+        original = self.step.outputs[0]
+        program.scratch("copy", "uint8", below + above + ACCESS_BYTES)
+        first = program.field("copy") + below
+        program.share("x", first + ((original.address - first) & (ACCESS_BYTES - 1)))
+
+        def copy(row: Value, channels: Channels, t: Value) -> None:
+            at = x.locate(row, channels.first, t)
+            x.memory.store(at, original.memory.load(at))
+
+        field = program.field
+        run_stage(program, Stage("copy_x", lambda: (field("B"), field("D"), field("L")), copy))
+
+    def _block(self, block: Value, thread: Value) -> None:
+        field = self.step.program.field
+        # The chunks come first, so that the short blocks fill the end of the launch.
+        chunk_blocks = (self.step.count + field("B") * field("chunks_per_row")) * field(
+            "channel_ranges"
+        )
+        with when(block < chunk_blocks):
+            self._chunk(block, thread)
+        with otherwise():
+            may_align = self.grid.alignment is Alignment.WIDE and self.wide.size > 1
+            for is_aligned in branches(may_align and field("heads_are_aligned").ne(0)):
+                self._heads(is_aligned).run((block - chunk_blocks).let(), thread)
+
+    def _chunk(self, block: Value, thread: Value) -> None:
+        step, ranges = self.step, self.step.program.field("channel_ranges").cast("uint32")
+        channel_range, item = (i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges))
+        facts = look_up(thread, "chunk", lambda: self._find_chunk(item, thread))
+        with when(facts("exists").ne(0)):
+            place = self.grid.place_in(thread, facts("row"), facts("chunk"), channel_range)
+            worker = Thread(place, Tokens(facts("start"), facts("begin"), facts("end")), None)
+            with when(facts("live").ne(0)):
+                convolve_tiles(worker, step.outputs, unmasked=True)
+            with otherwise(), when(step.lacks("keep_skipped")):
+                worker.write_zeros(step.outputs)
+
+    def _find_chunk(self, item: Value, lane: Value) -> dict[str, Value]:
+        """The first items are the requests' first chunks. Each of the others is a range of a row as
+        long as a chunk, in which only the request of its first token can begin a further one."""
+        step, field, size = self.step, self.step.program.field, self._chunk_tokens.let()
+        is_first = (item < step.count).let()
+        number, token = Variable(item), Variable(0)
+        with when(~is_first):
+            place, row = unravel(
+                (item - step.count).cast("uint32"), field("chunks_per_row").cast("uint32")
+            )
+            token.set(place.cast("int64") * size)
+            indexed = {}
+            if isinstance(step, Serving):
+                indexed["passed"] = lambda t: offsets_passed_in_warp(step.offsets, t, lane)
+            number.set(step.reader(indexed=indexed).read("request", row.cast("int64"), token.get()))
+        request = checked_request(step, number.get(), self.wide.known)
+        chunk = select(is_first, 0, ceil_div(maximum(token.get() - request.start, 0), size)).let()
+        begin = request.start + self._head_tokens(request)
+        end = request.start + request.length
+        early = ACCESS_BYTES // 2 if self.grid.accesses_tokens else 0
+        exists = (is_first | (chunk > 0)) & (begin < end) & (begin + chunk * size - early < end)
+        facts = {"row": request.row, "start": request.start, "begin": begin, "end": end}
+        return facts | {"chunk": chunk, "exists": exists, "live": request.live}
