@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= -n auto --dist worksteal
 
-.PHONY: run quick test lint kit
+.PHONY: run quick test lint kit wheels engines
 
 # Build tuned kernels for Mamba-130m, check them, and time them beside PyTorch.
 run: .venv/installed
-	$(BIN)/convsmith build --model mamba-130m --out build/mamba-130m
+	$(BIN)/convsmith build --model mamba-130m --dtype float32 --dtype bfloat16 --out build/mamba-130m
 	$(BIN)/convsmith compare build/mamba-130m --model mamba-130m
 	$(BIN)/convsmith bench build/mamba-130m --model mamba-130m
 
@@ -27,6 +27,27 @@ kit: .venv/installed
 	$(BIN)/convsmith kit export --target $(GPU) --wheels $(KIT_PYTHON) --out $(KIT) \
 	  --dtype bfloat16 --width 4 --op forward --op backward \
 	  $(foreach op,update serving,--spec '{"op": "$(op)", "dtype": "bfloat16", "width": 4}') $(ARGS)
+
+# All that a machine with no compiler needs, in dist/.
+WHEEL_TARGETS ?= x86-64-v2 x86-64-v3 x86-64-v4 $(GPU)
+WHEEL_KERNELS ?= $(foreach width,2 3 4,--width $(width)) --dtype float32 --dtype bfloat16 --dtype float16
+wheels: .venv/installed
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist ./slim ./dropin
+	set -e; for target in $(WHEEL_TARGETS); do \
+	  $(BIN)/convsmith build --target $$target $(WHEEL_KERNELS) --out build/wheels/$$target; \
+	  $(BIN)/convsmith wheel build/wheels/$$target --out dist; \
+	done
+
+# The plugins, through each engine's own loader. An engine takes about 10 GB, in build/engines.
+ENGINES ?= vllm==0.36.0 sglang==1.0.1
+engines: .venv/installed
+	$(BIN)/convsmith build --op serving --out build/engines/kernels
+	set -e; for engine in $(ENGINES); do \
+	  name=$${engine%%=*}; folder=build/engines/$$name; \
+	  $(PYTHON) -m venv $$folder; $$folder/bin/pip install --quiet $$engine ./slim; \
+	  CONVSMITH_ENGINES=1 CONVSMITH_JIT=0 CONVSMITH_ARTIFACTS=build/engines/kernels \
+	    $$folder/bin/python examples/check_engine.py $$name; \
+	done
 
 # The repository's root is the package, so mypy has to see it under the package's name.
 lint: .venv/installed

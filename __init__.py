@@ -4,7 +4,7 @@ The public API is `__all__`, `convsmith.nn`, and `vllm`, `sglang` and `npu` in `
 Every other module is private.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .core.errors import Error
 from .core.installation import import_lazily

@@ -14,8 +14,10 @@ from typing import Any
 import click
 
 from convsmith import __version__
+from convsmith.core.engine_calls import CALLS
 from convsmith.core.errors import Error
-from convsmith.core.installation import explained
+from convsmith.core.installation import explained, require_linux
+from convsmith.core.presets import PRESETS
 
 Command = Callable[..., Any]
 # Of candidates for one kernel. So many take hours to compile.
@@ -52,6 +54,7 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             try:
+                require_linux()
                 return super().invoke(ctx)
             except ModuleNotFoundError as error:
                 raise explained(error) from None
@@ -76,27 +79,43 @@ def _not_empty(
     return text
 
 
+def _examples(*lines: str) -> str:
+    """The end of a command's help. The backspace stops click from joining the lines."""
+    return "\b\nExamples:\n" + "\n".join(f"  convsmith {line}" for line in lines)
+
+
+def _read_model(config: Path) -> Any:
+    return _module("compat._model_layers").read_model(config)
+
+
 def _selects(command: Command) -> Command:
     @click.option(
         "--model",
         callback=_not_empty,
-        help="A preset such as mamba-130m, or a Hugging Face config.json or its folder.",
+        help=f"A Hugging Face config.json or its folder, or one of {', '.join(PRESETS)}.",
     )
     @click.option(
         "--op",
         multiple=True,
-        help="forward, update, backward, serving, conv or conv-backward-data|weight.",
+        help="forward, update, backward, serving, conv, conv-backward-data or "
+        "conv-backward-weight.  [default: the first three; with --model alone, serving too]",
     )
-    @click.option("--dtype", multiple=True, help="float32, float16, bfloat16 or float64.")
-    @click.option("--width", multiple=True, type=int, help="Filter width, 1 to 128.")
-    @click.option("--layout", multiple=True, help="channel-first or channel-last.")
+    @click.option(
+        "--dtype",
+        multiple=True,
+        help="float32, float16, bfloat16 or float64.  [default: float32, or bfloat16 for a GPU; "
+        "with --model, all that it may run in]",
+    )
+    @click.option("--width", multiple=True, type=int, help="Filter width, 1 to 128.  [default: 4]")
+    @click.option("--layout", multiple=True, help="channel-first or channel-last.  [default: both]")
     @click.option("--fuse", multiple=True, metavar="FORMULA", help="Such as 'c * conv(b * x)'.")
     @click.option("--spec", multiple=True, metavar="JSON", help="One kernel, exactly.")
     @functools.wraps(command)
     def selecting(**options: Any) -> Any:
         names = "model", "op", "dtype", "width", "layout", "fuse", "spec"
         flags = {name: options.pop(name) for name in names}
-        return command(selection=_module("core.selection").Selection.parse(**flags), **options)
+        selection = _module("core.selection").Selection.parse(**flags, read_model=_read_model)
+        return command(selection=selection, **options)
 
     return selecting
 
@@ -148,13 +167,24 @@ _plot = click.option(
 _artifact = click.argument("folder", metavar="[DIR]", type=_PATH, required=False)
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Group,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples(
+        "build --model qwen3.5 --dtype bfloat16 --out kernels", "compare kernels", "bench kernels"
+    ),
+)
 @click.version_option(__version__, prog_name="convsmith")
 def main() -> None:
     """Generate, tune and check causal convolution kernels for CPU and CUDA."""
 
 
-@main.command()
+@main.command(
+    epilog=_examples(
+        "build --model qwen3.5 --target h100 --out kernels",
+        "build --fuse 'c * conv(b * x)' --width 3 --target h100 --add --out kernels",
+    )
+)
 @_selects
 @_target
 @click.option("--tune", "seconds", type=_Seconds(), help="Search for this long first.")
@@ -162,13 +192,19 @@ def main() -> None:
 @click.option(
     "--out", type=_PATH, metavar="DIR", help="Where the artifact goes; by default, the cache."
 )
+@click.option("--add", is_flag=True, help="Keep the kernels that DIR already has.")
 @_reports("artifact")
 def build(**options: Any) -> Any:
     """Build kernels into an artifact."""
     return _module("commands.building").build(**options)
 
 
-@main.command()
+@main.command(
+    epilog=_examples(
+        "tune --model qwen3.5 --op forward --dtype bfloat16 --budget 300",
+        "tune --target h100 --op forward --estimate",
+    )
+)
 @_selects
 @_target
 @click.option("--budget", type=_Seconds(), help="Time for all kernels together.")
@@ -185,7 +221,7 @@ def tune(**options: Any) -> Any:
     return _module("commands.tuning").tune(**options)
 
 
-@main.command()
+@main.command(epilog=_examples("compare kernels", "compare --target h100 --op update --emulate"))
 @_artifact
 @_selects
 @_target
@@ -205,7 +241,11 @@ def compare(**options: Any) -> Any:
     return _module("commands.checking").compare(**options)
 
 
-@main.command()
+@main.command(
+    epilog=_examples(
+        "bench kernels --model qwen3.5", "bench --suite sweep --op forward --plot sweep.png"
+    )
+)
 @_artifact
 @_selects
 @_target
@@ -216,8 +256,10 @@ def compare(**options: Any) -> Any:
 )
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "goals", "full"], False),
+    type=click.Choice(["quick", "goals", "full", "sweep"], False),
     default="quick",
+    help="quick takes a minute; goals has the manual's figures; full has every preset; "
+    "sweep looks for slow sizes.",
     show_default=True,
 )
 @click.option("--tvm", is_flag=True, help="Also time the definitions under TVM's own schedules.")
@@ -230,20 +272,30 @@ def bench(**options: Any) -> Any:
     return _module("commands.checking").bench(**options) | asked
 
 
-@main.command()
+@main.command(
+    epilog=_examples(
+        "inspect kernels --op forward --show definition",
+        "inspect gpu-kernels --show cost --call speculative",
+    )
+)
 @click.argument("folder", metavar="DIR", type=_PATH)
 @_selects
 @click.option(
-    "--show", type=click.Choice(["definition", "tir", "schedule", "source", "asm", "cost"], False)
+    "--show",
+    type=click.Choice(["definition", "tir", "schedule", "source", "asm", "cost"], False),
+    help="TensorIR before or after scheduling, the knobs, the code, or a GPU kernel's counts.",
 )
 @click.option("--length", type=click.IntRange(1), help="Of the sequences that --show cost counts.")
+@click.option(
+    "--call", type=click.Choice([*CALLS], False), help="The call that --show cost counts."
+)
 @_reports("artifact")
 def inspect(**options: Any) -> Any:
     """Describe an artifact, or show its kernels' code or cost."""
     return _module("commands.building").inspect(**options)
 
 
-@main.command()
+@main.command(hidden=True)
 @click.argument("folder", metavar="DIR", type=_PATH)
 @_selects
 @_target
@@ -257,6 +309,45 @@ def inspect(**options: Any) -> Any:
 def snapshot(**options: Any) -> Any:
     """Keep the generated code in DIR; on a later run, show how it has changed."""
     return _module("commands.building").snapshot(**options)
+
+
+@main.command(epilog=_examples("wheel kernels --out dist"))
+@click.argument("folder", metavar="DIR", type=_PATH)
+@click.option("--out", type=_PATH, metavar="FOLDER", required=True, help="Where the wheel goes.")
+@click.option("--name", callback=_not_empty, help="[default: convsmith-kernels-TARGET]")
+@_reports("Packed {kernels} kernel(s) for {target} into {path}".format_map)
+def wheel(**options: Any) -> Any:
+    """Pack an artifact as a wheel. Once it is installed, every call finds its kernels."""
+    return _module("commands.building").wheel(**options)
+
+
+@main.group()
+def records() -> None:
+    """The schedules that `tune` has found."""
+
+
+_any_target = click.option("--target", callback=_not_empty, help="[default: all]")
+
+
+@records.command("list", epilog=_examples("records list --op forward"))
+@_selects
+@_any_target
+@_records
+@_reports("records")
+def records_list(**options: Any) -> Any:
+    """List your records."""
+    return _module("commands.tuning").records_list(**options)
+
+
+@records.command("remove", epilog=_examples("records remove --op forward --dtype bfloat16"))
+@_selects
+@_any_target
+@_records
+@click.option("--all", "everything", is_flag=True, help="Needed where no flag selects any.")
+@_reports("Removed {removed} record(s) from {path}".format_map)
+def records_remove(**options: Any) -> Any:
+    """Remove records, so that builds go back to the shipped schedules."""
+    return _module("commands.tuning").records_remove(**options)
 
 
 @main.group()
@@ -283,10 +374,10 @@ def kit() -> None:
     """Tune on a machine that has no compiler."""
 
 
-@kit.command("export")
+@kit.command("export", epilog=_examples("kit export --target h100 --wheels 3.12 --out kit"))
 @_selects
 @_target
-@click.option("--out", type=_PATH, metavar="DIR", required=True)
+@click.option("--out", type=_PATH, metavar="DIR", required=True, help="Where the kit goes.")
 @click.option(
     "--candidates",
     "--trials",
@@ -307,7 +398,7 @@ def kit_export(**options: Any) -> Any:
     return _module("commands.kits").kit_export(**options)
 
 
-@kit.command("measure")
+@kit.command("measure", epilog=_examples("kit measure kit --full"))
 @click.argument("folder", metavar="KIT", type=_PATH)
 @click.option("--out", type=_PATH, metavar="FILE", help="By default, results.json in the kit.")
 @click.option("--budget", type=_Seconds(), default=360, show_default=True, help="For tuning.")
@@ -327,7 +418,7 @@ def kit_measure(**options: Any) -> Any:
     return _module("commands.kits").kit_measure(**options)
 
 
-@kit.command("import")
+@kit.command("import", epilog=_examples("kit import kit"))
 @click.argument("source", metavar="KIT_OR_RESULTS", type=_PATH)
 @_records
 @_reports("Added {imported} record(s) to {records}".format_map)
@@ -336,7 +427,7 @@ def kit_import(**options: Any) -> Any:
     return _module("commands.kits").kit_import(**options)
 
 
-@main.command()
+@main.command(epilog=_examples("worker --rpc 127.0.0.1:9190 --target cuda"))
 @click.option("--rpc", callback=_not_empty, metavar="HOST:PORT", required=True, help="The tracker.")
 @click.option(
     "--host",

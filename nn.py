@@ -98,11 +98,14 @@ class CausalConv1d(torch.nn.Module):
             What `causal_conv1d_fn` or the formula does: as a rule, one tensor like x.
         """
         weight = self.weight.squeeze(1)
+        results: Results | tuple[Results, Tensor]
         if self.fused is not None:
-            return self.fused(x, weight, self.bias, dilation=self.dilation, **options)
-        return causal_conv1d_fn(
-            x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
-        )
+            results = self.fused(x, weight, self.bias, dilation=self.dilation, **options)
+        else:
+            results = causal_conv1d_fn(
+                x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
+            )
+        return results
 
     def new_state(self, batch: int) -> Tensor:
         """Zeros of (batch, channels, H): the state of `batch` sequences that have not begun."""

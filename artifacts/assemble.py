@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..core import c_interface
-from ..core.documents import write_whole
+from ..core.documents import write_whole, writing
 from ..core.errors import FileError, NewerFormatError
+from ..core.spec import Spec
 from .manifest import MANIFEST, Artifact, digest, read_manifest
 
 
@@ -58,8 +60,28 @@ def assemble(parts: Sequence[Artifact], folder: Path) -> Artifact:
     libraries = {entry.spec: entry.files["library"] for entry in kernels}
     header = c_interface.header(libraries, artifact.target.backend)
     write_whole(folder / c_interface.HEADER, header.encode())
+    _link(folder, c_interface.links(libraries, artifact.target.backend), previous.keys())
     for name in previous.keys() - sha256.keys():
         with contextlib.suppress(OSError):
             if digest((folder / name).read_bytes()) == previous[name]:
                 (folder / name).unlink()
     return artifact
+
+
+def _link(folder: Path, links: Mapping[str, str], previous: Collection[str]) -> None:
+    """Point each stable name at its file, and remove those of the `previous` files."""
+    with writing(folder / MANIFEST):
+        for name, file in links.items():
+            staging = folder / f".{name}.{secrets.token_hex(4)}"
+            staging.symlink_to(file)
+            staging.replace(folder / name)
+        for path in folder.glob("libconvsmith_*.so"):
+            if path.name not in links and path.is_symlink() and str(path.readlink()) in previous:
+                path.unlink(missing_ok=True)
+
+
+def without(artifact: Artifact, specs: Collection[Spec]) -> Artifact:
+    """The part of an artifact that has none of `specs`."""
+    kernels = tuple(entry for entry in artifact.kernels if entry.spec not in specs)
+    files = (name for entry in kernels for name in entry.files.values())
+    return replace(artifact, kernels=kernels, sha256={n: artifact.sha256[n] for n in files})

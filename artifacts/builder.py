@@ -25,8 +25,8 @@ from ..core.targets import Target, resolve
 from ..records import lookup
 from ..records.format import Schedule
 from . import cache, compiler, outside
-from .assemble import assemble, previous_files
-from .manifest import Artifact, Entry, digest, stem
+from .assemble import assemble, previous_files, without
+from .manifest import MANIFEST, Artifact, Entry, digest, open_artifact, stem
 
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
@@ -184,24 +184,41 @@ def serve_request(text: str) -> Path:
     return kernel(spec, target, schedules).folder
 
 
+def kept_kernels(out: Path, target: Target, specs: Sequence[Spec]) -> list[Artifact]:
+    """What `build --add` keeps of the artifact in `out`, if there is one."""
+    if not (out / MANIFEST).exists():
+        return []
+    existing = open_artifact(out)
+    if existing.target.name != target.name:
+        raise InvalidValueError(
+            f"target is {target.name}; expected {existing.target.name}, that of {out}."
+        )
+    return [without(existing, specs)]
+
+
 def build(
     specs: Sequence[Spec],
     target: Target,
     out: Path | None = None,
     records: Path | None = None,
-    built: Callable[[Spec], None] = lambda spec: None,
+    done: Callable[[Spec, bool], None] = lambda spec, was_cached: None,
+    kept: Sequence[Artifact] = (),
 ) -> Artifact:
-    """An artifact of all `specs`, in `out` or else in the cache."""
+    """An artifact of all `specs` and of the `kept` kernels, in `out` or else in the cache."""
     if out:
         previous_files(out)
     for spec in specs:
         check_supported(spec, target)
     sources, parts = lookup.sources(records), []
+    compiled: set[Spec] = set()
     for spec in specs:
         # A step's two layouts are one kernel, and share a library.
         shared = spec.tuned_as if spec.tuned_as in specs else spec
-        part = kernel(shared, target, lookup.schedules_for(shared, target, sources))
+        schedules = lookup.schedules_for(shared, target, sources)
+        if not (part := _lookup(shared, target, schedules)):
+            part = kernel(shared, target, schedules)
+            compiled.add(shared)
         parts.append(replace(part, kernels=(replace(part.kernels[0], spec=spec),)))
-        built(spec)
+        done(spec, shared not in compiled)
     name = digest(" ".join(part.folder.name for part in parts).encode())[:16]
-    return assemble(parts, out or parts[0].folder.parents[1] / "selections" / name)
+    return assemble([*parts, *kept], out or parts[0].folder.parents[1] / "selections" / name)

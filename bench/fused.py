@@ -3,8 +3,8 @@ except for `kernel` and `copy`, which are the backward pass alone."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,39 +12,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.formula import CHANNELS, POSITIONS, TOKENS
-from ..core.functions import FUNCTIONS
-from ..core.spec import LAST
-from ..core.terms import Term
-from ..ops.fused import fuse
+from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS
+from ..core.spec import LAST, Spec
+from ..ops.causal import causal_conv1d_fn
+from ..ops.fused import Results, fuse
 from ..ops.provider import kernels
 from . import peers
 from .tensors import Contest, Tensors
 from .timing import Call
-
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-
-
-def _evaluate(term: Term, leaves: Mapping[Any, Tensor]) -> Tensor:
-    """As a model would write it, with PyTorch's own function where there is one."""
-    if term.op == "number":
-        return torch.tensor(term.value)
-    if not term.args:
-        return leaves[term.value if term.op == "operand" else term.op]
-    function = _OPERATORS.get(term.op) or getattr(F, term.op, None)
-    result: Tensor = (function or partial(FUNCTIONS[term.op], torch))(
-        *(_evaluate(arg, leaves) for arg in term.args)
-    )
-    return result
+from .torch_formula import TorchFormula, token_taps
+from .workloads import HEAD_CHANNELS, simpler_formula
 
 
-class _Block:
+class _Layer:
     """x and the operands that are shaped like it are slices of one projection."""
 
     def __init__(self, t: Tensors) -> None:
         assert t.spec.fuse
-        self.t, self.formula = t, t.spec.formula
-        self.public, self.kernels = fuse(t.spec.fuse), kernels.fuse(t.spec.fuse)
+        self.t = t
+        self.formula = t.spec.formula
+        self.public = fuse(t.spec.fuse)
+        self.kernels = kernels.fuse(t.spec.fuse)
         self.streams = 1 + sum(operand.axes == TOKENS for operand in self.formula.operands)
         (length,), batch, channels = t.workload.size, t.workload.batch, t.model.channels
         if t.workload.variant == "ragged":
@@ -55,65 +43,117 @@ class _Block:
         def make(axes: tuple[str, ...], dtype: str) -> Tensor:
             if axes == CHANNELS:
                 return t.random(dtype, channels)
+            if axes == TAPS:
+                return t.random(dtype, batch, length, channels // HEAD_CHANNELS, t.spec.width)
             mask = torch.rand(batch, length, device=t.device) < 0.9
             return next(slices) if axes == TOKENS else mask.to(getattr(torch, dtype))
 
-        self.x, kinds = next(slices), zip(self.formula.operands, t.spec.operand_dtypes, strict=True)
+        self.x = next(slices)
+        kinds = zip(self.formula.operands, t.spec.operand_dtypes, strict=True)
         self.operands = {operand.label: make(operand.axes, dtype) for operand, dtype in kinds}
         self.arguments = {"x": self.x, "weight": t.weight, "bias": t.bias} | {
             operand.name: self.operands[operand.label] for operand in self.formula.operands
         }
         self.options: dict[str, Any] = {"dilation": t.spec.dilation, **self.operands}
 
-    def unfused(self, conv: peers.Form) -> Callable[..., Tensor]:
-        def run(x: Tensor, weight: Tensor, bias: Tensor | None, **operands: Tensor) -> Tensor:
-            leaves = {"x": x}
-            for operand in self.formula.operands:
-                value = operands[operand.label]
-                leaves[operand.name] = value if operand.axes == TOKENS else value[:, None]
-            z = conv(_evaluate(self.formula.before, leaves).to(x.dtype), weight, bias)
-            return _evaluate(self.formula.after, leaves | {"conv": z}).to(x.dtype)
+    def like_results(self, make: Callable[[Tensor], Tensor]) -> Results:
+        ranges = (result.channels or range(self.x.shape[1]) for result in self.formula.results)
+        made = tuple(make(self.x[:, channels.start : channels.stop]) for channels in ranges)
+        return made if self.formula.is_tuple else made[0]
+
+    def unfused(self, conv: peers.Form, state: Tensor | None = None) -> Callable[..., Results]:
+        """With a `state`, `conv` is a step that leaves its window there."""
+        evaluate, spec = TorchFormula(self.formula), self.t.spec
+        taps = self.formula.taps.label if self.formula.taps else None
+        newest_first, is_tuple = self.formula.newest_tap_first, self.formula.is_tuple
+        dilation, history = spec.dilation, spec.history
+        ahead = self.formula.ahead * dilation
+
+        def run(x: Tensor, weight: Tensor, bias: Tensor | None, **operands: Tensor) -> Results:
+            def convolve(u: Tensor) -> Tensor:
+                z = (
+                    conv(F.pad(u, (0, ahead)), weight, bias)[..., ahead:]
+                    if ahead
+                    else conv(u, weight, bias)
+                )
+                if taps is None:
+                    return z
+                window = F.pad(u.mT, (0, 0, history - ahead, ahead)).mT if state is None else state
+                return z + token_taps(window, operands[taps], newest_first, dilation)
+
+            results = evaluate(x, operands, convolve)
+            return tuple(results) if is_tuple else results[0]
 
         return run
 
-    def forms(self) -> dict[str, Callable[..., Tensor]]:
-        spec = self.t.spec
-        found = self.t.torch_forms(False, self.unfused) if len(spec.dtypes) == 1 else {}
+    def forms(self, may_build: bool) -> dict[str, Callable[..., Any]]:
+        spec, found = self.t.spec, {}
+        if len(spec.dtypes) == 1:
+            found = self.t.torch_forms(False, self.unfused)
+            if self.t.workload.compiled and may_build:
+                plain = self.unfused(partial(causal_conv1d_fn, dilation=spec.dilation))
+                found["unfused"] = torch.compile(plain, dynamic=False)
         return found | {"convsmith": partial(self.public, dilation=spec.dilation)}
 
-    def one_pass(self, streams: int) -> dict[str, Call]:
-        return peers.copies(self.x.numel() * self.x.itemsize, streams, self.t.device)
+    def yardsticks(self, streams: int, kernel: Callable[[_Layer], Call]) -> dict[str, Call]:
+        """One pass over so many tensors like x, and the `kernel` of a simpler formula."""
+        spec = self.t.spec
+        found = peers.copies(self.x.numel() * self.x.itemsize, streams, self.t.device)
+        if simpler := simpler_formula(self.formula.text):
+            spec = Spec.of(spec.op, spec.dtype, spec.width, spec.layout, fuse=simpler)
+            found["baseline"] = kernel(
+                _Layer(Tensors(replace(self.t.workload, spec=spec), self.t.device))
+            )
+        return found
 
 
-def _forward(b: _Block, may_build: bool) -> Contest:
+def _forward_kernel(b: _Layer) -> Call:
+    out = b.like_results(torch.empty_like)
+    return partial(b.kernels.forward, b.x, b.t.weight, b.t.bias, out=out, **b.options)
+
+
+def _forward(b: _Layer, may_build: bool) -> Contest:
     inputs = b.x, b.t.weight, b.t.bias
-    calls: dict[str, Call] = {n: partial(f, *inputs, **b.operands) for n, f in b.forms().items()}
-    calls["kernel"] = partial(b.kernels.forward, *inputs, out=torch.empty_like(b.x), **b.options)
-    return Contest(calls, b.arguments, unchecked=b.one_pass(b.streams + 1))
+    forms = b.forms(may_build)
+    calls: dict[str, Call] = {name: partial(f, *inputs, **b.operands) for name, f in forms.items()}
+    calls["kernel"] = _forward_kernel(b)
+    return Contest(calls, b.arguments, unchecked=b.yardsticks(b.streams + 1, _forward_kernel))
 
 
-def _backward(b: _Block, may_build: bool) -> Contest:
+def _backward_kernel(b: _Layer, dout: Results | None = None) -> Call:
+    arguments = (
+        b.x,
+        b.t.weight,
+        b.t.bias,
+        b.like_results(torch.randn_like) if dout is None else dout,
+    )
+    dx = torch.empty_like(b.x)
+    return lambda: b.kernels.backward(*arguments, out=dx, **b.options).dx
+
+
+def _backward(b: _Layer, may_build: bool) -> Contest:
     def leaf(tensor: Any) -> Any:
         return None if tensor is None else tensor.detach().requires_grad_()
 
-    inputs, dout = (b.x, b.t.weight, b.t.bias), torch.randn_like(b.x)
+    dout = b.like_results(torch.randn_like)
     learned = (operand.label for operand in b.formula.operands if operand.axes != POSITIONS)
-    leaves, operands = [*map(leaf, inputs)], {name: leaf(b.operands[name]) for name in learned}
+    leaves = [leaf(tensor) for tensor in (b.x, b.t.weight, b.t.bias)]
+    operands = {name: leaf(b.operands[name]) for name in learned}
     wanted = [tensor for tensor in (*leaves, *operands.values()) if tensor is not None]
 
     def train(form: Callable[..., Tensor]) -> Tensor:
         return torch.autograd.grad(form(*leaves, **b.operands | operands), wanted, dout)[0]
 
-    forms = {name: form for name, form in b.forms().items() if may_build or name != "convsmith"}
+    forms = {name: f for name, f in b.forms(may_build).items() if may_build or name != "convsmith"}
     calls: dict[str, Call] = {name: partial(train, form) for name, form in forms.items()}
-    dx = torch.empty_like(b.x)
-    calls["kernel"] = lambda: b.kernels.backward(*inputs, dout, out=dx, **b.options).dx
-    return Contest(
-        calls, b.arguments | {"dout": dout}, "dx", unchecked=b.one_pass(2 * b.streams + 1)
-    )
+    calls["kernel"] = _backward_kernel(b, dout)
+    names = (f"d{result.name}" for result in b.formula.results)
+    douts = dict(zip(names, dout if isinstance(dout, tuple) else [dout], strict=True))
+    yardsticks = b.yardsticks(2 * b.streams + 1, _backward_kernel)
+    return Contest(calls, b.arguments | douts, "dx", unchecked=yardsticks)
 
 
-def _update(b: _Block, may_build: bool) -> Contest:
+def _update(b: _Layer, may_build: bool) -> Contest:
     t, x = b.t, b.x
     start = t.random(t.spec.state_dtype, len(x), t.model.channels, t.spec.history + 1)
     state = start.clone()
@@ -124,20 +164,21 @@ def _update(b: _Block, may_build: bool) -> Contest:
         return z if bias is None else z + bias[:, None]
 
     inputs = x, state, t.weight, t.bias
+    out = b.like_results(torch.empty_like)
     calls: dict[str, Call] = {
         "convsmith": partial(b.public.update, *inputs, **b.options),
-        "kernel": partial(b.kernels.update, *inputs, out=torch.empty_like(x), **b.options),
-        "torch": partial(b.unfused(step), x, t.weight, t.bias, **b.operands),
+        "kernel": partial(b.kernels.update, *inputs, out=out, **b.options),
+        "torch": partial(b.unfused(step, state), x, t.weight, t.bias, **b.operands),
     }
     return Contest(calls, b.arguments | {"conv_state": start}, reset=lambda: state.copy_(start))
 
 
-def _serving(b: _Block, may_build: bool) -> Contest:
+def _serving(b: _Layer, may_build: bool) -> Contest:
     t, (start, options) = b.t, b.t.requests()
     pool = start.clone()
     call = partial(b.kernels.serving, b.x, pool, t.weight, t.bias, **options, **b.operands)
     return Contest(
-        {"convsmith": call, "kernel": partial(call, out=torch.empty_like(b.x))},
+        {"convsmith": call, "kernel": partial(call, out=b.like_results(torch.empty_like))},
         b.arguments | options | {"conv_states": start, "pad_slot_id": -1, "null_block_id": -1},
         reset=lambda: pool.copy_(start),
     )
@@ -145,4 +186,4 @@ def _serving(b: _Block, may_build: bool) -> Contest:
 
 def fused(t: Tensors, may_build: bool) -> Contest:
     by_op = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
-    return by_op[t.spec.op](_Block(t), may_build)
+    return by_op[t.spec.op](_Layer(t), may_build)

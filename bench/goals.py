@@ -27,7 +27,7 @@ PEERS = {
     "vllm": "vLLM's kernels",
     "cudnn": "cuDNN's causal convolution",
 }
-_CONTENDERS = {*PEERS, "convsmith", "kernel", "copy", "baseline", "tvm"}
+_CONTENDERS = {*PEERS, "convsmith", "kernel", "copy", "baseline", "tvm", "unfused"}
 
 
 def _ratio(case: Case, contender: str, other: str) -> float | None:
@@ -54,6 +54,11 @@ def over_torch(case: Case) -> float | None:
 
 def over_tvm(case: Case) -> float | None:
     return _ratio(case, "tvm", "kernel")
+
+
+def over_unfused(case: Case) -> float | None:
+    """Over our plain kernel, with the rest of the formula compiled by PyTorch."""
+    return _ratio(case, "unfused", "convsmith")
 
 
 def best_peer(case: Case) -> str | None:

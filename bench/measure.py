@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from ..core.backends import CUDA, Backend
 from ..core.errors import MachineError
+from ..core.formula import RESULT_NAMES
 from ..core.signatures import signature
+from ..core.spec import Spec
 from ..core.targets import Target
 from ..ops import internals
 from ..verify.accuracy import judge
@@ -25,6 +28,8 @@ from .workloads import Workload
 _OURS = ("convsmith", "kernel", "library")
 # Channels are independent, so the float64 reference is computed for this many of them.
 _CHECKED_CHANNELS = 48
+# Where a formula mixes them, it is computed for this many tokens instead.
+_CHECKED_TOKENS = 64
 # The first two axes of each dense tensor. The result's are sampled, and the third is summed over.
 _DENSE_AXES = {
     **dict.fromkeys(("x", "dx"), ("batch", "in_channels")),
@@ -49,16 +54,11 @@ def _spaced(tensor: Tensor, axis: int, count: int) -> Tensor:
     return tensor.index_select(axis, picks)
 
 
-def _wrong(workload: Workload, found: Contest) -> list[str]:
-    """Ours must meet the accuracy rule. Every contender must be close to ours on every element."""
-    results, spec = {}, workload.spec
-    for name, call in found.calls.items():
-        found.reset()
-        result = call()
-        assert isinstance(result, Tensor)
-        results[name] = result.detach().clone()
-    geometry, axes = spec.geometry, {argument.name: argument.axes for argument in signature(spec)}
-    free = _DENSE_AXES[found.result] if geometry and geometry.groups == 1 else ()
+def _sampler(spec: Spec, result: str) -> tuple[Spec, Callable[[str, Any], Any]]:
+    """A smaller problem with some of the same results, and what cuts a tensor down to it."""
+    geometry = spec.geometry
+    axes = {argument.name: argument.axes for argument in signature(spec)}
+    free = _DENSE_AXES[result] if geometry and geometry.groups == 1 else ()
 
     def sampled(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -66,24 +66,60 @@ def _wrong(workload: Workload, found: Contest) -> list[str]:
         if geometry:
             for axis in (a for a in range(2) if _DENSE_AXES[name][a] in free):
                 value = _spaced(value, axis, _CHECKED_DENSE)
-        elif "D" in axes[name]:
+        elif not spec.formula.mixes_channels and "D" in axes[name]:
             value = _spaced(value, axes[name].index("D"), _CHECKED_CHANNELS)
+        elif _cuts_tokens(spec) and "L" in axes[name]:
+            axis = axes[name].index("L")
+            value = value.narrow(
+                axis, 0, min(_CHECKED_TOKENS + 2 * spec.history, value.shape[axis])
+            )
         return _array(value)
 
+    if not geometry:
+        return spec, sampled
+    counts: Any = {a: min(getattr(geometry, a), _CHECKED_DENSE) for a in free if a != "batch"}
+    return replace(spec, geometry=replace(geometry, **counts)), sampled
+
+
+def _cuts_tokens(spec: Spec) -> bool:
+    return spec.op in ("forward", "backward") and spec.formula.mixes_channels
+
+
+def wrong_contenders(workload: Workload, found: Contest) -> list[str]:
+    """Ours must meet the accuracy rule. Every contender must be close to ours on every element."""
+    names = RESULT_NAMES if found.result == "out" else (found.result,)
+    results: dict[str, dict[str, Tensor]] = {}
+    for contender, call in found.calls.items():
+        found.reset()
+        given: Any = call()
+        tensors = given if isinstance(given, tuple) else (given,)
+        results[contender] = {n: t.detach().clone() for n, t in zip(names, tensors, strict=False)}
+
+    spec, sampled = _sampler(workload.spec, found.result)
     ours = next(results[name] for name in _OURS if name in results)
     arguments = {name: sampled(name, value) for name, value in found.arguments.items()}
-    if geometry:
+    if spec.geometry:
         del arguments[{"dx": "x", "dweight": "weight", "out": "dout"}[found.result]]
-        counts: Any = {a: min(getattr(geometry, a), _CHECKED_DENSE) for a in free if a != "batch"}
-        spec = replace(spec, geometry=replace(geometry, **counts))
-    arguments[found.result] = np.zeros_like(sampled(found.result, ours))
-    want = expected(spec, arguments)[found.result]
-    tolerance = (0.1 if ours.itemsize == 2 else 1e-3) * float(ours.float().abs().max())
+    arguments |= {name: np.zeros_like(sampled(name, value)) for name, value in ours.items()}
+    wanted = expected(spec, arguments)
+
+    def is_right(contender: str, name: str, result: Tensor) -> bool:
+        tolerance = (0.1 if result.itemsize == 2 else 1e-3) * float(ours[name].float().abs().max())
+        if not float((result.float() - ours[name].float()).abs().max()) <= tolerance:
+            return False
+        if contender not in _OURS:
+            return True
+        got = sampled(name, result)
+        if _cuts_tokens(spec):
+            # The last tokens of the smaller problem lack what follows them.
+            got = got.copy()
+            got[..., _CHECKED_TOKENS:] = wanted[name].want[..., _CHECKED_TOKENS:]
+        return judge(contender, got, wanted[name]).error_to_bound <= 1
+
     return [
-        name
-        for name, result in results.items()
-        if not float((result.float() - ours.float()).abs().max()) <= tolerance
-        or (name in _OURS and judge(name, sampled(found.result, result), want).error_to_bound > 1)
+        contender
+        for contender, tensors in results.items()
+        if not all(is_right(contender, name, result) for name, result in tensors.items())
     ]
 
 
@@ -118,7 +154,7 @@ def measure(
         found.calls["tvm"] = stock.contender(
             workload.spec, target, found.arguments, found.result, tvm_trials
         )
-    wrong = _wrong(workload, found)
+    wrong = wrong_contenders(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong
     } | found.unchecked

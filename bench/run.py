@@ -11,7 +11,7 @@ from ..artifacts.manifest import Artifact
 from ..core.backends import Backend
 from ..core.child import Child
 from ..core.targets import Target, require_runnable
-from .goals import verdicts
+from .goals import verdict, verdicts
 from .workloads import Workload
 
 # Otherwise page faults on temporaries can triple PyTorch's time, which would flatter convsmith.
@@ -62,6 +62,33 @@ def bench(
     ok = all(case["ok"] for case in cases)
     header = {"ok": ok, "target": target.name, **machine, "threads": max(thread_counts)}
     return header | {"cases": cases, "goals": verdicts(cases, backend)}
+
+
+def _series(workload: Workload, axis: str, threads: int, target: Target) -> dict[str, Any]:
+    from .sweep import series
+
+    return series(workload, axis, threads, target)
+
+
+def sweep(
+    workloads: Sequence[Workload],
+    target: Target,
+    thread_counts: Sequence[int],
+    artifact: Artifact,
+    done: Callable[[Workload], None],
+) -> dict[str, Any]:
+    found = []
+    with Child(**_ALLOCATOR, CONVSMITH_ARTIFACTS=os.fspath(artifact.folder)) as child:
+        machine = child.call(_hardware, target.backend)
+        for threads in thread_counts:
+            for workload in workloads:
+                for axis in ("channels", "tokens"):
+                    found.append(child.call(_series, workload, axis, threads, target))
+                done(workload)
+    cliffs = [max(each["ns"]) / min(each["ns"]) for each in found if each["axis"] == "channels"]
+    goal = verdict("slowest channel count / fastest", cliffs, 1.25, is_speed_up=False)
+    header = {"ok": all(each["ok"] for each in found), "target": target.name, **machine}
+    return header | {"threads": max(thread_counts), "cases": [], "sweep": found, "goals": [goal]}
 
 
 def _has_partner(artifact: Artifact, workload: Workload) -> bool:

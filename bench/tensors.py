@@ -13,6 +13,7 @@ from torch import Tensor
 from ..core.spec import LAST
 from ..ops.causal import causal_conv1d_fn
 from ..ops.provider import kernels
+from ..runtime.requests import Activation
 from . import peers
 from .timing import Call
 from .workloads import Workload
@@ -36,7 +37,7 @@ class Tensors:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self.device = workload, device
         self.spec, self.model = spec, model = workload.spec, workload.model
-        self.activation = "silu" if model.silu else None
+        self.activation: Activation = "silu" if model.silu else None
         self.weight = self.random(spec.weight_dtype, model.channels, spec.width) * spec.width**-0.5
         self.bias = self.random(spec.bias_dtype, model.channels) if model.bias else None
         self.arguments = {"weight": self.weight, "bias": self.bias, "silu": model.silu}

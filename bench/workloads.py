@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,11 +14,12 @@ from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, Geometry, Spec
 
-SUITES = ("quick", "goals", "full")
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")
 _DTYPES = ("float32", "bfloat16", "float16")
 # An x of this size moves some hundreds of MB, which hides a GPU's launch and outgrows its L2.
 LARGE_ELEMENTS = 1 << 26
+# The channels that share per-token taps.
+HEAD_CHANNELS = 128
 # A dense layer's batch is this many times larger on a GPU.
 _GPU_BATCH = 64
 
@@ -39,11 +42,16 @@ class Workload:
     def name(self) -> str:
         shape = "x".join(map(str, (self.batch, self.model.channels, *self.size)))
         layout = self.spec.layout if self.spec.op not in ("update", "serving") else ""
+        # The rest of a kernel's name tells apart other dtypes, dilations and formulas.
+        rest = self.spec.name.partition(self.spec.layout)[2].strip("-")
+        digest = re.search(r"fused-\w+", rest)
+        is_usual = self.spec.fuse in map(_canonical, FORMULAS)
         parts = (
             self.model.name,
-            "fused" * bool(self.spec.fuse),
+            ("fused" if is_usual else digest[0]) if digest else "",
             self.spec.op,
             self.spec.dtype,
+            re.sub(r"-?fused-\w+", "", rest),
             layout,
             shape,
             self.variant,
@@ -62,12 +70,29 @@ DENSE_LAYERS = {
 }
 
 
+_GATED_DELTANET = "q, k, v = split(silu(conv(x)), 2048, 2048, 4096); "
+_INKLING = "(conv(x, delta[t, h, -k]) + x) / 3"
 FORMULAS = {
     "c * conv(b * x)": PRESETS["lfm2"],
     "silu(scale[d] * conv(x * sigmoid(g) * mask[t]) + shift[d])": Model(
         "conformer", 1024, width=9, silu=False
     ),
+    f"{_GATED_DELTANET}l2norm(q, 128), l2norm(k, 128), v": PRESETS["qwen3-next"],
+    _INKLING: Model("inkling-2", 2048, silu=False, bias=False),
 }
+# The same kernels without their norms or taps.
+_SIMPLER = {
+    f"{_GATED_DELTANET}l2norm(q, 128), l2norm(k, 128), v": f"{_GATED_DELTANET}q, k, v",
+    _INKLING: "(conv(x) + x) / 3",
+}
+
+
+def _canonical(formula: str) -> str:
+    return parse(formula).text
+
+
+def simpler_formula(formula: str) -> str | None:
+    return {_canonical(full): simpler for full, simpler in _SIMPLER.items()}.get(formula)
 
 
 def _causal(
@@ -113,8 +138,7 @@ def _dense(layouts: Sequence[str], dtype: str = "float32", times: int = 1) -> It
 
 def _fused(dtypes: Sequence[str], backend: Backend = CPU) -> Iterator[Workload]:
     for (formula, model), op, dtype in itertools.product(FORMULAS.items(), CAUSAL_OPS, dtypes):
-        spec = Spec.of(op, dtype, model.width, LAST, fuse=formula)
-        yield from for_spec(spec, model, backend)
+        yield from for_spec(Spec.of(op, dtype, model.width, LAST, fuse=formula), model, backend)
 
 
 def _special() -> Iterator[Workload]:
@@ -167,6 +191,13 @@ def _full(models: Sequence[Model]) -> Iterator[Workload]:
         yield from _serving(model, _DTYPES)
 
 
+def _swept(model: Model | None) -> Iterator[Workload]:
+    """The sweep gives these their sizes."""
+    model = replace(model or PRESETS["mamba-130m"], channel_first=True)
+    yield from _causal(model, "forward backward update", _DTYPES[:2], [(1, 1)])
+    yield from _causal(model, "serving", _DTYPES[:2], [(8, 1)], "ragged")
+
+
 def _large(workload: Workload) -> Iterator[Workload]:
     """At an aligned length and at an odd one, as most prompts have."""
     batch = -(-LARGE_ELEMENTS // (workload.model.channels * 2048))
@@ -207,6 +238,9 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
         model = next((replace(m, width=spec.width) for m in known_models), None)
     model = model or next((m for m in PRESETS.values() if m.width == spec.width), None)
     model = model or replace(PRESETS["mamba-130m"], name=f"width-{spec.width}", width=spec.width)
+    formula = spec.formula
+    multiple = math.lcm(formula.channel_multiple, HEAD_CHANNELS if formula.taps else 1)
+    model = replace(model, channels=formula.channels or -(-model.channels // multiple) * multiple)
     sizes = {
         "update": [(1, 1, ""), (256, 1, "")],
         "serving": [(32, 128, "ragged"), (256, 1, "decode")],
@@ -224,7 +258,13 @@ def workloads(
 ) -> list[Workload]:
     """`specs` are the kernels to time, where the user named an artifact or a selection."""
     model = selection.model
+    if suite == "sweep":
+        return [workload for workload in _swept(model) if selection.admits(workload.spec)]
     if suite == "quick" and specs is not None:
+        # A model's kernels for mixed dtypes differ from their twins only in a conversion.
+        specs = [
+            s for s in specs if not model or len(s.dtypes) == 1 or s.fuse or s.plain not in specs
+        ]
         found = [workload for spec in specs for workload in for_spec(spec, model, backend)]
         if any(op in DENSE_OPS for op in selection.ops) and not selection.exact:
             times = _GPU_BATCH if backend == CUDA else 1

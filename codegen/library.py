@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tvm_ffi import libinfo
 
+from ..core.c_interface import soname
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..core.toolchain import compiler, run_compiler
@@ -54,6 +55,7 @@ def build_library(
         inputs = generator.link_inputs(folder)
         includes = (".", libinfo.find_include_path(), libinfo.find_dlpack_include_path())
         flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--version-script=exports,-S"]
+        flags += [f"-Wl,-soname,{soname(spec, target.backend)}"]
         flags += [*(f"-I{path}" for path in includes), str(_NATIVE / "launcher.c"), "kernel.o"]
         run_compiler([*command, *flags, *inputs, "-o", "kernel.so"], folder)
 

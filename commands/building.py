@@ -7,23 +7,25 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ..artifacts import builder, cache
+from ..artifacts import builder, cache, wheels
 from ..artifacts.assemble import previous_files
-from ..artifacts.manifest import Artifact, Entry, open_artifact, stem
+from ..artifacts.manifest import Artifact, Entry, open_artifact, read_manifest, stem
 from ..core import targets
 from ..core.backends import CUDA
 from ..core.child import LightChild
 from ..core.documents import write_whole
+from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
 from ..core.installation import cache_folder
 from ..core.selection import Selection
+from ..core.spec import Spec
 from ..records import lookup
 from .shared import Report, build_with_progress, progress, selected
 from .tuning import tune
 
 
 def _describe(artifact: Artifact, entries: Sequence[Entry]) -> Report:
-    kernels = [{"name": entry.spec.name, **entry.to_json()} for entry in entries]
+    kernels = [{"name": e.spec.name, "fuse": e.spec.fuse, **e.to_json()} for e in entries]
     return {
         "path": str(artifact.folder),
         "target": artifact.target.name,
@@ -34,25 +36,56 @@ def _describe(artifact: Artifact, entries: Sequence[Entry]) -> Report:
 
 
 def build(
-    selection: Selection, target: str, seconds: float | None, records: Path | None, out: Path | None
+    selection: Selection,
+    target: str,
+    seconds: float | None,
+    records: Path | None,
+    out: Path | None,
+    add: bool = False,
 ) -> Report:
     found = targets.resolve(target)
+    specs = selection.specs(found)
+    if add and not out:
+        raise InvalidValueError("--add is given with no --out; expected both.")
     if not out:
         # Otherwise the artifact would be in a folder that ends with this process.
         cache.writable_root()
+    before = [e.spec for e in read_manifest(out).kernels] if out and previous_files(out) else []
+    kept = builder.kept_kernels(out, found, specs) if out and add else []
     if seconds:
-        if out:
-            previous_files(out)
         tune(selection, target, seconds, None, records, None)
-    artifact = build_with_progress(selection.specs(found), found, out, records)
-    return _describe(artifact, artifact.kernels)
+    cached: set[Spec] = set()
+    artifact = build_with_progress(specs, found, out, records, kept, cached)
+    report = _describe(artifact, artifact.kernels)
+    for entry, kernel in zip(artifact.kernels, report["kernels"], strict=True):
+        is_new = entry.spec in specs
+        kernel["origin"] = "cached" if entry.spec in cached else "built" if is_new else "kept"
+    return report | {"removed": len({*before} - {entry.spec for entry in artifact.kernels})}
 
 
-def inspect(folder: Path, selection: Selection, show: str | None, length: int | None) -> Report:
-    if length and show != "cost":
-        raise InvalidValueError(f"--length is {length} with no --show cost; expected both.")
+def wheel(folder: Path, out: Path, name: str | None) -> Report:
+    artifact = open_artifact(folder)
+    path = wheels.pack(artifact, out, name)
+    return {"path": str(path), "target": artifact.target.name, "kernels": len(artifact.kernels)}
+
+
+def inspect(
+    folder: Path,
+    selection: Selection,
+    show: str | None,
+    length: int | None,
+    call: str | None = None,
+) -> Report:
+    for flag, value in (("--length", length), ("--call", call)):
+        if value and show != "cost":
+            raise InvalidValueError(f"{flag} is {value} with no --show cost; expected both.")
     artifact = open_artifact(folder)
     entries = selected(artifact, selection)
+    if call and not (entries := [e for e in entries if e.spec.op in CALLS[call].ops]):
+        raise InvalidValueError(
+            f"--call is {call}, for which no kernel is selected; expected one whose op is "
+            f"{' or '.join(CALLS[call].ops)}."
+        )
     report: Report = _describe(artifact, entries) | {"show": show}
     measured = {s.measured_on["device"] for e in entries for s in e.schedules if s.measured_on}
     report["other_devices"] = sorted(measured - {lookup.local_device(artifact.target)})
@@ -62,7 +95,7 @@ def inspect(folder: Path, selection: Selection, show: str | None, length: int | 
 
         with LightChild() as child:
             for entry, kernel in kernels:
-                (cost,) = costs(artifact, entry, [workload(entry.spec, length)], child)
+                (cost,) = costs(artifact, entry, [workload(entry.spec, length, call)], child)
                 kernel["cost"] = asdict(cost)
     elif show in ("source", "asm") and artifact.target.backend == CUDA:
         for entry, kernel in kernels:
@@ -89,7 +122,7 @@ def snapshot(folder: Path, selection: Selection, target: str, show: str, update:
                 (old or text).splitlines(), text.splitlines(), str(path), "now", lineterm=""
             )
             state = "new" if old is None else "same" if old == text else "changed"
-            kernels.append({"name": spec.name, "state": state, "diff": "\n".join(lines)})
+            kernels.append({"name": spec.title, "state": state, "diff": "\n".join(lines)})
             if old is None or update:
                 write_whole(path, text.encode())
             advance(spec)

@@ -108,9 +108,12 @@ def bench(
             for s in needed
             if s.op == "forward" and not s.fuse and found.backend == CPU
         ]
+        needed = [w.spec for w in chosen] if suite == "sweep" else needed
         artifact = build_with_progress(list(dict.fromkeys(needed)), found)
     counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite == "quick" else counts
     with progress("timed", len(chosen) * len(counts)) as advance:
+        if suite == "sweep":
+            return run.sweep(chosen, found, counts, artifact, advance)
         trials = tvm_trials or (_TVM_TRIALS if tvm else 0)
         return run.bench(chosen, found, counts, artifact, advance, tvm_trials=trials)

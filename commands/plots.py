@@ -42,8 +42,31 @@ def _rows(labels: Sequence[str], panels: int = 1) -> tuple[Figure, Any]:
     return figure, axes
 
 
+def _sweep(report: Mapping[str, Any], path: Path) -> None:
+    axes = list(dict.fromkeys(series["axis"] for series in report["sweep"]))
+    counts = sorted({series["threads"] for series in report["sweep"]})
+    figure = Figure(figsize=(6 * len(axes) + 3, 4 * len(counts)), layout="constrained")
+    panels = figure.subplots(len(counts), len(axes), squeeze=False)
+    names = list(dict.fromkeys(series["name"] for series in report["sweep"]))
+    for series in report["sweep"]:
+        panel = panels[counts.index(series["threads"]), axes.index(series["axis"])]
+        number = names.index(series["name"])
+        style = {"color": f"C{number % 10}", "marker": "os^"[number // 10 % 3]}
+        panel.plot(series["sizes"], series["ns"], label=series["name"], **style)
+        panel.set(xlabel=series["axis"], ylabel="ns an element", yscale="log")
+        panel.set_title(f"{series['threads']} thread(s)")
+        panel.grid(alpha=0.3, which="both")
+    handles = panels[0, 0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside right upper", fontsize=7, frameon=False)
+    figure.suptitle(report["device"])
+    _save(figure, path)
+
+
 def bench(report: Mapping[str, Any], path: Path) -> None:
     """Public calls as multiples of the copy's time, or where there is no copy, of convsmith's."""
+    if "sweep" in report:
+        _sweep(report, path)
+        return
     cases = [case for case in report["cases"] if "convsmith" in case["us"]]
     names = list(dict.fromkeys(case["name"] for case in cases))
     counts = sorted({case["threads"] for case in cases}) or [report["threads"]]

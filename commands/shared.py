@@ -32,8 +32,9 @@ def progress(verb: str, total: int | None) -> Iterator[Callable[..., None]]:
     ) as bar:
         task = bar.add_task(verb, total=total)
 
-        def advance(item: Any, text: str = "") -> None:
-            print(f"{verb} {item.name} {text}".rstrip(), file=sys.stderr)
+        def advance(item: Any, text: str = "", verb: str = verb) -> None:
+            title = item.title if isinstance(item, Spec) else item.name
+            print(f"{verb} {title} {text}".rstrip(), file=sys.stderr)
             bar.advance(task)
 
         yield advance
@@ -44,15 +45,24 @@ def build_with_progress(
     target: targets.Target,
     out: Path | None = None,
     records: Path | None = None,
+    kept: Sequence[Artifact] = (),
+    cached: set[Spec] | None = None,
 ) -> Artifact:
+    """`cached` gets the specs that needed no compiling."""
     with progress("built", len(specs)) as advance:
-        return builder.build(specs, target, out, records, advance)
+
+        def done(spec: Spec, was_cached: bool) -> None:
+            advance(spec, verb="cached" if was_cached else "built")
+            if was_cached and cached is not None:
+                cached.add(spec)
+
+        return builder.build(specs, target, out, records, done, kept)
 
 
 def selected(artifact: Artifact, selection: Selection) -> list[Entry]:
     if entries := [entry for entry in artifact.kernels if selection.admits(entry.spec)]:
         return entries
-    names = ", ".join(entry.spec.name for entry in artifact.kernels)
+    names = ", ".join(entry.spec.title for entry in artifact.kernels)
     raise InvalidValueError(
         f"The selection matches no kernel in {artifact.folder}; expected one of {names}."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
@@ -40,6 +41,13 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         Console(width=_WIDTH, markup=False, highlight=False).print(table, "")
 
 
+def _formulas(items: Iterable[Report], name: str = "name") -> None:
+    """What each digest in a kernel's name stands for."""
+    found = {re.findall(r"fused-\w+", i[name])[0]: i["fuse"] for i in items if i.get("fuse")}
+    for digest, formula in found.items():
+        _say(f"{digest} is {formula}")
+
+
 def _yes(flag: bool) -> str:
     return "yes" if flag else "no"
 
@@ -55,6 +63,7 @@ def _number(value: float | None) -> str | None:
 def _costs(kernels: Sequence[Report]) -> None:
     lines = {
         "workload": "workload",
+        "launches": "launches",
         "registers": "registers",
         "spill_bytes": "bytes spilled",
         "warps_per_sm": "warps per SM",
@@ -82,13 +91,17 @@ def artifact(report: Report) -> None:
     if show == "cost":
         _costs(report["kernels"])
     else:
-        _table(["kernel", "tuned"], ((k["name"], _tuned(k)) for k in report["kernels"]))
+        rows = ((k["name"], _tuned(k), k.get("origin")) for k in report["kernels"])
+        _table(["kernel", "tuned", "origin"], rows)
+    _formulas(report["kernels"])
     for kernel in report["kernels"] if show not in (None, "cost") else ():
         _say(
             f"# {kernel['name']}\n"
             + (kernel.get("listing") or "\n".join(map(knobs, kernel["schedules"])))
         )
     _say(f"{len(report['kernels'])} kernel(s) for {report['target']} in {report['path']}")
+    if removed := report.get("removed"):
+        _say(f"Removed {removed} kernel(s) that were there before; --add would have kept them.")
     if others := report.get("other_devices"):
         _say(f"Tuned on another chip: {'; '.join(others)}.")
         _say("`convsmith tune`, and a new build, may gain more on this one.")
@@ -100,23 +113,25 @@ def compare(report: Report) -> None:
     by_kernel: dict[str, list[Report]] = {}
     for case in report["cases"]:
         by_kernel.setdefault(case["kernel"], []).append(case)
-    worst = {
-        name: max(cases, key=lambda case: case["error_to_bound"])
-        for name, cases in by_kernel.items()
-    }
-    _table(
-        ["kernel", "cases", "ok", "worst error / bound"],
-        (
-            (name, len(by_kernel[name]), _yes(case["ok"]), f"{case['error_to_bound']:.3g}")
-            for name, case in worst.items()
-        ),
-    )
-    wrong = [case for case in worst.values() if not case["ok"]]
-    for case in wrong or sorted(worst.values(), key=lambda case: case["error_to_bound"])[-1:]:
-        _say(f"{'WRONG' if wrong else 'Nearest to its bound'}: {case['kernel']}")
-        _say(f"  on {case['name']}\n  {case['detail']}")
-    verdict = "All results meet the accuracy rule." if report["ok"] else "Some results are WRONG."
-    _say(verdict + " Emulated on the host: no GPU ran these kernels." * report["emulated"])
+    worst = [max(cases, key=lambda case: case["error_to_bound"]) for cases in by_kernel.values()]
+    wrong = [case for case in worst if not case["ok"]]
+    for case in wrong:
+        _say(f"WRONG: {case['kernel']}\n  on {case['name']}\n  {case['detail']}")
+    _formulas(wrong, "kernel")
+    if report["ok"]:
+        _say(f"OK: {len(worst)} kernel(s) meet the accuracy rule, in {len(report['cases'])} cases.")
+    else:
+        _say(f"{len(wrong)} of {len(worst)} kernel(s) are WRONG.")
+    if report["emulated"]:
+        _say("Emulated on the host: no GPU ran these kernels.")
+
+
+def records(report: Report) -> None:
+    columns = "name", "target", "device", "min_bytes"
+    rows = ([record[column] for column in columns] for record in report["records"])
+    _table(["kernel", "target", "tuned on", "from bytes"], rows)
+    _formulas(report["records"])
+    _say(f"{len(report['records'])} record(s) in {report['path']}")
 
 
 def tune(report: Report) -> None:
@@ -141,6 +156,7 @@ def tune(report: Report) -> None:
         )
         headings = "timed on batch x channels x length", f"before, {unit}", f"after, {unit}"
         _table([*headings, "noise", "result"], rows)
+    _formulas(report["kernels"])
     _say("Each time is the geometric mean over a row's calls; on a CPU, on one thread and on all.")
     if estimated:
         _say("The times are estimates from a cost model: no GPU ran these kernels.")
@@ -148,6 +164,10 @@ def tune(report: Report) -> None:
 
 
 Column = Callable[[Any], float | None]
+
+
+def _nothing(case: Report) -> None:
+    return None
 
 
 def _time_of(contender: str, clock: str = "us") -> Column:
@@ -198,9 +218,28 @@ def _speed_up(report: Report, peer: str, ratio: Column) -> None:
         _say(f"{mean} times as fast as {peer} (geometric mean of {len(found)}; {low} to {high}).")
 
 
+def _sweep(report: Report) -> None:
+    for series in report["sweep"]:
+        _table(
+            [
+                f"{series['name']}, {series['threads']} thread(s): {series['axis']}",
+                *map(str, series["sizes"]),
+            ],
+            [["ns an element", *map(_number, series["ns"])]],
+        )
+    for goal in report["goals"]:
+        _say(f"{goal['goal']}: worst {goal['worst']:.2f}; the goal is {goal['target']}.")
+    _say(f"{report['device']}, {report['target']}")
+    for name in (series["name"] for series in report["sweep"] if not series["ok"]):
+        _say(f"WRONG: {name}")
+
+
 def bench(report: Report) -> None:
     from ..bench import goals
 
+    if "sweep" in report:
+        _sweep(report)
+        return
     on_gpu = any("eager_us" in case for case in report["cases"])
     _cases(
         report,
@@ -210,6 +249,8 @@ def bench(report: Report) -> None:
             "eager / call": goals.over_torch,
             "best peer / call": goals.over_peers,
             "stock TVM / kernel": goals.over_tvm,
+            "unfused / call": goals.over_unfused,
+            "kernel / baseline": goals.to_baseline if report.get("suite") == "quick" else _nothing,
         },
     )
     if on_gpu:
@@ -222,6 +263,8 @@ def bench(report: Report) -> None:
         )
     if report.get("suite") != "quick":
         _goals(report)
+    for case in {c["fuse"]: c for c in report["cases"] if c["fuse"]}.values():
+        _say(f"{case['name'].partition(' ' + case['op'])[0]} is {case['fuse']}")
     _say(f"{report['device']}, {report['target']}, PyTorch {report['torch']}")
     if path := report.get("path"):
         _say(f"The kernels are in {path}")
@@ -245,4 +288,5 @@ def cache(report: Report) -> None:
         ["kernel", "target", "tuned", "bytes"],
         ((k["name"], k["target"], _tuned(k), k["bytes"]) for k in report["kernels"]),
     )
+    _formulas(report["kernels"])
     _say(f"The cache is {report['path']}")

@@ -6,6 +6,7 @@ import math
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ..core import targets
 from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..records import lookup
-from ..records.format import Trial
+from ..records.format import Record, Trial, read_records, remove_records
 from .shared import Report, progress, warn
 
 
@@ -63,7 +64,7 @@ def tune(
         "target": found.name,
         "estimated": estimate,
         "records": str(path),
-        "kernels": [s.to_json() for s in summaries],
+        "kernels": [s.to_json() | {"fuse": s.spec.fuse} for s in summaries],
     }
 
 
@@ -79,3 +80,38 @@ def worker(rpc: str, host: str, target: str) -> None:
         signal.pause()
     finally:
         server.terminate()
+
+
+def _chooser(selection: Selection, target: str | None) -> Callable[[Record | Trial], bool]:
+    name = targets.resolve(target).name if target else None
+    return lambda item: name in (None, item.target) and selection.admits(item.spec)
+
+
+def records_list(selection: Selection, target: str | None, records: Path | None) -> Report:
+    path = records or lookup.user_file()
+    found = read_records(path).records if records or path.exists() else []
+    rows = [
+        {
+            "name": record.spec.name,
+            "fuse": record.spec.fuse,
+            "target": record.target,
+            "device": record.measured_on["device"],
+            "min_bytes": record.min_bytes,
+            "knobs": record.knobs,
+            "best_us": record.best_us,
+        }
+        for record in filter(_chooser(selection, target), found)
+    ]
+    return {"path": str(path), "records": rows}
+
+
+def records_remove(
+    selection: Selection, target: str | None, records: Path | None, everything: bool
+) -> Report:
+    if selection == Selection() and not target and not everything:
+        raise InvalidValueError("Nothing is selected; expected flags such as --op, or --all.")
+    path = records or lookup.user_file()
+    if records:
+        read_records(records)
+    removed = remove_records(path, _chooser(selection, target)) if path.exists() else 0
+    return {"path": str(path), "removed": removed}

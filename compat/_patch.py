@@ -18,7 +18,19 @@ def _modules(model: Module) -> Iterator[tuple[str, Module]]:
 
 
 def patch(model: Module) -> int:
-    """Serve the model's depthwise convolutions with convsmith. Returns the number of layers."""
+    """Serve a model's depthwise convolutions with convsmith. Its state dict does not change.
+
+    Args:
+        model: A transformers model, or any module with a depthwise `torch.nn.Conv1d`.
+
+    Returns:
+        The number of layers that are now served.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv1d(8, 8, 3, groups=8))
+        >>> convsmith.patch(model)
+        1
+    """
     modules = dict(_modules(model))
     mixers = [module for module in modules.values() if _transformers.calls_functions(module)]
     # A mixer reads its layer's weight, and convolves through transformers' functions.
@@ -46,7 +58,19 @@ def patch(model: Module) -> int:
 
 
 def served(model: Module) -> list[str]:
-    """The names of the layers that `patch` has routed, as `model.named_modules()` has them."""
+    """Which layers `patch` has routed.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        Their names, as `model.named_modules()` has them.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv1d(8, 8, 3, groups=8))
+        >>> convsmith.patch(model), convsmith.served(model)
+        (1, ['0'])
+    """
     return [
         path
         for path, module in _modules(model)
@@ -55,7 +79,16 @@ def served(model: Module) -> list[str]:
 
 
 def unpatch(model: Module) -> None:
-    """Undo `patch`. A model that is not patched stays as it is."""
+    """Undo `patch`.
+
+    Args:
+        model: Any module. One that is not patched stays as it is.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv1d(8, 8, 3, groups=8))
+        >>> convsmith.patch(model), convsmith.unpatch(model), convsmith.served(model)
+        (1, None, [])
+    """
     for _, module in _modules(model):
         _transformers.restore(module)
         _depthwise.restore(module)

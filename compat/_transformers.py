@@ -85,7 +85,12 @@ def _whole(
         # The cache has put the history in front, and it goes with the first token.
         seq_idx = torch.cat([seq_idx[:, :1].expand(-1, history), seq_idx], dim=1)
     y: Tensor = causal_conv1d_fn(
-        hidden_states, weight, bias, seq_idx, activation=activation, dilation=dilation
+        hidden_states,
+        weight,
+        bias,
+        seq_idx,
+        activation="silu" if activation else None,
+        dilation=dilation,
     )
     return y
 
@@ -102,7 +107,9 @@ def _step(
     if activation not in _FUSED:
         return _unfused(_step(slot, hidden_states, conv_state, weight, bias), activation)
     if not (needs_gradient(hidden_states, conv_state, weight, bias) or differentiating()):
-        return causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+        return causal_conv1d_update(
+            hidden_states, conv_state, weight, bias, "silu" if activation else None
+        )
     # The update has no gradient, and the function that it replaces does.
     joined = torch.cat([conv_state, hidden_states], dim=-1)
     conv_state.copy_(joined[..., -conv_state.shape[-1] :])

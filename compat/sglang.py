@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.errors import Error, InvalidValueError
-from ..ops.provider import whole_when_traced
+from ..ops.provider import needs_gradient, whole_when_traced
 from ..ops.serving import DECODE, PREFILL, serve
 from ._engines import activation_of, ragged, renamed
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
+# SGLang asks for three. With many more, one launch and a copy take less time.
+_MOST_PARTS = 8
 _NAMES = {"cache_indices": "conv_state_indices", "num_accepted_tokens": "num_accept_tokens"}
 
 
@@ -44,20 +47,40 @@ def causal_conv1d_fn(
         raise InvalidValueError(
             f"output_split_size is {size}; expected 0, or a divisor of x's {x.shape[0]} channels."
         )
-    y: Tensor = serve(
-        tokens,
-        conv_states,
-        weight,
-        bias,
-        activation=activation_of(activation) if isinstance(activation, bool) else activation,
-        query_start_loc=query_start_loc,
-        cache_indices=cache_indices,
-        has_initial_state=has_initial_state,
-        pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
-        start_empty=True,
-        engine=PREFILL,
-    )[0]
+    options = {
+        "activation": activation_of(activation) if isinstance(activation, bool) else activation,
+        "query_start_loc": query_start_loc,
+        "cache_indices": cache_indices,
+        "has_initial_state": has_initial_state,
+        "pad_slot_id": -1 if pad_slot_id is None else pad_slot_id,
+        "start_empty": True,
+        "engine": PREFILL,
+    }
+    if size and _can_be_cut(x, size, weight, bias, conv_states):
+        parts = x.new_empty(x.shape[0] // size, x.shape[1], size)
+        for number, part in enumerate(parts):
+            own = slice(number * size, (number + 1) * size)
+            own_bias = None if bias is None else bias[own]
+            serve(
+                tokens[:, own], conv_states[:, own], weight[own], own_bias, part.T[None], **options
+            )
+        return parts
+    y: Tensor = serve(tokens, conv_states, weight, bias, **options)[0]
     return y.unflatten(0, (x.shape[0] // size, size)).mT.contiguous() if size else y
+
+
+def _can_be_cut(x: Tensor, size: int, weight: Any, bias: Any, conv_states: Any) -> bool:
+    """Whether each part can be a call of its own, which writes straight into the result.
+
+    Tensors that do not fit go to the whole call, whose errors have their real shapes.
+    """
+    tensors = [x, weight, conv_states] + ([] if bias is None else [bias])
+    if torch.compiler.is_compiling() or not all(isinstance(t, Tensor) for t in tensors):
+        return False
+    channels = x.shape[:1]
+    fit = weight.shape[:1] == conv_states.shape[1:2] == channels
+    fit &= bias is None or bias.shape == channels
+    return fit and 0 < x.shape[0] <= _MOST_PARTS * size and not needs_gradient(*tensors)
 
 
 def causal_conv1d_update(

@@ -1,7 +1,7 @@
 """vLLM's two convolution functions. States are left-aligned: columns 0 to W - 2.
 
-The parameters are those of 0.28. 0.35 has dropped the ones for prefix caching, which moves its
-last two up; where they come by position, their types tell them apart.
+The parameters are those of 0.28, and 0.36's `enable_pdl`. 0.35 has dropped the ones for prefix
+caching, which moves the rest up; where they come by position, their types tell them apart.
 """
 
 from __future__ import annotations
@@ -81,10 +81,12 @@ def causal_conv1d_update(
     out: Tensor | None = None,
     *,
     pad_slot_id: int | None = None,
+    enable_pdl: bool = False,
 ) -> Tensor:
     """Decode x (B, D), (B, D, L), or (total, D) with `query_start_loc`, into `out` or x.
 
     `pad_slot_id` takes the place of `null_block_id`, as it does in vLLM's CPU variant.
+    `enable_pdl` changes nothing: the kernel starts when the one before it has finished.
     """
     last: Any = block_idx_last_scheduled_token
     initial = initial_state_idx

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .backends import Backend
 from .signatures import FLAGS, INDEX, NUMBER, Argument, signature
@@ -82,6 +82,28 @@ def symbol(spec: Spec, backend: Backend) -> str:
     return f"{_readable(spec, backend)}_{_hash(facts)}"
 
 
+def soname(spec: Spec, backend: Backend) -> str:
+    """The name by which a linked program finds the library. A new build keeps it."""
+    return f"lib{symbol(spec, backend)}.so"
+
+
+def _short_names(specs: Iterable[Spec], backend: Backend) -> dict[str, str]:
+    """By symbol, for each kernel whose short name no other wants."""
+    names = {symbol(spec, backend): _readable(spec, backend) for spec in specs}
+    wanted = Counter(names.values())
+    return {name: short for name, short in names.items() if wanted[short] == 1}
+
+
+def links(libraries: Mapping[Spec, str], backend: Backend) -> dict[str, str]:
+    """The stable names of an artifact's libraries, each with its file."""
+    short_names, found = _short_names(libraries, backend), {}
+    for spec, file in libraries.items():
+        found[soname(spec, backend)] = file
+        if short := short_names.get(symbol(spec, backend)):
+            found[f"lib{short}.so"] = file
+    return found
+
+
 def _comment(text: str) -> str:
     """A formula is the user's text, and must not end the comment or open another."""
     return "/* " + re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", json.dumps(text)[1:-1]) + " */"
@@ -99,14 +121,18 @@ def _member(argument: Argument) -> str:
 def header(libraries: Mapping[Spec, str], backend: Backend) -> str:
     """`libraries` has each kernel's file. A kernel gets a short name too, if no other wants it."""
     distinct = {symbol(spec, backend): (spec, file) for spec, file in libraries.items()}
-    wanted = Counter(_readable(spec, backend) for spec, _ in distinct.values())
+    short_names = _short_names(libraries, backend)
     guard = f"CONVSMITH_{_hash(sorted(distinct)).upper()}"
     lines = [BANNER, "   An argument that is left at zero is absent. */", _COMMON]
     lines += [f"#ifndef {guard}", f"#define {guard}", '#ifdef __cplusplus\nextern "C" {\n#endif']
     for name, (spec, file) in distinct.items():
-        lines += ["", _comment(f"Link with {file}"), _comment(str(spec.to_json()))]
+        lines += [
+            "",
+            _comment(f"Link with -l{short_names.get(name, name)}, which is {file}"),
+            _comment(str(spec.to_json())),
+        ]
         lines += ["typedef struct {", *map(_member, signature(spec)), f"}} {name}_args;"]
         lines += [f"ConvsmithStatus {name}(\n    const {name}_args *, ConvsmithContext *);"]
-        if wanted[short := _readable(spec, backend)] == 1:
+        if short := short_names.get(name):
             lines += [f"#define {short} {name}", f"#define {short}_args {name}_args"]
     return "\n".join([*lines, "", "#ifdef __cplusplus\n}\n#endif", "#endif", ""])

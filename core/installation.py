@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -18,9 +19,16 @@ _NO_COMPILER = (
 _REMEDIES = {
     "tvm": _NO_COMPILER,
     "torch": "This needs PyTorch: pip install torch.",
+    "transformers": "--model needs transformers to read this family: pip install transformers.",
     "xgboost": "MetaSchedule's cost model needs XGBoost: pip install '.[peers]'.",
     "matplotlib": "--plot needs Matplotlib: pip install matplotlib.",
 }
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        name = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+        raise MachineError(f"This machine runs {name}; convsmith supports only Linux.")
 
 
 def cache_folder() -> Path:

@@ -26,6 +26,12 @@ class Model:
     # mamba_ssm passes this model's x channel-first.
     channel_first: bool = False
     dtype: str | None = None
+    # Of its other convolutions.
+    other_widths: tuple[int, ...] = ()
+
+
+# Describes the model of a config.json whose family has no row here.
+ReadModel = Callable[[Path], Model]
 
 
 PRESETS = {
@@ -102,6 +108,7 @@ _NEMOTRON_LEGACY = (
     ("mamba_d_conv", "conv_kernel"),
     ("mamba_conv_bias", "use_conv_bias"),
 )
+# These need no transformers, which takes seconds to import and may not be installed.
 _FAMILIES = {
     **dict.fromkeys(("mamba", "falcon_mamba"), _Family(_mamba, *_PLAIN)),
     "mamba2": _Family(_mamba2, *_PLAIN),
@@ -118,13 +125,15 @@ _FAMILIES = {
 }
 
 
-def _from_config(path: Path) -> Model:
+def _from_config(path: Path, read_model: ReadModel | None) -> Model:
     outer = read_json(path, "model config")
     if not isinstance(outer, dict):
         raise InvalidValueError(f"{path} holds a {type(outer).__name__}; expected a JSON object.")
     nested = outer.get("text_config")
     config: Mapping[str, Any] = outer | nested if isinstance(nested, dict) else outer
     kind = config.get("model_type")
+    if isinstance(kind, str) and kind not in _FAMILIES and read_model:
+        return read_model(path)
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise InvalidValueError(
             f"{path} has model_type {kind!r}; expected one of {', '.join(_FAMILIES)}."
@@ -151,7 +160,7 @@ def _from_config(path: Path) -> Model:
     )
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str, read_model: ReadModel | None = None) -> Model:
     """A preset, a config.json, or the folder that holds one."""
     if preset := PRESETS.get(name.lower().replace("_", "-")):
         return preset
@@ -162,4 +171,4 @@ def find_model(name: str) -> Model:
             f"model is {name!r}; expected a config.json, its folder, or one of "
             f"{', '.join(PRESETS)}."
         )
-    return _from_config(path / "config.json" if path.is_dir() else path)
+    return _from_config(path / "config.json" if path.is_dir() else path, read_model)

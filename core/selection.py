@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .errors import InvalidValueError
 from .parser import parse
-from .presets import Model, find_model
+from .presets import Model, ReadModel, find_model
 from .spec import (
     CAUSAL_OPS,
     DENSE_OPS,
@@ -24,6 +25,9 @@ from .spec import (
     whole,
 )
 from .targets import Target
+
+_MODEL_DTYPES = ("float32", "bfloat16", "float16")
+_STEPS = ("update", "serving")
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,9 @@ class Selection:
         model: str | None,
         spec: Sequence[str],
         fuse: Sequence[str] = (),
+        read_model: ReadModel | None = None,
     ) -> Selection:
-        found = find_model(model) if model else None
+        found = find_model(model, read_model) if model else None
         widths = tuple(whole("width", w, 1, MAX_WIDTH) for w in width)
         if found and widths and found.width not in widths:
             raise InvalidValueError(
@@ -57,7 +62,7 @@ class Selection:
         return cls(
             tuple(canonical("op", name, OPS) for name in op),
             tuple(canonical("dtype", name, tuple(DTYPES)) for name in dtype),
-            (found.width,) if found else widths,
+            (found.width, *found.other_widths) if found else widths,
             tuple(canonical("layout", name, LAYOUTS) for name in layout),
             found,
             tuple(Spec.from_json(_json(text)) for text in spec),
@@ -79,21 +84,33 @@ class Selection:
 
     def specs(self, target: Target) -> list[Spec]:
         """With defaults for what is left out."""
-        dtypes = self.dtypes or (target.backend.default_dtype,)
-        if self.model and not self.dtypes:
-            dtypes = ("float32", "bfloat16", *["float16"][: self.model.dtype == "float16"])
+        is_whole_model = self.model is not None and not self.dtypes
+        dtypes = _MODEL_DTYPES if is_whole_model else self.dtypes or (target.backend.default_dtype,)
         specs = list(self.exact)
         if self.flagged or not self.exact:
-            axes = self.ops or CAUSAL_OPS, dtypes, self.widths or (4,), self.layouts or LAYOUTS
+            ops = self.ops or ((*CAUSAL_OPS, "serving") if is_whole_model else CAUSAL_OPS)
+            axes = ops, dtypes, self.widths or (4,), self.layouts or LAYOUTS
             for op, dtype, width, layout, fuse in itertools.product(*axes, self.formulas or [None]):
+                if op in _STEPS and not self.ops and fuse and parse(fuse).ahead:
+                    continue
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
                 specs.append(Spec.of(op, dtype, width, layout, geometry=geometry, fuse=fuse))
-                if self.model and not self.dtypes and not geometry and DTYPES[dtype].itemsize == 2:
-                    # Under autocast, a model's weights stay float32.
-                    specs.append(
-                        Spec.of(op, dtype, width, layout, weight_dtype="float32", fuse=fuse)
-                    )
+                for mixed in _mixed_dtypes(op, dtype) if is_whole_model and not geometry else ():
+                    specs.append(Spec.of(op, dtype, width, layout, fuse=fuse, **mixed))
         return list(dict.fromkeys(specs))
+
+
+def _mixed_dtypes(op: str, dtype: str) -> Iterator[dict[str, Any]]:
+    """What a model whose x has `dtype` may call with, besides that dtype throughout."""
+    is_half = dtype != "float32"
+    if is_half:
+        # Under autocast the weights stay float32, and so does a cache that is made like them.
+        yield {"weight_dtype": "float32"}
+    if is_half and op == "update":
+        yield {"weight_dtype": "float32", "state_dtype": "float32"}
+    if op == "serving":
+        # SGLang's pool is bfloat16 for any model. vLLM's is the model's dtype, or an option's.
+        yield from ({"state_dtype": pool} for pool in ("bfloat16", "float32"))
 
 
 def _json(text: str) -> object:

@@ -365,3 +365,8 @@ class Spec:
         if self.position_gradients:
             extras.append("dpositions")
         return "-".join([self.op, self.dtype, size, self.layout, *extras])
+
+    @property
+    def title(self) -> str:
+        """The name, with the formula that its digest stands for."""
+        return f"{self.name} ({self.fuse})" if self.fuse else self.name

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.dense import geometry_of, memory_order, result_shape
+from ..runtime.dense import GeometryOptions, geometry_of, memory_order, result_shape
 from ..runtime.plans import operation
 from . import onnx
 from .calls import TorchCall
@@ -20,6 +20,9 @@ from .duals import plus
 from .functions import Function, Operator, kernel
 from .internals import constant_when_compiled
 from .provider import Tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -300,23 +303,71 @@ _call_data = public_entry(operation("conv-backward-data"), _dispatch_data)
 _call_weight = public_entry(operation("conv-backward-weight"), _dispatch_weight)
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Any) -> Tensor:
-    """Dense convolution. `geometry` is stride, padding, dilation, groups and flip."""
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Unpack[GeometryOptions]
+) -> Tensor:
+    """Dense convolution, over one or two spatial axes. It is differentiable.
+
+    Args:
+        x: (B, in_channels, L) or (B, in_channels, H, W), in either memory format.
+        weight: (out_channels, in_channels / groups, *kernel).
+        bias: (out_channels,).
+        **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may also be
+            "causal", "same", "valid", or a (before, after) pair for each axis.
+
+    Returns:
+        (B, out_channels, ...), in the memory format of x.
+
+    Example:
+        >>> x, weight = torch.ones((1, 1, 3)), torch.ones((1, 1, 2))
+        >>> convsmith.conv(x, weight)
+        tensor([[[2., 2.]]])
+    """
     y: Tensor = _call_conv(x, weight, bias, geometry=geometry)
     return y
 
 
 def conv_backward_data(
-    dout: Tensor, weight: Tensor, input_shape: Sequence[int], **geometry: Any
+    dout: Tensor, weight: Tensor, input_shape: Sequence[int], **geometry: Unpack[GeometryOptions]
 ) -> Tensor:
-    """The gradient of `conv` for an x of `input_shape`."""
+    """The gradient of `conv` by its x.
+
+    Args:
+        dout: (B, out_channels, ...): the gradient of the result.
+        weight: (out_channels, in_channels / groups, *kernel).
+        input_shape: The shape of x.
+        **geometry: As in `conv`.
+
+    Returns:
+        dx, of input_shape.
+
+    Example:
+        >>> dout = weight = torch.ones((1, 1, 2))
+        >>> convsmith.conv_backward_data(dout, weight, (1, 1, 3))
+        tensor([[[1., 2., 1.]]])
+    """
     dx: Tensor = _call_data(dout, weight, geometry=geometry, shape=input_shape)
     return dx
 
 
 def conv_backward_weight(
-    x: Tensor, dout: Tensor, weight_shape: Sequence[int], **geometry: Any
+    x: Tensor, dout: Tensor, weight_shape: Sequence[int], **geometry: Unpack[GeometryOptions]
 ) -> Tensor:
-    """The gradient of `conv` for a weight of `weight_shape`, in the dtype of x."""
+    """The gradient of `conv` by its weight.
+
+    Args:
+        x: (B, in_channels, ...).
+        dout: (B, out_channels, ...): the gradient of the result.
+        weight_shape: (out_channels, in_channels / groups, *kernel).
+        **geometry: As in `conv`.
+
+    Returns:
+        dweight, of weight_shape, in the dtype of x.
+
+    Example:
+        >>> x, dout = torch.ones((1, 1, 3)), torch.ones((1, 1, 2))
+        >>> convsmith.conv_backward_weight(x, dout, (1, 1, 2))
+        tensor([[[2., 2.]]])
+    """
     dweight: Tensor = _call_weight(x, dout, geometry=geometry, shape=weight_shape)
     return dweight

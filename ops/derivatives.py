@@ -1,9 +1,9 @@
 """Derivatives beyond the first gradient: forward mode, and the derivatives of a gradient.
 
 With no activation and no formula, the convolution is bilinear in its signal (x and the initial
-states) and its filter (the weight and any per-token taps). So each derivative is a few such calls, with the formula's element-wise
-parts on dual numbers between them. All of it is in the kernels' arithmetic type, and is rounded
-once at the end.
+states) and its filter (the weight and any per-token taps). So each derivative is a few such calls,
+with the formula's element-wise parts on dual numbers between them. All of it is in the kernels'
+arithmetic type, and is rounded once at the end.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ class Fused:
         return fuse, (self.formula,)
 
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]
         self,
         x: Tensor,
         weight: Tensor,

@@ -40,8 +40,18 @@ def _related(need: Need, gradients: bool) -> Iterator[Need]:
 
 
 def warmup(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """Build the kernels that `model` needs for inputs like these, and for its decode steps, under
-    the current autocast and gradient modes. It runs the model once, on copies of its buffers."""
+    """Build ahead the kernels that a model needs, under the current autocast and gradient modes.
+
+    That is both layouts, the gradients and the decode steps.
+
+    Args:
+        model: It is run once, on copies of its buffers.
+        *args: Inputs of the dtypes and devices that it will get. Their sizes do not matter.
+        **kwargs: The same, by keyword.
+
+    Example:
+        >>> convsmith.warmup(convsmith.nn.CausalConv1d(8, 4), torch.ones(1, 8, 5))
+    """
     if not isinstance(model, torch.nn.Module):
         raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
     # A call that has a plan asks for no kernel.

@@ -6,8 +6,9 @@ that does not know of them passes by.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -148,15 +149,33 @@ def _list_of(item: Record | Trial) -> str:
     return f"extended_{name}" if item.spec.is_extended else name
 
 
-def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:
-    """Merge into the file. A newer result replaces the same one from the same device."""
+@contextlib.contextmanager
+def _editing(path: Path) -> Iterator[Records]:
+    """The file's content, to be changed under its lock. Of two alike, the later one is written."""
     with writing(path), filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        old = read_records(path) if path.exists() else Records()
-        items: list[Record | Trial] = [*old.records, *records, *old.trials, *trials]
+        found = read_records(path) if path.exists() else Records()
+        yield found
+        items: list[Record | Trial] = [*found.records, *found.trials]
         content: dict[str, list[Any]] = {"records": [], "trials": []}
         for item in {item.key: item for item in items}.values():
             content.setdefault(_list_of(item), []).append(_to_json(item))
         write_document(path, _KIND, FORMAT_VERSION, content)
+
+
+def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:
+    """Merge into the file. A newer result replaces the same one from the same device."""
+    with _editing(path) as found:
+        found.records += records
+        found.trials += trials
+
+
+def remove_records(path: Path, chosen: Callable[[Record | Trial], bool]) -> int:
+    """Returns how many records went. Their trials go too, or a search would resume from them."""
+    with _editing(path) as found:
+        count = sum(map(chosen, found.records))
+        found.records = [record for record in found.records if not chosen(record)]
+        found.trials = [trial for trial in found.trials if not chosen(trial)]
+    return count
 
 
 @functools.cache

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from ..core.errors import InvalidTypeError, InvalidValueError
 from ..core.spec import LAST, Geometry, whole
 from .requests import layout_of
 
 _OPTIONS = ("stride", "padding", "dilation", "groups", "flip")
+
+
+class GeometryOptions(TypedDict, total=False):
+    """The keywords of the dense functions."""
+
+    stride: int | Sequence[int]
+    padding: int | Literal["causal", "same", "valid"] | Sequence[int | Sequence[int]]
+    dilation: int | Sequence[int]
+    groups: int
+    flip: bool
 
 
 def geometry_of(weight_shape: Sequence[int], options: Mapping[str, Any]) -> Geometry:

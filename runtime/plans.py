@@ -232,7 +232,8 @@ def _step(op: str, pool: str, call: Call) -> Plan:
     state_dtype = call.float_dtype(pool)
     numbers: dict[str, int] = {
         "silu": is_silu(call.options["activation"]),
-        "keep_skipped": "out" in call,
+        # An engine's prefill has no `out` of its own, so one that is given is the adapter's.
+        "keep_skipped": "out" in call and call.options.get("engine") != "prefill",
     }
     plan = _plan_of_results(call, _causal_need(op, call, state_dtype, None), numbers)
     plan.brief = math.prod(call["x"].shape) * plan.need.width <= _BRIEF_PRODUCTS

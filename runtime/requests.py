@@ -78,7 +78,7 @@ class Need(NamedTuple):
         )
 
     def build_line(self, target: str | None = None, folder: object = None) -> str:
-        """The command that builds it: into the cache, or as an addition to the artifact `folder`."""
+        """The command that builds it: into the cache, or into the artifact `folder`."""
         fields = self.spec().to_json()
         flags = [f"--{key} {value}" for key, value in fields.items()]
         if len(fields) > 4:

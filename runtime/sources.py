@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -9,9 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..artifacts import wheels
 from ..artifacts.manifest import Artifact, open_artifact
 from ..core import targets
-from ..core.errors import InvalidValueError, MissingKernelError
+from ..core.errors import InvalidValueError, MachineError, MissingKernelError
+from ..core.installation import require_linux
 from ..core.spec import LAYOUTS
 from . import calls, plans
 from .library import Kernel
@@ -54,6 +57,7 @@ def _first_match(artifacts: Sequence[Artifact], need: Need) -> Kernel | None:
 class OneArtifact(Source):
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        require_linux()
         self.folder = folder
         self.artifact = open_artifact(folder)
         targets.require_cpu(self.artifact.target)
@@ -75,7 +79,8 @@ class OneArtifact(Source):
                 f"x is on {where}; expected {backend.name}, which {self.folder} was built for."
             )
         raise MissingKernelError(
-            f"{self.folder} has no kernel {need.spec().name}. Build it with: {need.build_line()}"
+            f"{self.folder} has no kernel {need.spec().title}. Add it, and load the folder again: "
+            f"{need.build_line(self.artifact.target.name, self.artifact.folder)}"
         )
 
 
@@ -94,16 +99,28 @@ def _named_artifact(folder: Path) -> Artifact:
     return _checked(folder.absolute(), stamps)
 
 
+def _installed(need: Need) -> list[Artifact]:
+    """The wheels' artifacts that run on the call's device, with the most demanding first."""
+    runnable = []
+    for artifact in map(_named_artifact, wheels.installed()):
+        if artifact.target.backend == need.backend:
+            with contextlib.suppress(MachineError):
+                targets.require_runnable(artifact.target, need.device or 0)
+                runnable.append(artifact)
+    return sorted(runnable, key=lambda a: (a.target.sm, len(a.target.requires)), reverse=True)
+
+
 class Environment(Source):
-    """The artifacts that CONVSMITH_ARTIFACTS names, then the cache, then the compiler."""
+    """The artifacts in CONVSMITH_ARTIFACTS, then installed wheels, the cache and the compiler."""
 
     def __reduce__(self) -> str:
         return "ENVIRONMENT"
 
     def find(self, need: Need) -> Kernel:
+        require_linux()
         folders = os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
         named = [_named_artifact(Path(folder)) for folder in folders if folder]
-        if found := _first_match(named, need):
+        if found := _first_match(named, need) or _first_match(_installed(need), need):
             return found
         artifact = _cached_or_built(need)
         return Kernel(artifact, artifact.kernels[0])
@@ -122,10 +139,10 @@ def _cached_or_built(need: Need) -> Artifact:
             return artifact
     if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
         raise MissingKernelError(
-            f"No kernel {spec.name} is built, and CONVSMITH_JIT=0 forbids compiling one. "
+            f"No kernel {spec.title} is built, and CONVSMITH_JIT=0 forbids compiling one. "
             f"Build it with: {need.build_line()}"
         )
-    logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.name)
+    logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.title)
     return builder.kernel(spec, target)
 
 

@@ -139,7 +139,16 @@ def space(spec: Spec, target: Target) -> Space:
     return _OPERATIONS[spec.op].template(target).space(spec, target)
 
 
-def _mismatch(operation: Operation) -> str | None:
+def _operation(spec: Spec, target: Target) -> Operation:
+    arithmetic = _DEVICES[target.backend].arithmetic(spec, target)
+    program = Program(definition(spec), arithmetic, target.backend.host_memory)
+    operation: Operation = _OPERATIONS[spec.op].operation(program)
+    return operation
+
+
+def mismatch(spec: Spec, target: Target) -> str | None:
+    """How the definition differs from what the templates assume of it, if it does."""
+    operation = _operation(spec, target)
     try:
         operation.assume(Assumptions(operation.program.definition))
     except MismatchError as error:
@@ -162,10 +171,10 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
     no variants, the definition runs as it stands, one scalar at a time.
     """
     entry, device = _OPERATIONS[spec.op], _DEVICES[target.backend]
-    program = Program(definition(spec), device.arithmetic(spec, target), target.backend.host_memory)
-    operation = entry.operation(program)
-    if variants and (reason := why_unscheduled(spec, target) or _mismatch(operation)):
-        program.warning = f"{spec.name} runs unscheduled, and far slower, because {reason}."
+    operation = _operation(spec, target)
+    program = operation.program
+    if variants and (reason := why_unscheduled(spec, target) or mismatch(spec, target)):
+        program.warning = f"{spec.title} runs unscheduled, and far slower, because {reason}."
 
     def host() -> None:
         operation.check()

@@ -51,7 +51,8 @@ class Drafts:
                 rules.expect(
                     length <= tensor.size(1),
                     InvalidValueError,
-                    f"{tensor.name} has room for {{}} tokens; expected at least {{}}, for row {{}}.",
+                    f"{tensor.name} has room for {{}} tokens; expected at least {{}}, "
+                    "for row {}.",
                     *(tensor.size(1), length, number),
                 )
         with when(given(self.windows.name)):

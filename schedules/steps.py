@@ -129,7 +129,7 @@ class Step(Operation):
         """What a reader knows of a call that lacks these arguments."""
         arguments = self.program.fields.arguments
         numbers = {name: 0 for name in names if arguments[name].kind == NUMBER}
-        return {f"has_{name}": False for name in names if name not in numbers} | numbers
+        return {**{f"has_{name}": False for name in names if name not in numbers}, **numbers}
 
     def lacks(self, name: str) -> Value:
         if self.program.fields.arguments[name].kind == NUMBER:

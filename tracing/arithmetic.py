@@ -186,7 +186,7 @@ class Arithmetic(ABC):
         return _from_library("cos", v) if v.dtype == "float64" else self._sine(v, 0.25)
 
     def _sine(self, v: Value, extra_turns: float) -> Value:
-        """The angle is reduced in float64, to within a quarter turn of 0, and then by the series."""
+        """The angle is reduced in float64, to within a quarter turn of 0, for the series."""
         turns = v.cast("float64") * (0.5 / math.pi) + extra_turns
         # Adding this rounds to an integer. From there on, any number is a whole one.
         large = 1.5 * 2.0**52

@@ -86,7 +86,7 @@ class Reader:
         self.load = load
         self.precision = precision
         self.indexed = indexed or {}
-        # By key: what keeps the key's objects alive, the scope that it was traced in, and the result.
+        # By key: what keeps the key's objects alive, the scope of its tracing, and the result.
         self._traced: dict[object, tuple[object, list[Any], Any]] = {}
         for name in (*self.known, *self.indexed):
             spellings = {name, name.removeprefix("has_")}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..artifacts.manifest import Artifact, Entry
 from ..core.backends import CUDA
 from ..core.child import Child
 from ..core.errors import InvalidValueError
-from ..core.spec import Spec
+from ..core.spec import LAST, Spec
 from ..core.targets import require_cpu
 from ..emulator.cost import Cost, Profile, cost_of
 from ..emulator.gpu_model import gpu_for
@@ -21,6 +22,7 @@ from ..verify.check import Subject
 from ..verify.devices import Gpu
 from ..verify.inputs import make_arguments
 from ..verify.placement import call_values, place
+from .workloads import named_case
 
 _CHANNELS = 5376
 _MAX_ELEMENTS = 1 << 28
@@ -28,10 +30,15 @@ _MAX_ELEMENTS = 1 << 28
 _device = functools.cache(Gpu)
 
 
-def workload(spec: Spec, length: int | None = None) -> Case:
+def workload(spec: Spec, length: int | None = None, call: str | None = None) -> Case:
     """A call that fills a GPU. `length` is that of each sequence, or an image's side."""
     options = frozenset(["silu", "bias"])
-    if geometry := spec.geometry:
+    if call:
+        case = named_case(call)
+        case = replace(case, length=length or case.length)
+        if spec.layout != LAST:
+            case = replace(case, pitch=None)
+    elif geometry := spec.geometry:
         image = len(geometry.kernel) == 2
         reach = max((k - 1) * d for k, d in zip(geometry.kernel, geometry.dilation, strict=True))
         length = length or reach + (56 if image else 4096)
@@ -43,7 +50,8 @@ def workload(spec: Spec, length: int | None = None) -> Case:
         case = Case(8, _CHANNELS, length or 256, options | requests)
     else:
         case = Case(1, _CHANNELS, length or 2048, options)
-    if case.batch * case.channels * case.rows * case.length > _MAX_ELEMENTS:
+    rows = 1 if "one_long" in case.options else case.batch
+    if rows * case.channels * case.rows * case.length > _MAX_ELEMENTS:
         raise InvalidValueError(
             f"length is {case.length}, which gives {spec.name} the workload {case}; expected at "
             f"most {_MAX_ELEMENTS} elements."

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..core.backends import CUDA, Backend
+from ..core.engine_calls import CALLS
 from ..core.presets import Model
 from ..core.spec import DTYPES, Spec
 from ..verify.cases import Case
@@ -32,6 +33,12 @@ class SizeClass:
 
 def _case(batch: int, channels: int, length: int, options: str, memory: str = "tight") -> Case:
     return Case(batch, channels, length, frozenset(options.split()), memory)
+
+
+def named_case(name: str) -> Case:
+    call = CALLS[name]
+    case = _case(call.batch, call.channels, call.length, f"silu bias {call.options}")
+    return replace(case, pitch=call.pitch)
 
 
 def size_classes(spec: Spec, backend: Backend, model: Model | None = None) -> list[SizeClass]:
@@ -66,6 +73,10 @@ def _size_classes(spec: Spec, backend: Backend) -> list[SizeClass]:
         return [SizeClass(0, (_dense(spec),))]
     if spec.op == "update":
         return [SizeClass(0, tuple(_case(batch, 2048, 1, "silu bias") for batch in (1, 16, 256)))]
+    if spec.op == "serving" and backend == CUDA:
+        steps = tuple(map(named_case, ("decode", "ragged-decode", "speculative", "drafts")))
+        prompts = tuple(map(named_case, ("prefill", "mixed")))
+        return [SizeClass(0, steps), SizeClass(16 * _MB, prompts)]
     if spec.op == "serving":
         options = "silu bias slots all_live transposed shortest"
         short = _case(8, 2048, 32, f"{options} ragged"), _case(256, 2048, 1, options)

@@ -20,10 +20,9 @@ from ..core.backends import CUDA
 from ..core.child import Child, LightChild
 from ..core.errors import CrashError, FileError, InvalidValueError
 from ..core.spec import Spec
-from ..verify.check import check
 from .accuracy import WRONG, Array, Worst
 from .cases import Case, cases_for
-from .check import Subject
+from .check import Subject, check
 from .inputs import make_arguments
 
 _CASE_SECONDS = 300
@@ -52,6 +51,7 @@ class Result:
         return {
             "op": self.spec.op,
             "kernel": self.spec.name,
+            "fuse": self.spec.fuse,
             "name": self.case,
             "ok": self.ok,
             "error_to_bound": self.error_to_bound,

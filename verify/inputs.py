@@ -15,6 +15,8 @@ from .accuracy import Array
 from .cases import Case
 
 _BLOCK = 4
+# The tokens of each sequence, where they are packed at regular intervals.
+_DOCUMENT = 300
 
 
 class _Maker:
@@ -86,6 +88,8 @@ class _Maker:
         self.filter(*tokens)
         if "seq_idx" in options:
             ids = (self.random.random((rows, length)) < min(3 / max(length, 1), 0.5)).cumsum(1)
+            if "regular" in options:
+                ids = np.tile(np.arange(length) // _DOCUMENT, (rows, 1))
             if "irregular" in options:
                 ids = self.random.integers(0, 3, (rows, length))
             if "padding" in options:
@@ -151,6 +155,10 @@ class _Maker:
         if "ragged" in options:
             count += 0 if "all_live" in options else 2
             offsets = self.offsets(count, case.batch * case.length)
+            if "even" in options:
+                offsets = np.arange(count + 1) * case.length
+            elif "one_long" in options:
+                offsets = np.append(np.arange(count), count - 1 + case.length)
             lengths = np.diff(offsets)
             self.integers("query_start_loc", offsets)
             self.step(1, case.channels, offsets[-1] + 3 * (case.seed % 2))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -20,11 +22,16 @@ def causal_conv1d_fwd_function(
     final_states_out: Tensor | None,
     silu_activation: bool,
 ) -> Tensor:
-    activation = "silu" if silu_activation else None
-    y: Tensor = causal_conv1d_fn(
-        x, weight, bias, seq_idx, initial_states, False, final_states_out, activation
+    activation: Literal["silu"] | None = "silu" if silu_activation else None
+    return causal_conv1d_fn(
+        x,
+        weight,
+        bias,
+        seq_idx,
+        initial_states,
+        final_states_out=final_states_out,
+        activation=activation,
     )
-    return y
 
 
 @torch.no_grad()
@@ -85,7 +92,7 @@ def causal_conv1d_update_function(
     cache_seqlens: Tensor | None,
     conv_state_indices: Tensor | None,
 ) -> Tensor:
-    activation = "silu" if silu_activation else None
+    activation: Literal["silu"] | None = "silu" if silu_activation else None
     return causal_conv1d_update(
         x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
     )

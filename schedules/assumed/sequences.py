@@ -161,7 +161,7 @@ def _filter_gradients(f: Assumptions) -> None:
 def _signal_gradient(
     f: Assumptions, name: str, shape: list[Expr], at: Callable[..., tuple[Expr, Expr, Expr]]
 ) -> None:
-    """`at(i, j)` gives the sequence, the label and the position of the block's element (i, ·, j)."""
+    """`at(i, j)` gives the sequence, the label and the position of the element (i, ·, j)."""
     each_tap = [*shape, f.spec.width]
 
     def of_viewer(i: Expr, j: Expr, k: Expr, value: Callable[[Expr, Expr], Expr]) -> Expr:

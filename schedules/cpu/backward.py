@@ -105,7 +105,7 @@ def _adding_chunks(backward: Backward) -> Stage:
         lanes = channels.zero().lanes
         total = Variable(constant(0.0, "float64").spread(lanes))
         for chunk in loop(field("chunks")):
-            # A last vector reads on into the next sum, or into the spare end, and stores none of it.
+            # A last vector reads on into the next sum, or the spare end, and stores none of it.
             total.add(partials.load(_partial(backward, chunk, number, channels.first), lanes))
         backward.store_sum(channels, number, total.get())
 

@@ -57,7 +57,7 @@ class Vector:
         return self._passes.sum(self, value, size)
 
     def sum_into(self, value: Value, size: Callable[[], Int], take: TakeSums) -> None:
-        """The same for sums that the body does not need. `size` and `take` are traced outside it."""
+        """The same, if the body does not need the sums. `size` and `take` run outside it."""
         assert self._passes
         self._passes.accumulate(self, value, size, take)
 
@@ -231,7 +231,7 @@ class _Passes:
                     step(first_channel)
 
     def _shared_values(self, used: set[int], channel: Value) -> dict[int, Any]:
-        values = {}
+        values: dict[int, Any] = {}
         for standing_in, make in self.shared:
             keys = [var.__chandle__() for var in standing_in.items]
             if used.intersection(keys):

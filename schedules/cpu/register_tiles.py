@@ -348,7 +348,7 @@ class TokenLoop:
     def _channel_last(
         self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, fitting: Value
     ) -> Value:
-        """One register tile of each full vector, and edges for the rest. Returns the tokens done."""
+        """One register tile of each full vector, and edges for the rest. Gives the tokens done."""
         tiling = scratch.tiling
         full = select(fitting > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
         rows = select(fitting > 0, tiling.rows, 1).let()

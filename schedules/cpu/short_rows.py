@@ -60,7 +60,7 @@ def worker(forward: Forward, segments: Segments, part: Value, parts: Value) -> N
 
 
 class _Rows:
-    """The channels in some `lanes` of one `vector` of a tile, whose lane 0 is the channel `first`."""
+    """The channels in some `lanes` of one `vector` of a tile, whose lane 0 is channel `first`."""
 
     def __init__(
         self,

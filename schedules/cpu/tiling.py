@@ -98,7 +98,7 @@ class Settings:
     rows: int
     # The most channels in a channel-last tile.
     strip: int = 0
-    # How many taps a loop over them unrolls. With 0 there is no loop, and the window is in registers.
+    # How many taps a loop over them unrolls. With 0 there is no loop: the window is in registers.
     taps: int = 0
     # The fewest elements that are worth a thread.
     grain: int = 1
@@ -241,7 +241,7 @@ class Tiling:
             return
         step = self._group_vectors * self.channels_per_vector
         steps = ceil_div(end - begin, step).let()
-        count = ceil_div(steps, self.most_vectors // self._group_vectors).let()
+        count = ceil_div(steps, constant(self.most_vectors) // self._group_vectors).let()
         for i in loop(count):
             first = minimum(begin + steps * i // count * step, end).let()
             last = minimum(begin + steps * (i + 1) // count * step, end).let()

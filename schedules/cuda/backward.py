@@ -212,13 +212,13 @@ def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
     barrier()
     for turn in loop(-(-size // grid.threads)):
         entry = (turn * grid.threads + place.thread).cast("uint32").let()
-        j, owner, number = (
+        lane, owner, which = (
             i.cast("int64") for i in unravel(entry, grid.vector_size, grid.channel_threads)
         )
-        channel = grid.layout.first_channel(place.channel_range, owner, grid.channel_threads) + j
+        channel = grid.layout.first_channel(place.channel_range, owner, grid.channel_threads) + lane
         with when((entry < size) & (channel < field("D"))):
             first, *others = (
                 shared.load(entry.cast("int64") + row * pitch) for row in range(grid.token_threads)
             )
             chunk = place.row * field("chunks_per_row") + place.chunk
-            partials.store(chunk, number * field("D") + channel, sum(others, first))
+            partials.store(chunk, which * field("D") + channel, sum(others, first))

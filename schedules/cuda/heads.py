@@ -85,7 +85,7 @@ class Heads:
 
     def _facts(self, number: Value, tree: _Tree | None) -> dict[str, Value]:
         step = self.step
-        request = checked_request(step, number, self.known, tree and tree.tables)
+        request = checked_request(step, number, self.known, tree.tables if tree else None)
         tokens = minimum(request.length, self.limit(request)) if self.limit else request.length
         facts = {"row": request.row, "start": request.start, "tokens": tokens, "live": request.live}
         facts |= {"source": request.source, "empty": request.empty}
@@ -276,7 +276,7 @@ class _Head:
             paths.append((path, loads))
         for t, (path, loads) in zip(positions, paths, strict=True):
             with when(t < self.tokens):
-                samples = []
+                samples: list[Value] = []
                 for position, started in zip(path, loads, strict=True):
                     u = convolution.input(self._finish_loads(started, weights, position))
                     # A token's ancestor is at least that many positions after the window's start.

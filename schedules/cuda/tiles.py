@@ -38,7 +38,7 @@ def _position(value: Int) -> Value:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The part of a row that is cut into chunks: from `begin` to `end`. It may read from `start`."""
+    """The part of a row that is cut into chunks: `begin` to `end`. It may read from `start`."""
 
     start: Int
     begin: Int
@@ -313,7 +313,7 @@ class Tile:
                     yield offset, self.thread.channels.load(tensor, number, column)
 
     def spans(self, begin: int, end: int) -> list[range]:
-        """Offsets that are computed together: one token of some channels, or many of a single one."""
+        """Offsets that are computed together: one token of some channels, or many of one."""
         size = 1 if self.grid.channel_last else self.grid.rows
         return [range(i, min(i + size, end)) for i in range(begin, end, size)]
 

@@ -129,7 +129,7 @@ class Windows:
             **{tensor.name: (tensor, outputs) for tensor in others},
             **{tensor.name: (tensor, tile.offsets) for tensor in convolution.inputs},
         }
-        self._windows = {name: Window(tile, *what) for name, what in reversed(wanted.items())}
+        self._windows = {name: Window(tile, *what) for name, what in reversed([*wanted.items()])}
         self._token_taps = []
         if taps := convolution.token_taps:
             for tap in tile.thread.weights.taps:

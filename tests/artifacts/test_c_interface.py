@@ -71,8 +71,17 @@ int main(void) {
 
 def test_the_c_example(tmp_path):
     cli("build", "--op", "update", "--dtype", "fp16", "--layout", "last", "--out", tmp_path)
-    source, (library,) = ROOT / "examples/decode_step.c", tmp_path.glob("*.so")
-    run("gcc", *STRICT, f"-I{tmp_path}", source, library, "-o", tmp_path / "step")
+    source, (library,) = ROOT / "examples/decode_step.c", tmp_path.glob("update*.so")
+    run(
+        "gcc",
+        *STRICT,
+        f"-I{tmp_path}",
+        f"-Wl,-rpath,{tmp_path}",
+        source,
+        library,
+        "-o",
+        tmp_path / "step",
+    )
     assert "tvm" not in run("ldd", tmp_path / "step").stdout
     printed = np.array(run(tmp_path / "step", env={"LD_BIND_NOW": "1"}).stdout.split(), "float16")
     *_, out, state = qwen_step()

@@ -2,6 +2,7 @@ import copy
 import importlib
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from models import DELTA, FAMILIES, convolutions, generate, make
 from support import cli, python
 
 import convsmith
+from convsmith.compat._model_layers import read_model
 from convsmith.core.presets import find_model
 
 
@@ -237,3 +239,22 @@ def test_layers_whose_functions_are_globals():
     served = "['fn', 'update']"
     refusal = "expected transformers 5.17 or later."
     assert python(program).splitlines() == ["1 1", served, "[]", "[]", served, refusal]
+
+
+MODELS = Path(transformers.__file__).parent / "models"
+SERVED = sorted(
+    path.parent.name
+    for path in MODELS.glob("*/modeling_*.py")
+    if "causal_conv1d_fn(" in path.read_text()
+)
+
+# The defaults of these have no layer that convolves.
+NEEDED = {}
+
+
+@pytest.mark.parametrize("kind", SERVED)
+def test_every_family_that_patch_serves_has_a_model(kind, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | NEEDED.get(kind, {})))
+    found = find_model(str(tmp_path), read_model)
+    assert found.channels >= 64
+    assert 2 <= found.width <= 9

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_correct
 
@@ -15,7 +15,7 @@ from convsmith.core.functions import FUNCTIONS
 from convsmith.core.parser import parse
 from convsmith.core.spec import Spec
 from convsmith.records.format import Schedule
-from convsmith.verify import reference_fused
+from convsmith.verify import reference_rules
 from convsmith.verify.accuracy import judge, rounded
 from convsmith.verify.cases import Case
 from convsmith.verify.inputs import make_arguments
@@ -28,11 +28,36 @@ EVERYTHING = (
     "gelu(conv(tanh(x) * a[d] - relu(b) * m[t])) * clamp(b, -1, a[d] + 2)"
     " + gelu_tanh(x) / (1 + softplus(b)) - exp(-sigmoid(x)) * silu(a[d]) * m[t]"
 )
+MORE_FUNCTIONS = (
+    "log(abs(conv(x)) + 2) ** 1.5 + sin(x) * maximum(x, cos(rounded(x)))"
+    " - minimum(sqrt(x * x + 1), swish(x)) * rsqrt(x ** 2 + 1)"
+)
+SUMS = "x * sum(x, 8) + mean(x) * conv(g[d] * layer_norm(x, 24))"
+DELTANET = "q, k, v = split(silu(conv(x)), 16, 16, 32); l2norm(q, 16), l2norm(k, 16), v"
+INKLING = "(conv(x, delta[t, h, -k]) + x) / 3"
+DFLASH = "s = r + conv(x, delta[t, h, -k]); s, g[d] * rms_norm(s)"
+PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
 
 
+@pytest.mark.filterwarnings("ignore:.*runs unscheduled")
 @pytest.mark.parametrize(
     ("op", "dtype", "width", "layout", "formula", "target"),
     [
+        ("backward", "float32", 2, "last", MORE_FUNCTIONS, "cpu"),
+        ("backward", "float32", 2, "last", SUMS, "cpu"),
+        ("forward", "bfloat16", 4, "last", DELTANET, "cpu"),
+        ("backward", "bfloat16", 4, "first", DELTANET, "cpu"),
+        ("serving", "float32", 4, "last", DELTANET, "cpu"),
+        ("backward", "float32", 4, "last", DFLASH, "cpu"),
+        ("update", "bfloat16", 4, "last", INKLING, "cpu"),
+        ("backward", "float32", 4, "first", PARAKEET, "cpu"),
+        ("backward", "float32", 2, "last", "a, b = split(conv(x), 5, 6); l2norm(a), b * x", "cpu"),
+        ("forward", "bfloat16", 4, "last", DELTANET, "h100"),
+        ("backward", "bfloat16", 4, "last", DELTANET, "h100"),
+        ("serving", "bfloat16", 4, "last", DELTANET, "h100"),
+        ("backward", "bfloat16", 4, "last", INKLING, "h100"),
+        ("forward", "float32", 4, "last", PARAKEET, "h100"),
+        ("forward", "float32", 2, "last", DFLASH, "h100"),
         ("forward", "float32", 4, "last", EVERYTHING, "cpu"),
         ("backward", "float32", 2, "first", EVERYTHING, "cpu"),
         ("backward", "float64", 2, "last", EVERYTHING, "cpu"),
@@ -50,8 +75,9 @@ def test_fused_kernels(op, dtype, width, layout, formula, target):
     assert_correct(Spec.of(op, dtype, width, layout, fuse=formula), target)
 
 
-def test_that_formula_has_every_function():
-    assert all(f"{name}(" in EVERYTHING for name in FUNCTIONS)
+def test_those_formulas_have_every_function():
+    tested = EVERYTHING + MORE_FUNCTIONS + SUMS + DELTANET + DFLASH
+    assert [name for name in FUNCTIONS if f"{name}(" not in tested] == []
 
 
 @pytest.mark.parametrize(("op", "target"), [("backward", "cpu"), ("forward", "h100")])
@@ -60,14 +86,18 @@ def test_dilation_and_operands_of_other_dtypes(op, target):
     assert_correct(Spec.of(op, "bf16", 3, "first", 2, fuse=formula, operand_dtypes=dtypes), target)
 
 
+OF_POSITIVES = ["log", "rsqrt", "sqrt"]
+OF_ONE_VALUE = sorted(set(FUNCTIONS) - {"clamp", "exp", "maximum", "minimum", *OF_POSITIVES})
+
+
 def terms(*leaves):
     def grow(inner):
         return st.one_of(
             st.builds("({} {} {})".format, inner, st.sampled_from("+-*"), inner),
             st.builds("({} / (2 + tanh({})))".format, inner, inner),
-            st.builds(
-                "{}({})".format, st.sampled_from(sorted(set(FUNCTIONS) - {"clamp", "exp"})), inner
-            ),
+            st.builds("{}({})".format, st.sampled_from(OF_ONE_VALUE), inner),
+            st.builds("{}(1 + {} ** 2)".format, st.sampled_from(OF_POSITIVES), inner),
+            st.builds("{}({}, {})".format, st.sampled_from(["maximum", "minimum"]), inner, inner),
             st.builds("clamp({}, -0.5, 2)".format, inner),
         )
 
@@ -77,15 +107,18 @@ def terms(*leaves):
 OPERANDS = terms("a", "b", "s[d]", "m[t]", "x", "1.5")
 SIGNS = st.sampled_from("+-*")
 FORMULAS = st.builds(
-    "{} {} {}(conv({} {} x))".format,
+    "y = {} {} {}(conv({} {} x{})); {}".format,
     OPERANDS,
     SIGNS,
     st.sampled_from(["", "silu", "relu"]),
     OPERANDS,
     SIGNS,
+    st.sampled_from(["", ", taps[t, h, k]", ", ahead=1"]),
+    st.sampled_from(["y", "y, y * x", "l2norm(y, 8)", "p, q = split(y, 16, 8); rms_norm(p, 8), q"]),
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*runs unscheduled")
 @settings(max_examples=10)
 @given(
     FORMULAS,
@@ -95,7 +128,18 @@ FORMULAS = st.builds(
     st.sampled_from(["cpu", "cpu", "h100"]),
 )
 def test_random_formulas(formula, op, dtype, layout, target):
+    op = "forward" if op == "update" and "ahead" in formula else op
+    assume(is_formula(formula))
     assert_correct(Spec.of(op, dtype, 2, layout, fuse=formula), target)
+
+
+def is_formula(text):
+    """A random one may nest too deeply."""
+    try:
+        parse(text)
+    except convsmith.Error:
+        return False
+    return True
 
 
 def worst(spec, arguments, results):
@@ -118,11 +162,9 @@ def test_the_rule_catches_a_dropped_gate(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_rule_catches_a_wrong_derivative(dtype, monkeypatch):
     spec = Spec.of("backward", dtype, fuse=CONFORMER)
-    arguments, right = make_arguments(spec, Case(2, 8, 50)), reference_fused._RULES["sigmoid"]
+    arguments, right = make_arguments(spec, Case(2, 8, 50)), reference_rules.RULES["sigmoid"]
     with monkeypatch.context() as patch:
-        patch.setitem(
-            reference_fused._RULES, "sigmoid", lambda v: (right(v)[0], right(v)[1] * 1.02)
-        )
+        patch.setitem(reference_rules.RULES, "sigmoid", lambda v: (right(v)[0], right(v)[1] * 1.02))
         wrong = expected(spec, arguments)
     errors = worst(spec, arguments, wrong)
     assert [name for name, error in errors.items() if error > 1] == ["doperand1"]
@@ -156,12 +198,21 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("conv(x) + conv(x)", 11, "a second conv"),
         ("conv(conv(x))", 6, "a second conv"),
         ("x * conv(b)", 5, "without x"),
-        ("conv(x) ** 2", 1, "expected a number, a name"),
+        ("conv(x) // 2", 1, "expected a number, a name"),
+        ("conv(x) ** x", 12, "only a number"),
+        ("conv(x) ** 100", 12, "exponent"),
+        ("y = conv(x); y = x; y", 14, "assigned again"),
+        ("y = conv(x)", 1, "no result"),
+        ("a, b = split(conv(x), 8, 8); a + b", 30, "combined"),
+        ("a, b = split(conv(x), 8, 8); l2norm(a, 3)", 30, "groups of 3"),
+        ("a, b = split(x, 8, 8); conv(a)", 24, "of a part"),
+        ("split(conv(x), 8, 8) * 2", 1, "inside an expression"),
+        ("conv(x, w[d])", 9, "unknown taps"),
         ("conv(x) * (a + ", 11, "syntax error"),
         ("", 1, "syntax error"),
-        ("é * swish(conv(x))", 5, "the function 'swish'"),
+        ("é * mish(conv(x))", 5, "the function 'mish'"),
         ("clamp(conv(x), 0)", 1, "3 positional"),
-        ("conv(x, bias=b)", 1, "1 positional"),
+        ("conv(x, bias=b)", 1, "a bad call of conv"),
         ("conv(x) * s[b]", 11, "name[d] or name[t]"),
         ("s * conv(x) * s[d]", 15, "second shape"),
         ("conv(x[t])", 6, "second shape"),
@@ -230,6 +281,10 @@ PIECES = [
         "]",
         "=",
         "if",
+    ],
+    *["y = ", "y", "a, b = ", ";", "\n", "\n  ", "split(", "l2norm(", "8", "eps=", "ahead="],
+    *[
+        "w[t, h, -k]",
     ],
     " ",
 ]

@@ -87,7 +87,7 @@ def test_fast_kernels_and_gradients_follow_one_changed_row(
 ):
     spec = Spec.of(op, "float32", 2, layout)
     changed = Spec.of(op, "float32", 2, layout, fuse="tanh(conv(x) * 0.5) + 1")
-    monkeypatch.setitem(FUNCTIONS, "silu", lambda m, v: m.tanh(v * 0.5) + 1)
+    monkeypatch.setitem(FUNCTIONS, "silu", lambda v: FUNCTIONS["tanh"](v * 0.5) + 1)
     case = Case(2, 64, 1 if op == "update" else 150, frozenset(["silu", "bias"]))
     new, old = errors(
         spec, target, tmp_path, case, (changed, lambda _: {"silu": False}), (spec, lambda _: {})
@@ -98,10 +98,10 @@ def test_fast_kernels_and_gradients_follow_one_changed_row(
 
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 def test_fast_kernels_follow_a_changed_sum(target, monkeypatch, tmp_path):
-    def doubled(f, seen, kept=False):
+    def doubled(f, seen, materialized=False):
         load = f.load
         monkeypatch.setattr(f, "load", lambda n, *at: load(n, *at) * (2 if n == "weight" else 1))
-        return convolution.convolve(f, seen, kept)
+        return convolution.convolve(f, seen, materialized)
 
     monkeypatch.setattr("convsmith.definitions.forward.convolve", doubled)
     spec, case = Spec.of("forward", width=2), Case(1, 64, 150, frozenset(["bias"]))

@@ -31,6 +31,8 @@ SHAPES = {
     "mask": (2, 5),
 }
 gated = convsmith.fuse("silu(conv(x * g) * s[d]) * m[t]")
+parted = convsmith.fuse("q, v = split(conv(x, w[t, h, -k]) * m[t], 4, 4); l2norm(q, 2), v")
+centred = convsmith.fuse("conv(x * g, ahead=2)")
 bare = convsmith.fuse("conv(x) / 1000")
 layer = torch.nn.Conv1d(8, 8, 4, padding=3, groups=8)
 convsmith.patch(layer)
@@ -54,6 +56,15 @@ def formula_into_states(x, weight, bias, state, gate, mask):
 
 def formula_with_no_operands(x, weight, bias, state, gate, mask):
     return bare(x, weight)
+
+
+def formula_of_parts(x, weight, bias, state, gate, mask):
+    taps = gate.mT.unflatten(-1, (-1, 4))
+    return parted(x, weight, bias, initial_states=state, w=taps, m=mask)
+
+
+def formula_with_lookahead(x, weight, bias, state, gate, mask):
+    return centred(x, weight, bias, g=gate)
 
 
 def dense(x, weight, bias, state, gate, mask):
@@ -85,6 +96,10 @@ def formula_step(x, weight, bias, state, gate, mask):
     return gated.update(x, state, weight, g=gate, s=bias, m=mask)
 
 
+def step_of_parts(x, weight, bias, state, gate, mask):
+    return parted.update(x, state, weight, w=gate.mT.unflatten(-1, (-1, 4)), m=mask)
+
+
 def vllm_step(x, weight, bias, state, gate, mask):
     return vllm.causal_conv1d_update(x, state, weight, bias, "silu", out=gate)
 
@@ -97,8 +112,17 @@ def npu_step(x, weight, bias, state, gate, mask):
     return npu.npu_fused_causal_conv1d_v2(x.mT, weight.T, state.mT, residual_connection=1)
 
 
-DIFFERENTIABLE = [with_states, formula, formula_with_no_operands, dense, dense_gradients, patched]
-STEPS = [step, step_by_slots, formula_step]
+DIFFERENTIABLE = [
+    with_states,
+    formula,
+    formula_with_no_operands,
+    formula_of_parts,
+    formula_with_lookahead,
+    dense,
+    dense_gradients,
+    patched,
+]
+STEPS = [step, step_by_slots, formula_step, step_of_parts]
 ADAPTERS = [vllm_step, sglang_step, npu_step]
 CALLS = [*DIFFERENTIABLE, into_states, formula_into_states, *STEPS, *ADAPTERS]
 NOT_IN_ONNX = [dense_gradients, *ADAPTERS]

@@ -96,5 +96,5 @@ def test_tvm_still_aligns_its_stack_to_less_than_a_cache_line():
 
     source = builder.listing(Spec.of("update"), targets.host_cpu(), [Schedule(0, {})], "source")
     assert any(
-        "%bank" in line and "alloca" in line and "align 16" in line for line in source.splitlines()
+        "%own" in line and "alloca" in line and "align 16" in line for line in source.splitlines()
     )

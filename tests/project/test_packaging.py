@@ -260,3 +260,43 @@ def test_cuda_12_kernels_run_where_cuda_13_kernels_are_refused(tmp_path):
     runs, refused = python(program, tmp_path / "for-12", tmp_path / "for-13").splitlines()
     assert runs == "True"
     assert "runs CUDA 12.9; these kernels need one for CUDA 13.0 or newer" in refused
+
+
+def test_two_installs_serve_with_no_compiler_and_no_variables(sources, artifact, tmp_path):
+    other = "x86-64-v2" if targets.host_cpu().name != "x86-64-v2" else "x86-64-v3"
+    cli(
+        "build",
+        "--op",
+        "serving",
+        "--layout",
+        "last",
+        "--target",
+        other,
+        "--out",
+        tmp_path / "more",
+    )
+    packed = [
+        cli("wheel", folder, "--out", tmp_path)["path"] for folder in (artifact, tmp_path / "more")
+    ]
+    assert all(path.endswith(f"-linux_{targets.host_cpu().machine}.whl") for path in packed)
+    programs = environment(
+        tmp_path / "env", sys.executable, ["--no-deps", sources["slim"], sources["dropin"], *packed]
+    )
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for path in PACKAGES.iterdir():
+        if (
+            not path.name.startswith(("tvm", "apache_tvm-", "convsmith", "__editable__"))
+            or path.name == "tvm_ffi"
+        ):
+            (packages / path.name).symlink_to(path)
+    program = """
+import torch, causal_conv1d, importlib.metadata
+from convsmith.compat import vllm
+importlib.metadata.entry_points(group="vllm.general_plugins")["convsmith"].load()
+x, weight = torch.ones(1, 2, 3, requires_grad=True), torch.ones(2, 4)
+causal_conv1d.causal_conv1d_fn(x, weight).sum().backward()
+print(x.grad[0, 0].tolist(), vllm.causal_conv1d_update(torch.ones(1, 2), torch.ones(1, 2, 3), weight).tolist())
+"""
+    bare = ["/usr/bin/env", "-i", f"HOME={tmp_path}", f"PATH={programs}"]
+    done = run(*bare, programs / "python", "-c", program, cwd=tmp_path)
+    assert done.stdout == "[3.0, 2.0, 1.0] [[4.0, 4.0]]\n"

@@ -1,0 +1,119 @@
+"""A formula as a model would write it, in PyTorch's own operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.formula import CHANNELS, POSITIONS, Formula
+from ..core.terms import Term, in_order
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "swish": F.silu,
+    "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
+    "rounded": lambda v: v,
+    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus")},
+}
+# Each is over the last axis.
+_OF_GROUPS: dict[str, Callable[..., Tensor]] = {
+    "sum": lambda v: v.sum(-1, keepdim=True).expand_as(v),
+    "mean": lambda v: v.mean(-1, keepdim=True).expand_as(v),
+    "l2norm": lambda v, eps=1e-6: v * torch.rsqrt((v * v).sum(-1, keepdim=True) + eps),
+    "rms_norm": lambda v, eps=1e-6: F.rms_norm(v, v.shape[-1:], eps=eps),
+    "layer_norm": lambda v, eps=1e-5: F.layer_norm(v, v.shape[-1:], eps=eps),
+}
+Convolve = Callable[[Tensor], Tensor]
+
+
+class TorchFormula:
+    """The terms are listed here, in plain values, so that `torch.compile` can follow a call."""
+
+    def __init__(self, formula: Formula) -> None:
+        roots = [formula.before, *(result.term for result in formula.results)]
+        terms = in_order(roots)
+        numbers = {term: number for number, term in enumerate(terms)}
+        self.steps = [(t.op, _plain(t), [numbers[arg] for arg in t.args]) for t in terms]
+        self.before, *self.results = (numbers[root] for root in roots)
+        self.operands = [
+            (o.label, o.name, o.axes in (CHANNELS, POSITIONS)) for o in formula.operands
+        ]
+
+    def __call__(self, x: Tensor, operands: Mapping[str, Tensor], conv: Convolve) -> list[Tensor]:
+        leaves = {"x": x}
+        for label, name, lacks_an_axis in self.operands:
+            leaves[name] = operands[label][:, None] if lacks_an_axis else operands[label]
+        # Each term's value, and the channels that it is on, if not all.
+        values: list[Any] = []
+        parts: list[tuple[int, int] | None] = []
+        for op, setting, arguments in self.steps:
+            part = setting if op == "part" else None
+            for number in arguments:
+                part = part or parts[number]
+            given = [_cut(values[number], parts[number], part) for number in arguments]
+            if op == "conv":
+                value = conv(values[self.before].to(x.dtype))
+            elif op == "operand":
+                value = leaves[setting]
+            elif op == "number":
+                value = torch.tensor(setting)
+            else:
+                value = _apply(op, setting, given)
+            values.append(value)
+            parts.append(part)
+        # Ours are dense tensors of their own.
+        return [_dense(values[number].to(x.dtype), parts[number]) for number in self.results]
+
+
+def _plain(term: Term) -> Any:
+    if term.op == "part":
+        return term.value[0].start, term.value[0].stop
+    if term.op in _OF_GROUPS:
+        return term.value["n"].size, [value for name, value in term.value.items() if name != "n"]
+    return term.value
+
+
+def _cut(value: Tensor, has: tuple[int, int] | None, wanted: tuple[int, int] | None) -> Tensor:
+    if wanted is None or has == wanted or value.ndim < 2 or value.shape[-2] == 1:
+        return value
+    first = has[0] if has else 0
+    return value[..., wanted[0] - first : wanted[1] - first, :]
+
+
+def _dense(value: Tensor, part: tuple[int, int] | None) -> Tensor:
+    if part is None:
+        return value
+    return value.mT.contiguous().mT if value.stride(-2) == 1 else value.contiguous()
+
+
+def _apply(op: str, setting: Any, given: list[Tensor]) -> Tensor:
+    if op == "part":
+        return given[0]
+    if op == "**":
+        return given[0].pow(setting)
+    if op in _OF_GROUPS:
+        size, options = setting
+        groups = given[0].mT.unflatten(-1, (-1, size or given[0].shape[-2]))
+        return _OF_GROUPS[op](groups, *options).flatten(-2).mT
+    result: Tensor = (_ELEMENTWISE.get(op) or getattr(torch, op))(*given)
+    return result
+
+
+def token_taps(window: Tensor, taps: Tensor, newest_first: bool, dilation: int) -> Tensor:
+    """What per-token taps (B, L, heads, W) add, from a signal with its history in front."""
+    _, length, heads, width = taps.shape
+    tokens = window.mT.unflatten(-1, (heads, -1))
+    products = [
+        tokens[:, k * dilation : k * dilation + length]
+        * taps[..., width - 1 - k if newest_first else k, None]
+        for k in range(width)
+    ]
+    return sum(products[1:], products[0]).flatten(-2).mT

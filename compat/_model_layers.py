@@ -1,0 +1,57 @@
+"""The convolutions of any transformers model, read from its layers, for `--model`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from ..core.documents import read_json
+from ..core.errors import InvalidValueError
+from ..core.presets import Model
+from . import _depthwise
+
+
+def _without_weights(path: Path) -> torch.nn.Module:
+    """Only transformers' own classes are used: no code that came with the model is run."""
+    settings = read_json(path, "model config")
+    kind = settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        raise InvalidValueError(
+            f"{path} has model_type {kind!r}; expected one that transformers "
+            f"{transformers.__version__} knows."
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        with torch.device("meta"):
+            model: torch.nn.Module = transformers.AutoModel.from_config(config)
+    except Exception as error:
+        raise InvalidValueError(f"transformers cannot build the model of {path}: {error}") from None
+    return model
+
+
+def read_model(path: Path) -> Model:
+    """The widest of its depthwise layers stands for the model."""
+    settings = read_json(path, "model config")
+    model = _without_weights(path)
+    layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv1d)]
+    layers = [layer for layer in layers if _depthwise.is_depthwise(layer)]
+    if not layers:
+        raise InvalidValueError(
+            f"{path} has model_type {settings['model_type']!r}, and that model has no depthwise "
+            "convolution; expected one that `convsmith.patch` serves."
+        )
+    widest = max(layers, key=lambda layer: layer.in_channels)
+    owner = next(module for module in model.modules() if widest in module.children())
+    return Model(
+        settings["model_type"],
+        widest.in_channels,
+        widest.kernel_size[0],
+        silu=getattr(owner, "activation", None) in ("silu", "swish"),
+        bias=widest.bias is not None,
+        dtype=settings.get("dtype") or settings.get("torch_dtype"),
+        other_widths=tuple(
+            sorted({layer.kernel_size[0] for layer in layers} - {*widest.kernel_size})
+        ),
+    )

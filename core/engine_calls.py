@@ -1,0 +1,43 @@
+"""The calls that engines and trainers really make, by the names of `inspect --call`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class NamedCall:
+    """`options` are those of a `verify.cases.Case`, besides SiLU and a bias."""
+
+    ops: tuple[str, ...]
+    batch: int
+    channels: int
+    length: int
+    options: str = ""
+    # The channels of the projection that x is a slice of.
+    pitch: int | None = None
+
+
+def _served(requests: int, length: int, options: str) -> NamedCall:
+    """Qwen3-Next's layer, on a pool whose channels are adjacent."""
+    usual = "slots all_live transposed shortest"
+    return NamedCall(("serving",), requests, 8192, length, f"{usual} {options}", pitch=12288)
+
+
+def _trained(options: str) -> NamedCall:
+    """Mamba2-2.7B's layer."""
+    return NamedCall(("forward", "backward"), 1, 5376, 2048, options)
+
+
+CALLS = {
+    "decode": _served(128, 1, ""),
+    "ragged-decode": _served(128, 1, "ragged even"),
+    "speculative": _served(128, 4, "ragged even drafts"),
+    "drafts": _served(32, 4, "tree windows"),
+    "prefill": _served(1, 2048, "ragged even"),
+    # 200 single tokens, and one long request.
+    "mixed": _served(201, 1848, "ragged one_long"),
+    "plain": _trained(""),
+    "packed": _trained("seq_idx regular"),
+    "states": _trained("initial final"),
+}
