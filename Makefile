@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= -n auto --dist worksteal
 
-.PHONY: run quick test lint kit wheels engines
+.PHONY: run quick test lint kit wheels engines figures
 
 # Build tuned kernels for Mamba-130m, check them, and time them beside PyTorch.
 run: .venv/installed
@@ -27,6 +27,11 @@ kit: .venv/installed
 	$(BIN)/convsmith kit export --target $(GPU) --wheels $(KIT_PYTHON) --out $(KIT) \
 	  --dtype bfloat16 --width 4 --op forward --op backward \
 	  $(foreach op,update serving,--spec '{"op": "$(op)", "dtype": "bfloat16", "width": 4}') $(ARGS)
+
+# The README's figures, and its plot.
+figures: .venv/installed
+	mkdir -p build
+	$(BIN)/convsmith bench --suite headline --plot docs/speed.png --json > build/headline.json
 
 # All that a machine with no compiler needs, in dist/.
 WHEEL_TARGETS ?= x86-64-v2 x86-64-v3 x86-64-v4 $(GPU)
@@ -57,6 +62,7 @@ lint: .venv/installed
 	cd .venv/typed && MYPYPATH=../../dropin ../bin/mypy --config-file ../../pyproject.toml -p convsmith -p causal_conv1d
 
 .venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("The development pins need Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@

@@ -256,9 +256,10 @@ def compare(**options: Any) -> Any:
 )
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "goals", "full", "sweep"], False),
+    type=click.Choice(["quick", "headline", "goals", "full", "sweep"], False),
     default="quick",
-    help="quick takes a minute; goals has the manual's figures; full has every preset; "
+    help="quick takes a minute; headline is the README's; goals has every kind of call; "
+    "full has every preset; "
     "sweep looks for slow sizes.",
     show_default=True,
 )

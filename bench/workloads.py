@@ -181,6 +181,17 @@ def _goals() -> Iterator[Workload]:
     yield from _special()
 
 
+def _headline() -> Iterator[Workload]:
+    """Each model's layer as it calls it. The plain LFM2 one is the case where we gain least."""
+    prompt, (single, half, _) = [(1, 2048)], _DTYPES
+    yield from _compiled(_causal(PRESETS["mamba2-2.7b"], "forward backward", [single], prompt))
+    yield from _compiled(_causal(PRESETS["qwen3.5"], "forward", [half], prompt))
+    yield from _compiled(_causal(PRESETS["lfm2"], "forward", [single], prompt))
+    for workload in _fused([half]):
+        if workload.spec.op == "forward" and workload.model.name != "conformer":
+            yield workload
+
+
 def _full(models: Sequence[Model]) -> Iterator[Workload]:
     for model in models:
         yield from _compiled(
@@ -278,6 +289,8 @@ def workloads(
     elif suite == "quick":
         lfm2 = _causal(PRESETS["lfm2"], "forward", _DTYPES[1:], [(1, 2048)])
         return [*_quick(PRESETS["mamba-130m"], _DTYPES[:2]), *lfm2]
+    elif suite == "headline":
+        found = [*_headline()]
     elif suite == "goals":
         found = [w for w in _goals() if model in (None, w.model)]
     else:

@@ -111,7 +111,7 @@ def bench(
         needed = [w.spec for w in chosen] if suite == "sweep" else needed
         artifact = build_with_progress(list(dict.fromkeys(needed)), found)
     counts = [threads] if threads else found.backend.thread_counts()
-    counts = counts[-1:] if suite == "quick" else counts
+    counts = counts[-1:] if suite in ("quick", "headline") else counts
     with progress("timed", len(chosen) * len(counts)) as advance:
         if suite == "sweep":
             return run.sweep(chosen, found, counts, artifact, advance)

@@ -42,6 +42,23 @@ def _rows(labels: Sequence[str], panels: int = 1) -> tuple[Figure, Any]:
     return figure, axes
 
 
+def _speed_ups(report: Mapping[str, Any], path: Path) -> None:
+    from ..bench import goals
+
+    ratios = [(goals.over_peers(case), case) for case in report["cases"]]
+    ranked = sorted(((ratio, case) for ratio, case in ratios if ratio), key=lambda pair: pair[0])
+    figure = Figure(figsize=(9, 1.2 + 0.4 * len(ranked)), layout="constrained")
+    panel = figure.subplots()
+    bars = panel.barh([case["name"] for _, case in ranked], [ratio for ratio, _ in ranked])
+    labels = [f"{ratio:.1f} over {goals.PEERS[str(goals.best_peer(c))]}" for ratio, c in ranked]
+    panel.bar_label(bars, labels, padding=4, fontsize=9)
+    panel.axvline(1, color="black", linewidth=1)
+    panel.margins(x=0.45)
+    panel.set(xlabel="speed-up over the best peer")
+    figure.suptitle(f"{report['device']}, {report['threads']} threads")
+    _save(figure, path)
+
+
 def _sweep(report: Mapping[str, Any], path: Path) -> None:
     axes = list(dict.fromkeys(series["axis"] for series in report["sweep"]))
     counts = sorted({series["threads"] for series in report["sweep"]})
@@ -66,6 +83,9 @@ def bench(report: Mapping[str, Any], path: Path) -> None:
     """Public calls as multiples of the copy's time, or where there is no copy, of convsmith's."""
     if "sweep" in report:
         _sweep(report, path)
+        return
+    if report.get("suite") == "headline":
+        _speed_ups(report, path)
         return
     cases = [case for case in report["cases"] if "convsmith" in case["us"]]
     names = list(dict.fromkeys(case["name"] for case in cases))

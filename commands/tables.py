@@ -261,7 +261,7 @@ def bench(report: Report) -> None:
                 "PyTorch's µs": _time_of("torch", "eager_us"),
             },
         )
-    if report.get("suite") != "quick":
+    if report.get("suite") not in ("quick", "headline"):
         _goals(report)
     for case in {c["fuse"]: c for c in report["cases"] if c["fuse"]}.values():
         _say(f"{case['name'].partition(' ' + case['op'])[0]} is {case['fuse']}")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import Error, InvalidValueError
+from ..core.signatures import Argument
 from ..runtime import plans
 from ..runtime.arrays import Facts
 from ..runtime.checks import check_device
@@ -104,8 +105,11 @@ def check_memory(operation: Operation, tensors: Tensors) -> None:
             argument, str(tensors[argument.name].device), str(tensors[given[0].name].device)
         )
     outputs = [each for each in given if each.written and each.spared_by not in tensors]
-    if not outputs:
-        return
+    if outputs:
+        internals.outside_dynamo(_check_overlaps)(outputs, given, tensors)
+
+
+def _check_overlaps(outputs: list[Argument], given: list[Argument], tensors: Tensors) -> None:
     memory = {name: _memory(tensor) for name, tensor in tensors.items()}
     for output, other in itertools.product(outputs, [None, *given]):
         written = memory[output.name]

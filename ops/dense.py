@@ -312,7 +312,7 @@ def conv(
         x: (B, in_channels, L) or (B, in_channels, H, W), in either memory format.
         weight: (out_channels, in_channels / groups, *kernel).
         bias: (out_channels,).
-        **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may also be
+        **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may be
             "causal", "same", "valid", or a (before, after) pair for each axis.
 
     Returns:

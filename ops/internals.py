@@ -6,8 +6,11 @@ Each has no public equal, or one that takes a good part of a decode step's few m
 from __future__ import annotations
 
 import importlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch._C
 from torch import Tensor
@@ -15,6 +18,7 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _functorch = torch._C._functorch
 
 # How many modes, such as those of fake tensors and of export, intercept each operator.
@@ -44,6 +48,14 @@ PADDING_ATTRIBUTE = "_reversed_padding_repeated_twice"
 def constant_when_compiled(function: Callable[..., object]) -> None:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True
+
+
+def outside_dynamo(function: _Function) -> _Function:
+    """After a graph break, Dynamo tries each function that the eager code calls."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    disabled: _Function = torch.compiler.disable(function)
+    return disabled
 
 
 def forward_mode() -> bool:
@@ -111,3 +123,16 @@ def running_flop_tables() -> list[dict[object, object]]:
 def keep_saved_tensors() -> None:
     """Stop a compiled backward pass from reusing its inputs' memory, so that it can run again."""
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+
+
+def optimised_onnx_opset() -> int:
+    """The opset that the running `torch.onnx.export` was asked for. 0 unless it will optimise."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "export_compat" and frame.f_locals.get("optimize"):
+            return int(frame.f_locals["opset_version"])
+    return 0
+
+
+def when_optimising_onnx(operator: str, domain: str, replace: Callable[..., object]) -> None:
+    folding = importlib.import_module("onnxscript.optimizer._constant_folding")
+    folding.register(operator, domain)(replace)

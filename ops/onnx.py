@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.errors import UnsupportedError
 from ..core.formula import CHANNELS, POSITIONS, Formula
 from ..core.functions import expander
-from . import internals
+from . import internals, onnx_operator
 from .convolution import Options
 from .derivatives import arithmetic_dtype
 from .duals import Evaluator, on_channels
@@ -194,7 +194,12 @@ class _Formula:
 
 
 def forward(tensors: Tensors, options: Options) -> Tensors:
-    results, final = _Formula(options.as_formula, tensors, options.dilation).results(tensors)
+    final: Tensor | None
+    if onnx_operator.fits(tensors, options):
+        out, final = onnx_operator.convolve(tensors, options)
+        results = {"out": out}
+    else:
+        results, final = _Formula(options.as_formula, tensors, options.dilation).results(tensors)
     if final is not None and options.final_dtype is not None:
         results["final_states_out"] = final.to(options.final_dtype)
     return results

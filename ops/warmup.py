@@ -31,7 +31,7 @@ def _related(need: Need, gradients: bool) -> Iterator[Need]:
         elif gradients:
             yield alike._replace(op="conv-backward-data", bias_dtype=None)
             yield alike._replace(op="conv-backward-weight")
-    if need.op == "forward":
+    if need.op == "forward" and not need.spec().formula.ahead:
         # A cache holds what the layer computed, and `new_state` has the weight's dtype.
         for dtype in (need.state_dtype or need.dtype, need.final_dtype, need.weight_dtype):
             yield need._replace(

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from ..core.documents import document, write_document, writing
 from ..core.spec import Spec, whole
 
@@ -152,6 +150,9 @@ def _list_of(item: Record | Trial) -> str:
 @contextlib.contextmanager
 def _editing(path: Path) -> Iterator[Records]:
     """The file's content, to be changed under its lock. Of two alike, the later one is written."""
+    # Not at the top: loading an artifact reads this module, and needs no such package.
+    import filelock
+
     with writing(path), filelock.FileLock(path.with_name(f".{path.name}.lock")):
         found = read_records(path) if path.exists() else Records()
         yield found

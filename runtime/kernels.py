@@ -425,7 +425,7 @@ class Kernels:
             weight: (out_channels, in_channels / groups, *kernel).
             bias: (out_channels,).
             out: To write the result into.
-            **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may also be
+            **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may be
                 "causal", "same", "valid", or a (before, after) pair for each axis.
 
         Returns:

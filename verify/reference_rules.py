@@ -72,9 +72,10 @@ def _exp(v: Real) -> Real:
 
 
 def _below(a: Real, b: Real) -> Real:
-    """1 where a < b, else 0. Where rounding could decide that, either passes."""
+    """1 where a < b, else 0, or NaN. Where rounding could decide that, either passes."""
     close = (np.abs(a.value - b.value) <= DOUBT * (a.scale + b.scale)) & (a.value != b.value)
-    return Real((a.value < b.value) * 1.0, np.where(close, 1 / DOUBT, 0.0))
+    is_below = np.where(np.isnan(a.value) | np.isnan(b.value), np.nan, a.value < b.value)
+    return Real(is_below, np.where(close, 1 / DOUBT, 0.0))
 
 
 def _silu(v: Real) -> tuple[Real, ...]:

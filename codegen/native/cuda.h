@@ -2,6 +2,7 @@
    Nothing here synchronises or allocates device memory, so a CUDA graph can capture a call. */
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdio.h>
 
 #define DEVICE_TYPE kDLCUDA
 
@@ -71,11 +72,18 @@ static bool load_kernels(Call *call, Device *device) {
       !succeeded(call, cu.CtxPushCurrent_v2(device->context), "Selecting the GPU"))
     return false;
   /* A GPU of a later generation refuses the cubin, and its driver compiles the PTX. */
-  int status = cu.ModuleLoadData(&module, cs_cubin) ? cu.ModuleLoadData(&module, cs_ptx) : 0;
+  int refusal = cu.ModuleLoadData(&module, cs_cubin);
+  int status = refusal ? cu.ModuleLoadData(&module, cs_ptx) : 0;
+  char action[160] = "Loading the kernels";
+  if (status) {
+    const char *name = "an unknown error";
+    cu.GetErrorName(refusal, &name);
+    snprintf(action, sizeof action, "The cubin gave %s. Loading the kernels from PTX", name);
+  }
   for (int i = 0; i < KERNEL_COUNT && !status; i++)
     status = cu.ModuleGetFunction(device->kernels + i, module, KERNELS[i].name);
   cu.CtxPopCurrent_v2(&popped);
-  return succeeded(call, status, "Loading the kernels");
+  return succeeded(call, status, action);
 }
 
 void cs_launch(Call *call, int64_t number, int64_t blocks) {

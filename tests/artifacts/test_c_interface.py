@@ -94,7 +94,13 @@ def test_errors_a_workspace_and_a_stream(target, tmp_path):
     cli("build", *selection, "--target", target, "--out", tmp_path)
     (tmp_path / "main.c").write_text(GRADIENT)
     gpu, env = target != "cpu", {}
-    command = ["gcc", f"-DGPU={int(gpu)}", "main.c", *tmp_path.glob("*.so")]
+    command = [
+        "gcc",
+        f"-DGPU={int(gpu)}",
+        "main.c",
+        f"-Wl,-rpath,{tmp_path}",
+        *tmp_path.glob("*-*.so"),
+    ]
     if gpu:
         env = driver.environment()
         command += [f"-L{env['LD_LIBRARY_PATH'].split(':')[0]}", "-l:libcuda.so.1"]
@@ -125,6 +131,6 @@ def test_a_header_of_the_users_own_is_left_alone(tmp_path):
 
 
 def test_a_steps_two_layouts_share_one_library(artifact):
-    contents = [path.read_bytes() for path in artifact.glob("*.so")]
+    contents = [path.read_bytes() for path in artifact.glob("*-*.so")]
     assert (len(contents), len(set(contents))) == (5, 5)
     assert len(cli("inspect", artifact)["kernels"]) == 6

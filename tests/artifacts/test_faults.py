@@ -116,7 +116,7 @@ def truncate(path):
 
 def test_the_cache_heals_itself(cache):
     cli("build", *UPDATE)
-    for pattern, damage in (("*.so", truncate), ("manifest.json", truncate)):
+    for pattern, damage in (("*-*.so", truncate), ("manifest.json", truncate)):
         damage(next(entries(cache)[0].glob(pattern)))
         (cache / "records.json").write_text("{")
         assert python(FIRST_CALL) == ANSWER
@@ -137,8 +137,8 @@ def edit(change):
 @pytest.mark.parametrize(
     ("damage", "status", "message"),
     [
-        (lambda folder: truncate(next(folder.glob("*.so"))), 2, "has SHA-256"),
-        (lambda folder: next(folder.glob("*.so")).unlink(), 2, "No such file"),
+        (lambda folder: truncate(next(folder.glob("*-*.so"))), 2, "has SHA-256"),
+        (lambda folder: next(folder.glob("*-*.so")).unlink(), 2, "No such file"),
         (lambda folder: truncate(folder / "manifest.json"), 2, "damaged; expected JSON"),
         (edit(lambda m: m.pop("kernels")), 2, "it lacks 'kernels'"),
         (edit(lambda m: m["kernels"][0]["spec"].update(dilation=2)), 2, "is not a file of"),

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from support import assert_correct
 
@@ -119,7 +119,8 @@ FORMULAS = st.builds(
 
 
 @pytest.mark.filterwarnings("ignore:.*runs unscheduled")
-@settings(max_examples=10)
+# Shrinking would compile for minutes.
+@settings(max_examples=10, phases=[Phase.generate])
 @given(
     FORMULAS,
     st.sampled_from(["backward", "forward", "update"]),

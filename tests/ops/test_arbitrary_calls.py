@@ -251,7 +251,7 @@ def test_functions(name, monkeypatch, data):
     [
         (convsmith.nn.CausalConv1d, {"channels": D, "width": W}, torch.nn.Module),
         (convsmith.fuse, {}, type(convsmith.fuse(GATE))),
-        (convsmith.load, {}, ()),
+        (convsmith.load, {}, convsmith.Kernels),
         (convsmith.patch, {}, ()),
         (convsmith.unpatch, {}, ()),
         (convsmith.warmup, {}, ()),

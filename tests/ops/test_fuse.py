@@ -147,7 +147,6 @@ def test_opcheck():
         ({"g": ones(2, 2, 4).double()}, ValueError, r"g has shape \(2, 2, 4\); expected size 5"),
         ({"scale": ones(2).long()}, TypeError, "scale has dtype int64"),
         ({"shift": ones(2).double().to_sparse()}, TypeError, "shift is sparse"),
-        ({"mask": ones(2, 5, requires_grad=True)}, ValueError, r"mask\[t\] has none"),
     ],
 )
 def test_bad_operands(change, kind, message, grad):

@@ -1,9 +1,11 @@
 """ONNX Runtime on an exported model agrees with the kernels."""
 
+import onnx
 import onnxruntime
 import pytest
 import torch
 from models import depthwise, make
+from onnx.reference import ReferenceEvaluator
 from problems import CONFORMER
 
 import convsmith
@@ -84,3 +86,21 @@ def test_a_patched_language_model():
 
     convsmith.patch(model := Logits())
     assert_exports(model, (torch.randint(64, (2, 7)),))
+
+
+@pytest.mark.parametrize(("opset", "dilation", "count"), [(27, 1, 1), (27, 2, 0), (23, 1, 0)])
+def test_onnxs_own_operator_where_the_opset_has_it(opset, dilation, count):
+    class Layer(convsmith.nn.CausalConv1d):
+        def forward(self, x, state):
+            y, final = super().forward(x, initial_states=state, return_final_states=True)
+            return y + super().forward(x, residual=x), final
+
+    layer = Layer(8, 3, activation="silu", dilation=dilation).eval()
+    inputs = torch.randn(2, 8, 9), torch.randn(2, 8, 2 * dilation)
+    options = {"dynamo": True, "verbose": False, "opset_version": opset}
+    model = torch.onnx.export(layer, inputs, **options).model_proto
+    onnx.checker.check_model(model, full_check=True)
+    assert [node.op_type for node in model.graph.node].count("CausalConvWithState") == count
+    assert [(each.domain, each.version) for each in model.opset_import] == [("", opset)]
+    got = ReferenceEvaluator(model).run(None, {"x": inputs[0].numpy(), "state": inputs[1].numpy()})
+    torch.testing.assert_close([*map(torch.from_numpy, got)], [*layer(*inputs)])

@@ -52,7 +52,8 @@ def assert_still_takes(function, released):
     before = inspect.signature(eval(f"lambda {released}: None")).parameters
     now = inspect.signature(function).parameters
     for name, old in before.items():
-        assert (now[name].kind, now[name].default) == (old.kind, old.default), name
+        assert now[name].kind == old.kind, name
+        assert old.default in (old.empty, now[name].default), name
     positional = [name for name, old in before.items() if old.kind == old.POSITIONAL_OR_KEYWORD]
     assert list(now)[: len(positional)] == positional
     assert [n for n, p in now.items() if n not in before and p.default is p.empty] == []

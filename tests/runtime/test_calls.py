@@ -187,7 +187,7 @@ def test_a_named_artifact_is_hashed_and_opened_once_until_it_changes(own_artifac
         runtime.update(x, x.clone(), weight)
     # Once for the variable, and once for `load`.
     assert len(hashed) == 2
-    assert sorted(opened) == sorted(own_artifact.glob("*.so"))
+    assert sorted(opened) == sorted(own_artifact.glob("*-*.so"))
     next(own_artifact.glob("backward*.so")).unlink()
     with pytest.raises(convsmith.Error, match="is damaged"):
         kernels.backward(x, weight, None, x)

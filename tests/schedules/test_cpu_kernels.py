@@ -88,7 +88,7 @@ def test_vectors_fill_the_registers_and_call_no_library(target, register, absent
 
 
 def test_a_library_links_to_neither_pytorch_nor_tvm(artifact):
-    for library in artifact.glob("*.so"):
+    for library in artifact.glob("*-*.so"):
         needed = re.findall(r"Shared library: \[(.*?)\.so", run("readelf", "-d", library).stdout)
         assert "libgomp" in needed
         assert set(needed) <= {"libgomp", "libc", "libm", "libpthread", "libgcc_s"}

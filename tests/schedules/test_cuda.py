@@ -171,7 +171,7 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         import ctypes, mmap, pathlib, sys
         import ml_dtypes, numpy as np, tvm_ffi, convsmith
         from convsmith.runtime.dlpack import describe
-        from convsmith.verify import emulation
+        from convsmith.emulator import driver as emulation
 
         folder = pathlib.Path(sys.argv[1])
         driver = driver.activate()
@@ -255,7 +255,7 @@ def test_released_libraries_still_run_under_emulation(tmp_path):
 def plant(artifact, folder, pattern, replacement):
     """A copy of the artifact in which the PTX inside the library, and nothing else, is changed."""
     shutil.copytree(artifact, folder)
-    library, manifest = next(folder.glob("*.so")), folder / "manifest.json"
+    library, manifest = next(folder.glob("*-*.so")), folder / "manifest.json"
     before, ptx = library.read_bytes(), next(folder.glob("*.ptx")).read_text()
     changed, count = re.subn(pattern, replacement, ptx)
     assert count
@@ -317,7 +317,7 @@ def test_candidates_are_measured_through_the_driver():
         from convsmith.core import targets
         from convsmith.core.spec import Spec
         from convsmith.tuning import measure
-        from convsmith.verify import emulation
+        from convsmith.emulator import driver as emulation
 
         driver.activate()
         measure._ROTATION_BYTES = 1 << 17
