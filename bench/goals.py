@@ -53,7 +53,8 @@ def over_torch(case: Case) -> float | None:
 
 
 def over_tvm(case: Case) -> float | None:
-    return _ratio(case, "tvm", "kernel")
+    # A dense layer is timed through its public call alone.
+    return _ratio(case, "tvm", "kernel") or _ratio(case, "tvm", "convsmith")
 
 
 def over_unfused(case: Case) -> float | None:

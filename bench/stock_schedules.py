@@ -84,7 +84,7 @@ class _FromZero(Blocks):
         over: Sequence[Expr],
         term: Callable[..., Expr],
         start: Callable[..., Expr] | None = None,
-        kept: bool = False,
+        materialized: bool = False,
     ) -> Any:
         if start is None:
             return super().sum(name, shape, over, term)

@@ -38,6 +38,9 @@ from .vectors import first_lanes, load_some, store_some
 
 # Channel-first, the main loop reports its progress at least this often, in vectors.
 _REPORT_EVERY = 64
+_PAGE = 4096
+# About how many bytes of x are loaded while a streaming store is under way.
+_LOADS_AHEAD = 512
 
 _Self = TypeVar("_Self", bound="RegisterTile")
 
@@ -174,14 +177,27 @@ class _Main(RegisterTile):
         if not settings.stream:
             through_cache()
             return
-        low_bits = memory.address(offsets[0])
-        if self.tiling.channel_last:
-            low_bits |= _token_stride(tensor) * tensor.itemsize
-        with when((low_bits & (min(CACHE_LINE, value.lanes * tensor.itemsize) - 1)).eq(0)):
+        with when(self._can_stream(tensor, offsets[0], value.lanes)):
             for at, item in rows:
                 cpu().stream(memory, at, item)
         with otherwise():
             through_cache()
+
+    def _can_stream(self, tensor: Tensor, first: Value, lanes: int) -> Value:
+        """Whether streaming stores are aligned here, and clear of the accesses around them.
+
+        A CPU tells accesses apart by their place in a page. One that shares its place with a
+        streaming store waits for that to reach memory, which can make a kernel six times slower.
+        """
+        x, address = self.tiling.convolution.x, tensor.memory.address(first)
+        misalignment = min(CACHE_LINE, lanes * tensor.itemsize) - 1
+        past_x = (address - x.memory.address(self._offsets(x, 0)[0])) & (_PAGE - 1)
+        is_clear = (address & misalignment).eq(0) & (past_x.eq(0) | (past_x >= _LOADS_AHEAD))
+        if not self.tiling.channel_last:
+            return is_clear
+        pitch = _token_stride(tensor) * tensor.itemsize
+        rows_share_places = (pitch & (_PAGE // 4 - 1)).eq(0)
+        return is_clear & (pitch & misalignment).eq(0) & ~rows_share_places
 
     def _between(self, value: Value, low: Value, high: Value) -> Value:
         return value

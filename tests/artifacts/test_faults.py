@@ -182,6 +182,7 @@ def test_build_deletes_only_what_it_wrote(own_artifact, tmp_path):
         "manifest.json",
         "convsmith.h",
         kernel["files"]["library"],
+        *(path.name for path in own_artifact.glob("libconvsmith_cpu_update_float32_w2*.so")),
         edited.name,
         mine.name,
     }

@@ -5,18 +5,30 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
-from convsmith.bench import contests, goals, measure, workloads
+from convsmith.bench import contests, goals, measure, sweep, workloads
+from convsmith.commands import plots
+from convsmith.core import targets
 from convsmith.core.backends import CPU, CUDA
 from convsmith.core.selection import Selection
 from convsmith.core.spec import LAYOUTS, Spec
 
-LFM2, CONFORMER = workloads.FORMULAS
+LFM2, CONFORMER, DELTANET, INKLING = workloads.FORMULAS
 
 
 @pytest.mark.parametrize(
     ("formula", "op"),
-    [(LFM2, "forward"), (LFM2, "backward"), (LFM2, "serving"), (CONFORMER, "update")],
+    [
+        (LFM2, "forward"),
+        (LFM2, "backward"),
+        (LFM2, "serving"),
+        (CONFORMER, "update"),
+        (DELTANET, "forward"),
+        (DELTANET, "backward"),
+        (INKLING, "backward"),
+        (INKLING, "update"),
+    ],
 )
 def test_all_contenders_compute_a_fused_formula(formula, op):
     model = replace(workloads.FORMULAS[formula], channels=40)
@@ -26,8 +38,8 @@ def test_all_contenders_compute_a_fused_formula(formula, op):
     workload = replace(workload, size=(min(workload.size[0], 19),), compiled=False)
     found = contests.contest(workload, torch.device("cpu"), True)
     assert len(found.calls) > 2 or op == "serving"
-    found.calls["negated"] = lambda: -found.calls["kernel"]()
-    assert measure._wrong(workload, found) == ["negated"]
+    found.calls["negated"] = lambda: tree_map(torch.neg, found.calls["kernel"]())
+    assert measure.wrong_contenders(workload, found) == ["negated"]
 
 
 def test_a_verdict_comes_from_the_cases_that_have_its_contenders():
@@ -61,3 +73,22 @@ def test_the_best_peer_is_never_slower_than_eager():
     assert goals.over_peers({"us": times}) is None
     assert goals.over_peers({"us": times | {"compile": 400}}) == 15
     assert goals.over_peers({"us": times | {"compile": 40}}) == 4
+
+
+@pytest.mark.parametrize("suite", ["quick", "headline", "goals", "full"])
+def test_no_two_rows_share_a_label(suite):
+    specs = [Spec.of("forward", "bf16", weight_dtype=dtype) for dtype in ("bfloat16", "float32")]
+    specs += [Spec.of("update", fuse=formula) for formula in ("g * conv(x)", "conv(x * g)")]
+    found = workloads.workloads(suite, Selection(), specs)
+    assert len({workload.name for workload in found}) == len(set(found)) > 3
+
+
+def test_the_sweep_times_each_size_and_draws_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(sweep, "CHANNELS", (32, 48))
+    (workload,) = workloads.workloads(
+        "sweep", Selection(ops=("update",), dtypes=("float32",)), None
+    )[:1]
+    series = sweep.series(workload, "channels", torch.get_num_threads(), targets.host_cpu())
+    assert (series["ok"], series["sizes"], len(series["ns"])) == (True, [32, 48], 2)
+    plots.bench({"sweep": [series], "device": "a chip"}, tmp_path / "sweep.svg")
+    assert "ns an element" in (tmp_path / "sweep.svg").read_text()

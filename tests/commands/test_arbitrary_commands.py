@@ -7,11 +7,12 @@ import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from support import cli
 
 from convsmith.cli import main
+from convsmith.core.spec import Spec
 from convsmith.verify.compare import _pieces
 
 WORDS = [
@@ -65,6 +66,8 @@ def test_commands(path, command, artifact, tmp_path, monkeypatch, data):
     word = data.draw(st.sampled_from(["", "a" * 300, "/dev/null/x"] if writes else WORDS))
     if parameter.name == "host":
         word = ""
+    # Some of the words are good names.
+    assume(parameter.name != "name" or not word.isalpha())
     needed = {
         "folder": [artifact],
         "source": ["file"],
@@ -119,7 +122,7 @@ def test_the_rule_allows_for_terms_that_overflow_and_cancel(artifact, tmp_path):
 
 def test_a_large_input_is_checked_in_pieces_that_cover_it():
     x, weight = np.broadcast_to(np.float32(0), (4, 6144, 4096)), np.zeros((6144, 4), "f")
-    pieces = list(_pieces({"x": x, "weight": weight}))
+    pieces = list(_pieces(Spec.of("forward"), {"x": x, "weight": weight}))
     assert sum(piece["x"].size for piece in pieces) == x.size
     assert max(piece["x"].size for piece in pieces) <= 1 << 22
     assert all(piece["x"].shape[1] == len(piece["weight"]) for piece in pieces)

@@ -72,6 +72,7 @@ def test_build_and_inspect_describe_the_same_kernels(tmp_path):
         for op in ("forward", "update", "backward")
         for end in ("first", "last")
     }
+    assert {kernel.pop("origin") for kernel in built["kernels"]} <= {"built", "cached"}
     assert cli("inspect", tmp_path)["kernels"] == built["kernels"]
 
 
@@ -109,7 +110,7 @@ def test_compare_says_where_the_worst_element_is(artifact, tmp_path):
     assert worst["detail"].startswith(f"{worst['worst']['tensor']}{worst['worst']['index']} is ")
     assert "<svg" in (tmp_path / "errors.svg").read_text()
     assert (
-        "All results meet"
+        "OK: 1 kernel(s) meet"
         in run(*CLI, "compare", "--op", "update", "--layout", "last", "--scalar").stdout
     )
 
@@ -196,7 +197,7 @@ def test_bench_does_not_time_a_wrong_contender():
     found = contests.contest(workload, torch.device("cpu"), True)
     right = found.calls["kernel"]
     found.calls |= {"late": lambda: right().roll(1, -1), "kernel": lambda: right() * 1.00001}
-    assert measure._wrong(workload, found) == ["kernel", "late"]
+    assert measure.wrong_contenders(workload, found) == ["kernel", "late"]
 
 
 def test_the_full_suite_has_every_preset():

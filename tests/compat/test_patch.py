@@ -15,8 +15,6 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import convsmith
 
-GRADIENTS = ["conv-backward-data", "conv-backward-weight"]
-
 
 def assert_same_with_gradients(patched, stock, run):
     def results(model):
@@ -51,7 +49,8 @@ def test_every_geometry(options, kernels_run):
     assert convsmith.patch(patched) == convsmith.patch(patched) == 1
     assert_same_with_gradients(patched, stock, lambda model: model(x))
     torch.testing.assert_close(patched(x[0]), stock(x[0]))
-    assert kernels_run == ["conv", "conv-backward-weight", "conv"]
+    strided = ["conv", "conv-backward-weight", "conv"]
+    assert kernels_run == (strided if "stride" in options else ["forward", "backward", "forward"])
 
 
 def test_autocast():
@@ -76,7 +75,7 @@ def test_hooks_parametrisations_copies_and_unpatch(kernels_run):
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), compiled):
         torch.testing.assert_close(twin(x), F.conv1d(x, layer.weight, layer.bias, 1, 1, 1, 16))
-    assert kernels_run == ["conv"] * 3
+    assert kernels_run == ["forward"] * 3
 
 
 class Trimmed(nn.Conv1d):
@@ -105,7 +104,7 @@ def test_a_user_sees_which_layers_are_served(kernels_run, caplog):
     assert convsmith.patch(model) == 3
     assert convsmith.served(model) == ["served", "inlined", "read"]
     model(torch.randn(1, 16, 20))
-    assert kernels_run == ["conv"]
+    assert kernels_run == ["forward"]
     assert [message for message in caplog.messages if "compiling" not in message] == [
         "convsmith leaves others.1 alone: at its stride of 4, convsmith can be slower."
     ]
@@ -155,7 +154,7 @@ def test_models_against_stock(name, kernels_run):
     patched = copy.deepcopy(stock)
     assert convsmith.patch(patched) == 2
     assert_same_with_gradients(patched, stock, lambda model: model(x).last_hidden_state)
-    assert kernels_run == ["conv"] * 2 + GRADIENTS * 2
+    assert kernels_run == ["forward"] * 2 + ["backward"] * 2
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -248,8 +248,12 @@ SERVED = sorted(
     if "causal_conv1d_fn(" in path.read_text()
 )
 
-# The defaults of these have no layer that convolves.
-NEEDED = {}
+# A name that is not its folder's, and sizes that have no defaults.
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 64, "budget": 64, "compress_ratio": 4}
+NEEDED = {
+    "inkling": {"model_type": "inkling_text"},
+    "qwen4_exp": {"text_config": {f"indexer_{name}": size for name, size in INDEXER.items()}},
+}
 
 
 @pytest.mark.parametrize("kind", SERVED)

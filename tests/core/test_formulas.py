@@ -205,7 +205,7 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("y = conv(x); y = x; y", 14, "assigned again"),
         ("y = conv(x)", 1, "no result"),
         ("a, b = split(conv(x), 8, 8); a + b", 30, "combined"),
-        ("a, b = split(conv(x), 8, 8); l2norm(a, 3)", 30, "groups of 3"),
+        ("a, b = split(conv(x), 8, 8); l2norm(a, 3)", 40, "groups of 3"),
         ("a, b = split(x, 8, 8); conv(a)", 24, "of a part"),
         ("split(conv(x), 8, 8) * 2", 1, "inside an expression"),
         ("conv(x, w[d])", 9, "unknown taps"),

@@ -57,7 +57,9 @@ def another_condition(store, when):
         if not getattr(call.op, "name", "").endswith("if_then_else"):
             return call
         condition, yes, no = call.args
-        return call if loads_in(no) else where(tirx.all(condition, ~as_expr(when)), yes, no)
+        return (
+            call if loads_in(no) else where(tirx.all(condition, tirx.Not(as_expr(when))), yes, no)
+        )
 
     return tvm_ffi.structural_map(store.value, (ir.Call, chosen))
 
@@ -65,7 +67,9 @@ def another_condition(store, when):
 def edited(body, edit, when):
     if isinstance(body, tirx.IfThenElse):
         if edit is another_condition:
-            return tirx.IfThenElse(tirx.all(body.condition, ~as_expr(when)), body.then_case, None)
+            return tirx.IfThenElse(
+                tirx.all(body.condition, tirx.Not(as_expr(when))), body.then_case, None
+            )
         return tirx.IfThenElse(body.condition, edited(body.then_case, edit, when), None)
     return tirx.BufferStore(body.buffer, edit(body, when), list(body.indices))
 
