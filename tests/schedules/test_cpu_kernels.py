@@ -2,15 +2,17 @@
 
 import platform
 import re
+import warnings
 
 import pytest
 from problems import KINDS, WHOLE
-from support import assert_correct, run, sample_space
+from support import assert_correct, python, run, sample_space
 
 from convsmith.artifacts import builder
 from convsmith.core import targets
 from convsmith.core.spec import Spec
 from convsmith.records.format import Schedule
+from convsmith.schedules import catalog
 from convsmith.verify.compare import compare
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
@@ -92,3 +94,37 @@ def test_a_library_links_to_neither_pytorch_nor_tvm(artifact):
         needed = re.findall(r"Shared library: \[(.*?)\.so", run("readelf", "-d", library).stdout)
         assert "libgomp" in needed
         assert set(needed) <= {"libgomp", "libc", "libm", "libpthread", "libgcc_s"}
+
+
+def test_backward_keeps_64_threads_busy_with_the_same_bits():
+    """A thread that writes its share of a fresh dx takes that share's page faults."""
+    program = """
+        import hashlib, mmap, pathlib, sys
+        sys.modules["torch"] = None
+        import convsmith, numpy as np
+
+        def faults():
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            return {t: int((t / "stat").read_text().rpartition(")")[2].split()[7]) for t in tasks}
+
+        random, kernels = np.random.default_rng(0), convsmith.load()
+        x, weight = random.standard_normal((1, 65536, 256), "f").mT, np.ones((256, 4), "f")
+        kernels.backward(x, weight, None, x)
+        memory = mmap.mmap(-1, x.nbytes, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        before = faults()
+        dx, dweight, *_ = kernels.backward(x, weight, None, x, out=np.frombuffer(memory, "f").reshape(1, -1, 256).mT)
+        print(sum(count - before.get(task, 0) >= 64 for task, count in faults().items()))
+        print(hashlib.sha256(dx.tobytes() + dweight.tobytes()).hexdigest())
+    """
+    one, many = (python(program, env={"OMP_NUM_THREADS": n}).split() for n in ("1", "64"))
+    assert (one[0], many[0]) == ("1", "64")
+    assert one[1] == many[1]
+
+
+def test_a_formula_too_large_to_unroll_says_so_and_is_right():
+    heavy = " + ".join(f"sin({n} * y) * tanh(y + {n})" for n in range(1, 13))
+    spec = Spec.of("forward", width=2, fuse=f"y = conv(x); {heavy}")
+    assert "too large" in catalog.why_unscheduled(spec, targets.host_cpu())
+    with warnings.catch_warnings(action="ignore"):
+        assert_correct(spec)

@@ -1,5 +1,13 @@
 """Dense convolution and its backward-data on a CPU: a register tile of channels by positions.
 
+    list each term's offset in a panel, and pack the weights
+    threads share the (image tile, group) pairs:
+        pack the tile of the input into a panel
+        for each phase:
+            for each register tile, and each `depth` terms:
+                add samples times weights, in registers
+            add the bias, and store
+
 Its vectors lie across the channels, where they are aligned and no lane falls in a gap, or, if there
 are few channels, along the positions. With a stride, backward-data splits the positions into
 phases, each with its own taps.
@@ -22,7 +30,7 @@ from ...cpu.stages import share
 from ...cpu.vectors import load_some
 from ...space import Knobs, Space, choices
 from ..layer import Gather
-from .panels import Line, Reach, Tile, Tiling
+from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis
 from .products import (
     GRAIN,
     accumulate,
@@ -33,6 +41,9 @@ from .products import (
     own_memory,
     registers,
 )
+
+# The columns of the table of terms. The last has an entry for each phase instead.
+_OFFSET, _CHANNEL, _TAP_Y, _TAP_X, _PHASE_START = range(5)
 
 
 def _side_by_side(spec: Spec) -> int:
@@ -70,15 +81,14 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(gather: Gather, knobs: Knobs) -> None:
     program = gather.program
-    plan, variant = (
-        (_AcrossChannels if knobs.get("across") else _Plan)(gather, knobs),
-        program.variant,
-    )
+    kind = _AcrossChannels if knobs.get("across") else _AlongPositions
+    plan = kind(gather, knobs)
+    variant = program.variant
     tiling, dtype = plan.tiling(), program.spec.compute_dtype
     tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
     work = tasks * tiling.flat * plan.terms * plan.produced
     parts = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
-    program.scratch("terms", "int64", 4 * plan.terms + plan.phases + 1)
+    program.scratch("terms", "int64", _PHASE_START * plan.terms + plan.phases + 1)
     program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
     program.scratch("panels", dtype, parts * sum(plan.room(tiling)))
     plan.list_terms(tiling)
@@ -86,7 +96,7 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
     program.parallel(f"gather{variant}", parts, plan.worker)
 
 
-class _Plan:
+class _AlongPositions:
     """A group's produced channels are cut into `tiles` of `channels`."""
 
     across = False
@@ -94,8 +104,11 @@ class _Plan:
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
         self.gather, self.program, self.knobs = gather, gather.program, knobs
         forward = gather.forward
-        reach, rank = Reach.of_input if forward else Reach.of_output, len(gather.geometry.kernel)
-        self.reaches = [reach(axis, rank) for axis in gather.axes]
+        reach, rank = (
+            PanelAxis.of_input if forward else PanelAxis.of_output,
+            len(gather.geometry.kernel),
+        )
+        self.panel_axes = [reach(axis, rank) for axis in gather.axes]
         self.steps = [1 if forward else axis.stride for axis in gather.axes]
         self.phases = self.steps[0] * self.steps[1]
         self.merged = _side_by_side(self.program.spec) if self.across else 1
@@ -113,27 +126,28 @@ class _Plan:
             self.block = self.vectors * cpu().lanes
         self.padded = self.tiles * self.channels
 
-    def tiling(self) -> Tiling:
+    def tiling(self) -> ImageTiling:
         extents = [ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2)]
-        per_position = self.gathered * self.reaches[0].planes * self.reaches[1].planes + self.padded
+        per_position = (
+            self.gathered * self.panel_axes[0].planes * self.panel_axes[1].planes + self.padded
+        )
         fitting = (1 << 20) // (per_position * DTYPES[arithmetic().dtype].itemsize)
         size = min(self.knobs["tile"], fitting)
         pixels = self.across and self.program.spec.layout == LAST
-        return Tiling(self.reaches, extents, size, self.block, self.gathered, pixels)
+        return ImageTiling(self.panel_axes, extents, size, self.block, self.gathered, pixels)
 
-    def room(self, tiling: Tiling) -> list[Value]:
+    def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panel, and its results."""
         return [tiling.panel_size, self.padded * tiling.flat]
 
     def _table(self, column: int, index: Int) -> Value:
-        """Columns 0 to 3 have each term's panel offset, channel and two taps, sorted by phase;
-        column 4 has where each phase begins."""
+        """The terms are sorted by phase."""
         return self.program.memory("terms", "int64").load(column * self.terms + index)
 
-    def list_terms(self, tiling: Tiling) -> None:
+    def list_terms(self, tiling: ImageTiling) -> None:
         table, count = self.program.memory("terms", "int64"), Variable(0)
         for phase in loop(self.phases):
-            table.store(4 * self.terms + phase, count.get())
+            table.store(_PHASE_START * self.terms + phase, count.get())
             for c in loop(self.gather.gathered_channels):
                 for ky, kx, i, j in self.gather.links(
                     phase // self.steps[1], phase % self.steps[1]
@@ -141,14 +155,14 @@ class _Plan:
                     for column, value in enumerate((tiling.offset(c, (ky, kx), (i, j)), c, ky, kx)):
                         table.store(column * self.terms + count.get(), value)
                     count.add(1)
-        table.store(4 * self.terms + self.phases, count.get())
+        table.store(_PHASE_START * self.terms + self.phases, count.get())
 
     def pack_factors(self, part: Value, parts: Value) -> None:
         factors = self.program.memory("factors", arithmetic().dtype)
         begin, end = share(self.groups * self.tiles, part, parts)
         for tile in loop(end, begin):
             for term in loop(self.terms):
-                link = [self._table(column, term) for column in (1, 2, 3)]
+                link = [self._table(column, term) for column in (_CHANNEL, _TAP_Y, _TAP_X)]
                 for m in loop(self.channels):
                     group = tile // self.tiles
                     own = minimum(tile % self.tiles * self.channels + m, self.produced - 1)
@@ -170,26 +184,36 @@ class _Plan:
                 self.produce(tiling, tile, group, phase, panel, sums)
 
     def chunks(self, phase: Value) -> Iterator[tuple[Value, Value, Value]]:
-        return chunks(self._table(4, phase), self._table(4, phase + 1), self.knobs["depth"])
+        return chunks(
+            self._table(_PHASE_START, phase),
+            self._table(_PHASE_START, phase + 1),
+            self.knobs["depth"],
+        )
 
-    def lines(
-        self, tile: Tile, phase: Value, first: Value, channels: Int
-    ) -> Iterator[tuple[Value, Line]]:
+    def image_rows(
+        self, tile: ImageTile, phase: Value, first: Value, channels: Int
+    ) -> Iterator[tuple[Value, ImageRow]]:
         """Each row of the tile that is in the produced image, for some of its channels."""
         produced, (down, across) = self.gather.produced, self.steps
         for i in loop(tile.rows):
             row = ((tile.top + i) * down + phase // across).let()
             column = (tile.left * across + phase % across).let()
             with when(produced.has(0, row)):
-                yield i, Line(produced, tile.image, first, channels, row, column, across)
+                yield i, ImageRow(produced, tile.image, first, channels, row, column, across)
 
     def produce(
-        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+        self,
+        tiling: ImageTiling,
+        tile: ImageTile,
+        group: Value,
+        phase: Value,
+        panel: Memory,
+        sums: Memory,
     ) -> None:
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
 
         def term(k: Value) -> Callable[[int, Value], Value]:
-            samples = load_vectors(panel, self._table(0, k) + position, self.vectors)
+            samples = load_vectors(panel, self._table(_OFFSET, k) + position, self.vectors)
             at = (row + k) * self.channels
             return lambda m, total: gather.add(total, factors.load(at + m), samples)
 
@@ -207,18 +231,24 @@ class _Plan:
             total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
             return gather.finish(total, first + channel)
 
-        for i, line in self.lines(tile, phase, first, constant(self.produced)):
-            line.write(tile.columns, partial(sample, i))
+        for i, image_row in self.image_rows(tile, phase, first, constant(self.produced)):
+            image_row.write(tile.columns, partial(sample, i))
 
 
-class _AcrossChannels(_Plan):
+class _AcrossChannels(_AlongPositions):
     across = True
 
-    def room(self, tiling: Tiling) -> list[Value]:
+    def room(self, tiling: ImageTiling) -> list[Value]:
         return [tiling.panel_size + self.channels, self.channels * tiling.flat]
 
     def produce(
-        self, tiling: Tiling, tile: Tile, group: Value, phase: Value, panel: Memory, sums: Memory
+        self,
+        tiling: ImageTiling,
+        tile: ImageTile,
+        group: Value,
+        phase: Value,
+        panel: Memory,
+        sums: Memory,
     ) -> None:
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
         table, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
@@ -226,7 +256,7 @@ class _AcrossChannels(_Plan):
 
         def term(k: Value) -> Callable[[int, Value], Value]:
             weights = load_vectors(factors, (row + k) * self.channels, self.vectors)
-            at = self._table(0, k)
+            at = self._table(_OFFSET, k)
 
             def samples(m: int) -> Value:
                 if self.merged == 1:
@@ -253,5 +283,5 @@ class _AcrossChannels(_Plan):
                     accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
             first = (group * self.produced + number * self.channels).let()
             channels = minimum(self.produced - number * self.channels, self.channels).let()
-            for i, line in self.lines(tile, phase, first, channels):
-                line.write_pixels(tile.columns, partial(sample, i))
+            for i, image_row in self.image_rows(tile, phase, first, channels):
+                image_row.write_pixels(tile.columns, partial(sample, i))

@@ -37,7 +37,7 @@ _FAR_APART = {1: 512, 2: 64}
 
 
 @dataclass(frozen=True)
-class Reach:
+class PanelAxis:
     """On one axis, place p of a plane holds the image position `p * step + origin(plane)`. Taps
     read up to `halo` places past the tile, and tap k reads plane `k % planes`."""
 
@@ -47,7 +47,7 @@ class Reach:
     origin: Callable[[Value], Int]
 
     @classmethod
-    def of_input(cls, axis: Axis, rank: int) -> Reach:
+    def of_input(cls, axis: Axis, rank: int) -> PanelAxis:
         step = axis.stride
         if axis.dilation >= _FAR_APART[rank] * step:
             return cls(step, axis.kernel, 0, lambda k: axis.source(0, k))
@@ -62,7 +62,7 @@ class Reach:
         )
 
     @classmethod
-    def of_output(cls, axis: Axis, rank: int) -> Reach:
+    def of_output(cls, axis: Axis, rank: int) -> PanelAxis:
         step = axis.stride
         low = (axis.before - axis.reach + 1) // step
         if axis.dilation >= _FAR_APART[rank] * step:
@@ -78,7 +78,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ImageTile:
     image: Value
     top: Value
     left: Value
@@ -86,21 +86,26 @@ class Tile:
     columns: Value
 
 
-class Tiling:
+class ImageTiling:
     """Cuts `extents` positions into even tiles of about `size`, in blocks of `block`, for a panel
     of `channels`."""
 
     def __init__(
         self,
-        reaches: Sequence[Reach],
+        panel_axes: Sequence[PanelAxis],
         extents: Sequence[Value],
         size: int,
         block: int,
         channels: int,
         pixels: bool = False,
     ) -> None:
-        self.reaches, self.extents, self.channels, self.pixels = reaches, extents, channels, pixels
-        (down, across), (rows, columns), lanes = reaches, extents, cpu().lanes
+        self.panel_axes, self.extents, self.channels, self.pixels = (
+            panel_axes,
+            extents,
+            channels,
+            pixels,
+        )
+        (down, across), (rows, columns), lanes = panel_axes, extents, cpu().lanes
         # From one place to the next.
         self.step = pixel_size(channels) if pixels else 1
         size = max(size // block, 1) * block
@@ -126,21 +131,21 @@ class Tiling:
     def per_image(self) -> Value:
         return self.counts[0] * self.counts[1]
 
-    def tile(self, number: Value) -> Tile:
+    def tile(self, number: Value) -> ImageTile:
         place = number % self.per_image
         top, left = place // self.counts[1] * self.height, place % self.counts[1] * self.width
         rows, columns = (
             minimum(self.extents[0] - top, self.height),
             minimum(self.extents[1] - left, self.width),
         )
-        return Tile(
+        return ImageTile(
             *(value.let() for value in (number // self.per_image, top, left, rows, columns))
         )
 
-    def length(self, tile: Tile) -> Value:
+    def length(self, tile: ImageTile) -> Value:
         return ((tile.rows - 1) * self.pitch + tile.columns).let()
 
-    def list_places(self, tile: Tile, table: Memory) -> Value:
+    def list_places(self, tile: ImageTile, table: Memory) -> Value:
         """Write each position's distance in the panel from position 0, and return their count."""
         for row in loop(tile.rows):
             for column in loop(tile.columns):
@@ -149,23 +154,29 @@ class Tiling:
 
     def offset(self, channel: Value, taps: Sequence[Value], positions: Sequence[Value]) -> Value:
         """Where in the panel a tap of tile position 0 finds its sample."""
-        across = self.reaches[1]
-        (row_plane, row), (column_plane, column) = map(Reach.find, self.reaches, taps, positions)
+        across = self.panel_axes[1]
+        (row_plane, row), (column_plane, column) = map(
+            PanelAxis.find, self.panel_axes, taps, positions
+        )
         place = (row_plane * across.planes + column_plane) * self.plane + row * self.pitch + column
         return place * self.step + channel * (1 if self.pixels else self.planes * self.plane)
 
-    def pack(self, image: Image, tile: Tile, first: Value, panel: Memory) -> None:
-        down, across = self.reaches
+    def pack(self, image: Image, tile: ImageTile, first: Value, panel: Memory) -> None:
+        down, across = self.panel_axes
         for plane in loop(self.planes):
             column = (tile.left * across.step + across.origin(plane % across.planes)).let()
             for i in loop(tile.rows + down.halo):
                 row = ((tile.top + i) * down.step + down.origin(plane // across.planes)).let()
-                line = Line(image, tile.image, first, self.channels, row, column, across.step)
+                image_row = ImageRow(
+                    image, tile.image, first, self.channels, row, column, across.step
+                )
                 start = ((plane * self.plane + i * self.pitch) * self.step).let()
                 if self.pixels:
-                    line.read_pixels(tile.columns + across.halo, panel, start, self.step)
+                    image_row.read_pixels(tile.columns + across.halo, panel, start, self.step)
                 else:
-                    line.read(tile.columns + across.halo, panel, start, self.planes * self.plane)
+                    image_row.read(
+                        tile.columns + across.halo, panel, start, self.planes * self.plane
+                    )
 
 
 def pixel_size(channels: int) -> int:
@@ -190,7 +201,7 @@ def _transpose_in_place(square: Memory) -> None:
 
 
 @dataclass(frozen=True)
-class Line:
+class ImageRow:
     """Every `step`th column of one image row, from `column` on, for a range of channels."""
 
     tensor: Image
@@ -327,7 +338,7 @@ def _vectors(begin: Int, end: Value) -> Iterator[tuple[Value, Value]]:
         yield i, minimum(end - i, lanes).let()
 
 
-def mark_positions(tiling: Tiling, tile: Tile, mask: Memory) -> None:
+def mark_positions(tiling: ImageTiling, tile: ImageTile, mask: Memory) -> None:
     """1 at the tile's positions, and 0 in the gaps between its rows and after its end."""
     lanes = cpu().lanes
     for row in loop(tile.rows):

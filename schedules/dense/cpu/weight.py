@@ -1,5 +1,11 @@
 """Dense backward-weight on a CPU: a register tile of dot products along the positions.
 
+    for each of the thread's groups, and each image tile:
+        pack x and dout into panels
+        for each register tile of terms by output channels:
+            sum x times dout along the positions, and add that to a float64 total
+    round the totals, and store them
+
 It serves layers with few output channels in a group; `weight_across.py` has the others.
 
 Threads share the output channels, and each sums its tiles in order, so the thread count does not
@@ -19,7 +25,7 @@ from ...cpu.vectors import add_lanes
 from ...space import Knobs, Space
 from ..layer import Sum, WeightGradient
 from . import weight_across
-from .panels import Line, Reach, Tile, Tiling, mark_positions
+from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis, mark_positions
 from .products import GRAIN, even_parts, own_memory, registers
 
 
@@ -43,7 +49,7 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     if "block" not in knobs:
         weight_across.schedule(backward, knobs)
         return
-    plan = _Plan(backward, knobs)
+    plan = _DotProducts(backward, knobs)
     tiling, dout = plan.tiling(), backward.result
     work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
     parts = clamp(minimum(work // GRAIN, plan.units), 1, program.threads()).let()
@@ -64,7 +70,7 @@ def _add_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-class _Plan:
+class _DotProducts:
     """A unit is `height` output channels of one group; its terms are cut into `columns`."""
 
     def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
@@ -79,14 +85,14 @@ class _Plan:
         self.unit_size = (self.columns + 1) * self.cell
         self.block = max(knobs["block"] // self.height, 1)
 
-    def tiling(self) -> Tiling:
+    def tiling(self) -> ImageTiling:
         dout, rank = self.backward.result, len(self.backward.geometry.kernel)
-        reaches = [Reach.of_input(axis, rank) for axis in self.backward.axes]
+        panel_axes = [PanelAxis.of_input(axis, rank) for axis in self.backward.axes]
         size = self.knobs["tile"] * self.lanes
         extents = dout.extent(0), dout.extent(1)
-        return Tiling(reaches, extents, size, self.lanes, self.backward.inputs)
+        return ImageTiling(panel_axes, extents, size, self.lanes, self.backward.inputs)
 
-    def room(self, tiling: Tiling) -> list[Value]:
+    def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panel of x, its mask, and its panel of dout."""
         return [tiling.panel_size, 2 * tiling.flat, self.block * self.height * tiling.flat]
 
@@ -113,13 +119,19 @@ class _Plan:
             self._store(unit, totals)
 
     def _pack_dout(
-        self, tiling: Tiling, tile: Tile, group: Value, first: Value, count: Value, panel: Memory
+        self,
+        tiling: ImageTiling,
+        tile: ImageTile,
+        group: Value,
+        first: Value,
+        count: Value,
+        panel: Memory,
     ) -> Value:
         backward, zero = self.backward, arithmetic().zero().spread(self.lanes)
         own = (first * self.height).let()
         channels = minimum(count * self.height, backward.outputs - own).let()
         for i in loop(tile.rows):
-            line = Line(
+            image_row = ImageRow(
                 backward.result,
                 tile.image,
                 group * backward.outputs + own,
@@ -128,7 +140,7 @@ class _Plan:
                 tile.left,
                 1,
             )
-            line.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
+            image_row.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
             for c in loop(channels):
                 for v in loop(ceil_div(tiling.pitch - tile.columns, self.lanes) + 1):
                     gap = minimum(tile.columns + v * self.lanes, tiling.pitch)
@@ -137,8 +149,8 @@ class _Plan:
 
     def _multiply(
         self,
-        tiling: Tiling,
-        tile: Tile,
+        tiling: ImageTiling,
+        tile: ImageTile,
         first: Value,
         count: Value,
         channels: Value,

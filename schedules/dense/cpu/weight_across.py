@@ -1,5 +1,12 @@
 """Dense backward-weight on a CPU: a register tile of terms by vectors of output channels.
 
+    for each of the thread's slices and groups, and each image tile in the slice:
+        pack x and dout into panels
+        for each `depth` positions, and each cell:
+            add a sample of x times a vector of dout, in registers
+        add the cells to float64 totals
+    add up the slices, round, and store
+
 A *cell* is one such tile's sums. Threads share the cells, and each sums its positions in order, so
 the thread count does not change the result. A small weight has a set of cells for each of several
 *slices* of the positions, or every thread would pack all of them.
@@ -19,7 +26,7 @@ from ...cpu.isa import cpu
 from ...cpu.stages import share
 from ...space import Knobs, Space
 from ..layer import WeightGradient
-from .panels import Line, Reach, Tile, Tiling
+from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis
 from .products import (
     GRAIN,
     accumulate,
@@ -45,7 +52,7 @@ def space(target: Target) -> Space:
     }
 
 
-def list_terms(backward: WeightGradient, tiling: Tiling, count: int) -> None:
+def list_terms(backward: WeightGradient, tiling: ImageTiling, count: int) -> None:
     """Each term's offset in a panel of x. The last one fills the table up to `count`."""
     program = backward.program
     program.scratch("terms", "int64", count)
@@ -58,7 +65,7 @@ def list_terms(backward: WeightGradient, tiling: Tiling, count: int) -> None:
 
 def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     program = backward.program
-    plan, dout = _Plan(backward, knobs), backward.result
+    plan, dout = _OuterProducts(backward, knobs), backward.result
     tiling = plan.tiling()
     cells = plan.slices(tiling) * backward.geometry.groups * plan.per_group
     work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
@@ -70,7 +77,7 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     program.parallel(f"dweight{program.variant}", cells * plan.cell >> 15, plan.store)
 
 
-class _Plan:
+class _OuterProducts:
     """A unit is `channels` outputs of one group. It has a cell for each of the `columns` that its
     terms are cut into, and one more for the bias."""
 
@@ -83,17 +90,19 @@ class _Plan:
         self.cell, self.per_unit = self.rows * self.channels, self.columns + 1
         self.per_group = self.units * self.per_unit
 
-    def tiling(self) -> Tiling:
+    def tiling(self) -> ImageTiling:
         backward, dout = self.backward, self.backward.result
-        reaches = [Reach.of_input(axis, len(backward.geometry.kernel)) for axis in backward.axes]
+        panel_axes = [
+            PanelAxis.of_input(axis, len(backward.geometry.kernel)) for axis in backward.axes
+        ]
         extents, pixels = (dout.extent(0), dout.extent(1)), self.program.spec.layout == LAST
-        return Tiling(reaches, extents, self.knobs["tile"], 1, backward.inputs, pixels)
+        return ImageTiling(panel_axes, extents, self.knobs["tile"], 1, backward.inputs, pixels)
 
-    def slices(self, tiling: Tiling) -> Value:
+    def slices(self, tiling: ImageTiling) -> Value:
         small = math.prod(self.backward.geometry.weight_shape) <= _SMALL_WEIGHT
         return clamp(self.backward.result.size(0) * tiling.per_image, 1, _SLICES if small else 1)
 
-    def room(self, tiling: Tiling) -> list[Value]:
+    def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panels of x and of dout, and a unit's sums over one tile."""
         return [tiling.panel_size, tiling.flat * self.channels, constant(self.per_unit * self.cell)]
 
@@ -127,13 +136,17 @@ class _Plan:
                         more = sums.load(i * lanes, lanes).cast("float64")
                         unit_totals.store(i * lanes, unit_totals.load(i * lanes, lanes) + more)
 
-    def _pack_dout(self, tile: Tile, group: Value, unit: Value, panel: Memory) -> None:
+    def _pack_dout(self, tile: ImageTile, group: Value, unit: Value, panel: Memory) -> None:
         backward, own = self.backward, unit * self.channels
         first = (group * backward.outputs + own).let()
         channels = minimum(backward.outputs - own, self.channels).let()
         for i in loop(tile.rows):
-            line = Line(backward.result, tile.image, first, channels, tile.top + i, tile.left, 1)
-            line.read_pixels(tile.columns, panel, i * tile.columns * self.channels, self.channels)
+            image_row = ImageRow(
+                backward.result, tile.image, first, channels, tile.top + i, tile.left, 1
+            )
+            image_row.read_pixels(
+                tile.columns, panel, i * tile.columns * self.channels, self.channels
+            )
 
     def _multiply(
         self,

@@ -1,5 +1,10 @@
 """Dense convolution and its backward-data on a GPU, where tensor cores do not suit.
 
+    each thread takes one position and some channels:
+        for each tap, and each 64 gathered channels:
+            sum samples times weights, and add that to a compensated total
+        add the bias, and store
+
 A thread computes several channels of one position. A warp's threads have neighbouring positions
 and the same channels, so they read the same weights.
 """

@@ -1,5 +1,11 @@
 """Dense convolution and its backward-data on tensor cores.
 
+    copy the image into aligned chunks, if it is not so; pack the weights
+    each block takes one tile of one phase and group:
+        for each step along k:
+            copy the next chunks into shared memory, and multiply the earlier ones
+        add the bias, and store
+
 Rows are positions, columns are produced channels, and k runs over taps and gathered channels. With
 a stride, backward-data splits the positions into phases, each with its own taps.
 """
@@ -29,15 +35,15 @@ from ..layer import Axis, Gather
 from . import product as tiled
 from .images import (
     Chunked,
-    Grid,
-    Stretch,
+    PositionRange,
+    Positions,
     locate,
     require_small,
     wide_along_channels,
     wide_along_positions,
 )
 from .instructions import CHUNK
-from .product import MAX_RUNS, RUN, Operand, Place, Product
+from .product import MAX_RUNS, RUN, ChunkAddress, Operand, Product
 
 _THREADS = 128
 
@@ -56,7 +62,7 @@ def suits(spec: Spec, sm: int) -> bool:
 
 def schedule(gather: Gather, knobs: Knobs) -> None:
     program = gather.program
-    plan = _Plan(gather, knobs)
+    plan = _ImplicitProduct(gather, knobs)
     require_small(gather.gathered, gather.produced)
     plan.image.reserve()
     program.scratch("factors", "uint16", constant(plan.factor_chunks * CHUNK))
@@ -66,7 +72,7 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
     program.launch(f"gather{program.variant}", blocks, plan.product.threads, plan.kernel)
 
 
-class _Taps:
+class _PhaseTaps:
     """On one axis, the positions of a phase meet every `period`th tap, and at most `count`."""
 
     def __init__(self, gather: Gather, axis: Axis) -> None:
@@ -89,26 +95,26 @@ class _Taps:
         return self.gather.meet(self.axis, position, k)[1]
 
 
-class _Plan:
+class _ImplicitProduct:
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
         self.gather, self.program, self.groups = gather, gather.program, gather.geometry.groups
         self.channels = gather.produced_channels
         self.product = Product(self.program.spec, knobs, self.channels, transposed=False)
         self.image = Chunked(gather.gathered, gather.gathered_channels, self.groups)
-        self.taps = down, across = [_Taps(gather, axis) for axis in gather.axes]
+        self.taps = down, across = [_PhaseTaps(gather, axis) for axis in gather.axes]
         self.tiles = -(-self.channels // self.product.columns)
         # Each phase of each group has its own matrix of factors, with a row for each channel.
         self.matrices = down.phases * across.phases * self.groups
         self.row_chunks = down.count * across.count * self.image.chunks
         self.factor_chunks = self.matrices * self.channels * self.row_chunks
 
-    def grid(self) -> Grid:
-        return Grid.of(self.gather.produced, [taps.phases for taps in self.taps])
+    def grid(self) -> Positions:
+        return Positions.of(self.gather.produced, [taps.phases for taps in self.taps])
 
     def _matrix(self, number: Value) -> tuple[Value, list[Value], list[Value]]:
         """Its group, and on each axis its phase and first tap."""
         across, down, group = unravel(number, self.taps[1].phases, self.taps[0].phases)
-        return group, [down, across], [*map(_Taps.first, self.taps, (down, across))]
+        return group, [down, across], [*map(_PhaseTaps.first, self.taps, (down, across))]
 
     def _term(self, number: Value) -> list[Value]:
         """A chunk of k, as the chunk of channels, and which of the phase's taps across and down."""
@@ -139,7 +145,7 @@ class _Plan:
         product, thread = self.product, thread.cast("uint32").let()
         tile, matrix, part = unravel(block, self.tiles, self.matrices)
         group, phases, firsts = self._matrix(matrix)
-        stretch = Stretch(self.grid(), part * product.rows, product.rows)
+        own_range = PositionRange(self.grid(), part * product.rows, product.rows)
         view, wide = self.image.view(group), constant(self._wide(), "bool").let()
         rows, columns = (taps.met(k) for taps, k in zip(self.taps, firsts, strict=True))
         links = list(zip(self.taps, phases, firsts, strict=True))
@@ -149,30 +155,30 @@ class _Plan:
         ]
 
         def position(row: Value) -> tuple[Value, Value, Value]:
-            n, *place = stretch.at(row)
+            n, *place = own_range.at(row)
             y, x = (
                 i.cast("int64") * taps.phases + phase
                 for i, (taps, phase, _) in zip(place, links, strict=True)
             )
             return n, y, x
 
-        def sample(row: Value) -> Place:
-            n, *place = position(minimum(self._position(row, wide), stretch.count - 1))
+        def sample(row: Value) -> ChunkAddress:
+            n, *place = position(minimum(self._position(row, wide), own_range.count - 1))
             y, x = (taps.gathered(i, k) for i, (taps, _, k) in zip(place, links, strict=True))
             return view.position(n, y, x)
 
-        def factor(column: Value) -> Place:
+        def factor(column: Value) -> ChunkAddress:
             own = minimum(tile * product.columns + self._channel(column), self.channels - 1)
             offset = (matrix * self.channels + own) * (self.row_chunks * ACCESS_BYTES)
-            return Place((self.program.field("factors") + offset).let())
+            return ChunkAddress((self.program.field("factors") + offset).let())
 
-        def moving(number: Value) -> tuple[Place, Place]:
+        def moving(number: Value) -> tuple[ChunkAddress, ChunkAddress]:
             chunk, across, down = self._term(number)
             exists = ((down < rows) & (across < columns)).let()
             shifts = down.cast("int32") * slopes[0], across.cast("int32") * slopes[1]
             return (
                 view.tap(chunk, *shifts, exists),
-                Place((number * ACCESS_BYTES).cast("int64"), (), exists),
+                ChunkAddress((number * ACCESS_BYTES).cast("int64"), (), exists),
             )
 
         taps = select((rows * columns).eq(0), 0, (rows - 1) * self.taps[1].count + columns)
@@ -191,7 +197,9 @@ class _Plan:
         def target(row: Value) -> tuple[Value, Value]:
             number = self._position(row, wide).let()
             n, y, x = position(number)
-            exists = (number < stretch.count) & (y < produced.extent(0)) & (x < produced.extent(1))
+            exists = (
+                (number < own_range.count) & (y < produced.extent(0)) & (x < produced.extent(1))
+            )
             return locate(produced, first + own, n, y, x).let(), exists
 
         with when(wide):

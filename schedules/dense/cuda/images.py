@@ -29,13 +29,13 @@ from ...cuda.ptx import WARP, each_item
 from ..layer import Image
 from . import instructions
 from .instructions import CHUNK
-from .product import MAX_COORDINATE, Place
+from .product import MAX_COORDINATE, ChunkAddress
 
 _THREADS = 128
 
 
 @dataclass(frozen=True)
-class Grid:
+class Positions:
     """The positions of a batch of images, numbered row by row."""
 
     batch: Value
@@ -43,7 +43,7 @@ class Grid:
     extents: Sequence[Value]
 
     @classmethod
-    def of(cls, image: Image, steps: Sequence[int] = (1, 1)) -> Grid:
+    def of(cls, image: Image, steps: Sequence[int] = (1, 1)) -> Positions:
         axes = (1, 0)[: len(image.axes) - 2]
         return cls(image.size(0), [ceil_div(image.extent(i), steps[i]) for i in axes])
 
@@ -52,10 +52,10 @@ class Grid:
         return math.prod(self.extents, start=self.batch)
 
 
-class Stretch:
+class PositionRange:
     """Up to `limit` positions from `start` on. Only the start takes real divisions."""
 
-    def __init__(self, grid: Grid, start: Value, limit: Int) -> None:
+    def __init__(self, grid: Positions, start: Value, limit: Int) -> None:
         self.count = minimum(grid.count - start, limit).cast("uint32").let()
         *place, self.image = unravel(start.let(), *grid.extents)
         self.place = [index.cast("uint32").let() for index in place]
@@ -123,22 +123,22 @@ class Chunked:
         return constant(wide_along_channels(self.image, self.channels, CHUNK), "bool")
 
     def reserve(self) -> None:
-        count = Grid.of(self.image).count * (self.groups * self.chunks * CHUNK)
+        count = Positions.of(self.image).count * (self.groups * self.chunks * CHUNK)
         self.program.scratch(self.name, "uint16", select(self._in_place(), 0, count))
 
     def prepare(self) -> None:
         """On the host, after every reservation."""
-        warps = ceil_div(Grid.of(self.image).count, self._span) * self._sets
+        warps = ceil_div(Positions.of(self.image).count, self._span) * self._sets
         with when(~self._in_place()):
             self.program.launch(self.name, ceil_div(warps * WARP, _THREADS), _THREADS, self._copy)
 
-    def view(self, group: Value) -> View:
+    def view(self, group: Value) -> ImageGroup:
         image, in_place = self.image, self._in_place().let()
         pixel = constant(self.groups * self.chunks * ACCESS_BYTES)
         packed = pixel * image.extent(1) * image.extent(0), pixel * image.extent(1), pixel
         strides = zip((image.stride(0), image.pitch(0), image.pitch(1)), packed, strict=True)
         address = select(in_place, image.address, self.program.field(self.name))
-        return View(
+        return ImageGroup(
             (address + group * (self.chunks * ACCESS_BYTES)).let(),
             [select(in_place, own * image.itemsize, copy).let() for own, copy in strides],
             [image.extent(i).cast("uint32").let() for i in range(4 - len(image.axes), 2)],
@@ -146,7 +146,7 @@ class Chunked:
 
     def _copy(self, block: Value, thread: Value) -> None:
         """A thread copies one chunk of eight positions."""
-        image, grid, lanes = self.image, Grid.of(self.image), WARP // self._together
+        image, grid, lanes = self.image, Positions.of(self.image), WARP // self._together
         low, lane, high, tile = unravel(
             block * _THREADS + thread, self._together, lanes, self._sets
         )
@@ -161,8 +161,8 @@ class Chunked:
 
         def transpose() -> None:
             number = lane * CHUNK
-            with when(number.cast("uint32") < stretch.count):
-                offset = locate(image, first, *stretch.at(number.cast("uint32"))).let()
+            with when(number.cast("uint32") < own_range.count):
+                offset = locate(image, first, *own_range.at(number.cast("uint32"))).let()
                 rows = [self._load_row(offset + image.stride(1) * i, real[i]) for i in range(CHUNK)]
                 for j in range(CHUNK):
                     words = [row[j // 2] for row in rows]
@@ -173,7 +173,7 @@ class Chunked:
             # All loads come before the first store, so that they wait together.
             numbers, found = [lane + j * lanes for j in range(CHUNK)], []
             for number in numbers:
-                place = stretch.at(minimum(number.cast("uint32"), stretch.count - 1))
+                place = own_range.at(minimum(number.cast("uint32"), own_range.count - 1))
                 offset = locate(image, first, *place).let()
                 found.append(
                     [
@@ -186,11 +186,11 @@ class Chunked:
                     ]
                 )
             for number, halves in zip(numbers, found, strict=True):
-                with when(number.cast("uint32") < stretch.count):
+                with when(number.cast("uint32") < own_range.count):
                     store(number, join_halves(halves))
 
         with when((start < grid.count) & (chunk < self.groups * self.chunks)):
-            stretch = Stretch(grid, start, self._span)
+            own_range = PositionRange(grid, start, self._span)
             if self.program.spec.layout == FIRST and self._together > 1:
                 with when(wide_along_positions(image, CHUNK)):
                     transpose()
@@ -209,7 +209,7 @@ def locate(image: Image, channel: Int, n: Value, row: Value, column: Value) -> V
 
 
 @dataclass(frozen=True)
-class View:
+class ImageGroup:
     """One group of a chunked image, inside a kernel. Strides count bytes."""
 
     address: Value
@@ -217,15 +217,19 @@ class View:
     # Of the spatial axes that the image really has.
     extents: Sequence[Value]
 
-    def _place(self, offset: Value, row: Value, column: Value, exists: Condition) -> Place:
+    def _place(self, offset: Value, row: Value, column: Value, exists: Condition) -> ChunkAddress:
         coordinates = [value.cast("int32").let() for value in (row, column)[-len(self.extents) :]]
         for coordinate, stride in zip(coordinates[::-1], self.strides[::-1], strict=False):
             offset += coordinate.cast("int64") * stride
-        return Place(offset.let(), coordinates, exists)
+        return ChunkAddress(offset.let(), coordinates, exists)
 
-    def position(self, n: Value, row: Value, column: Value, exists: Condition = True) -> Place:
+    def position(
+        self, n: Value, row: Value, column: Value, exists: Condition = True
+    ) -> ChunkAddress:
         return self._place(self.address + n * self.strides[0], row, column, exists)
 
-    def tap(self, chunk: Value, down: Value, across: Value, exists: Condition = True) -> Place:
+    def tap(
+        self, chunk: Value, down: Value, across: Value, exists: Condition = True
+    ) -> ChunkAddress:
         """A chunk of the pixel that lies so far from a position."""
         return self._place((chunk * ACCESS_BYTES).cast("int64"), down, across, exists)

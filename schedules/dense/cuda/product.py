@@ -57,7 +57,7 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 @dataclass(frozen=True)
-class Place:
+class ChunkAddress:
     """One index's share of a chunk's byte address, and of its coordinates in an image."""
 
     offset: Value
@@ -70,7 +70,7 @@ class Operand:
     """`fixed` places a row of the tile, or if transposed, a chunk of rows. A chunk is zeros where
     its coordinates are outside `extents`, and ones in the rows for which `ones` holds."""
 
-    fixed: Callable[[Value], Place]
+    fixed: Callable[[Value], ChunkAddress]
     extents: Sequence[Value] = ()
     ones: Callable[[Value], Value] | None = None
 
@@ -110,7 +110,7 @@ class Product:
         self,
         thread: Value,
         operands: tuple[Operand, Operand],
-        moving: Callable[[Value], Sequence[Place]],
+        moving: Callable[[Value], Sequence[ChunkAddress]],
         terms: Value,
     ) -> list[list[Value]]:
         """The sums over `terms` values of k, by the rows and then the columns of `owned`.
@@ -119,7 +119,9 @@ class Product:
         for those past the end. `thread` and all indices are uint32.
         """
         sizes, steps = (self.rows, self.columns), ceil_div(terms, self.depth).let()
-        a, b = tiles = [_Tile(self, *pair, thread) for pair in zip(operands, sizes, strict=True)]
+        a, b = tiles = [
+            _OperandRing(self, *pair, thread) for pair in zip(operands, sizes, strict=True)
+        ]
         top, left = self.corner(thread)
 
         def fetch(step: Value, stage: int) -> None:
@@ -165,7 +167,7 @@ class Product:
         ]
 
 
-class _Tile:
+class _OperandRing:
     """One operand's stages. A stage has a line of chunks for each row, or if transposed, each k.
 
     In every step a thread copies one k, or chunk of k, for several rows.
@@ -209,7 +211,7 @@ class _Tile:
         place = line * self.width + apply(tirx.BitwiseXor, chunk, key)
         return (self.address + place * ACCESS_BYTES).let() + more_lines * self.width * ACCESS_BYTES
 
-    def fetch(self, moving: Place, stage: int) -> None:
+    def fetch(self, moving: ChunkAddress, stage: int) -> None:
         for fixed, target, wanted in self.copies:
             inside = constant(moving.exists, "bool")
             for a, b, extent in zip(

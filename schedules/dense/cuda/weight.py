@@ -1,5 +1,10 @@
 """Dense backward-weight on a GPU, where tensor cores do not suit.
 
+    each block takes one tile of the weight, and one slice:
+        for each `depth` positions:
+            stage dout and x in shared memory, and add their products
+    a second launch adds up the slices
+
 It is a matrix product of dout and x. A block takes 32 output channels by 32 terms (tap and input
 channel) over one slice of positions. It stages them in shared memory, with zeros where they do not
 fill the tile.
@@ -20,7 +25,7 @@ from ...space import Knobs, Space
 from ..layer import Image, Sum, WeightGradient
 from . import product as tiled
 from . import weight_mma
-from .images import Grid
+from .images import Positions
 from .slices import Slices
 
 _TILE, _THREADS = 32, 128
@@ -41,15 +46,17 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     if tiled.suits(program.spec, gpu().sm):
         weight_mma.schedule(backward, knobs)
         return
-    plan = _Plan(backward, knobs["depth"])
-    slices = clamp(ceil_div(Grid.of(backward.result).count, 4 * _RUN), 1, knobs["slices"]).let()
+    plan = _SharedProduct(backward, knobs["depth"])
+    slices = clamp(
+        ceil_div(Positions.of(backward.result).count, 4 * _RUN), 1, knobs["slices"]
+    ).let()
     plan.slices.partials.reserve(slices)
     blocks = slices * (backward.geometry.groups * plan.tiles[0] * plan.tiles[1])
     program.launch(f"dweight{program.variant}", blocks, _THREADS, plan.kernel)
     plan.slices.add_up()
 
 
-class _Plan:
+class _SharedProduct:
     def __init__(self, backward: WeightGradient, depth: int) -> None:
         self.backward, self.program, self.depth = backward, backward.program, depth
         self.slices = Slices(backward, backward.inputs)
@@ -60,7 +67,7 @@ class _Plan:
     def kernel(self, block: Value, thread: Value) -> None:
         backward, maths = self.backward, arithmetic()
         across, down, group, part = unravel(block, *self.tiles, backward.geometry.groups)
-        positions, slices = Grid.of(backward.result).count, self.program.field("parts")
+        positions, slices = Positions.of(backward.result).count, self.program.field("parts")
         runs, zeros = ceil_div(positions, _RUN).let(), maths.zero().spread(1, _EACH)
         staged = [Memory.allocate("float32", _TILE * self.pitch, name, "shared") for name in "ab"]
         spacing, total = _TILE // _EACH, Sum(zeros)

@@ -1,5 +1,11 @@
 """Dense backward-weight on tensor cores.
 
+    copy x and dout into aligned chunks, if they are not so
+    each block takes one tile of the weight, and one slice:
+        for each step along k:
+            copy the next chunks into shared memory, and multiply the earlier ones
+    a second launch adds up the slices
+
 Rows are taps and input channels, columns are output channels, and k runs over one slice of the
 positions.
 """
@@ -14,9 +20,9 @@ from ...cuda.isa import ACCESS_BYTES
 from ...space import Knobs, Space
 from ..layer import WeightGradient
 from . import product as tiled
-from .images import Chunked, Grid, Stretch, require_small
+from .images import Chunked, PositionRange, Positions, require_small
 from .instructions import CHUNK
-from .product import MAX_RUNS, RUN, Operand, Place, Product
+from .product import MAX_RUNS, RUN, ChunkAddress, Operand, Product
 from .slices import Slices
 
 
@@ -27,9 +33,9 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     program = backward.program
-    plan, spec = _Plan(backward, knobs), program.spec
+    plan, spec = _WeightProduct(backward, knobs), program.spec
     require_small(backward.source, backward.result)
-    runs = maximum(ceil_div(Grid.of(backward.result).count, RUN), 1).let()
+    runs = maximum(ceil_div(Positions.of(backward.result).count, RUN), 1).let()
     tiles = (plan.row_tiles() * (plan.column_tiles * plan.groups)).let()
     longest = MAX_RUNS[
         min(max(DTYPES[d].itemsize for d in (spec.weight_dtype, spec.bias_dtype)), 4)
@@ -46,7 +52,7 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     plan.slices.add_up()
 
 
-class _Plan:
+class _WeightProduct:
     def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program = backward, backward.program
         self.groups = backward.geometry.groups
@@ -67,36 +73,36 @@ class _Plan:
         thread, length = thread.cast("uint32").let(), self.program.field("slice_length")
         across, down, group, part = unravel(block, self.column_tiles, self.row_tiles(), self.groups)
         top, left = (down * product.rows).let(), (across * product.columns).let()
-        stretch = Stretch(Grid.of(backward.result), part * length, length)
+        own_range = PositionRange(Positions.of(backward.result), part * length, length)
         x, dout = (image.view(group) for image in self.images)
 
         def term(chunk: Value) -> Value:
             return top + chunk.cast("int64") * CHUNK
 
-        def sample(chunk: Value) -> Place:
+        def sample(chunk: Value) -> ChunkAddress:
             c, *taps = slices.term(minimum(term(chunk), slices.bias_term - CHUNK))
             y, z = (
                 a.source(0, k) - a.source(0, 0) for a, k in zip(backward.axes, taps, strict=True)
             )
             return x.tap(c // CHUNK, y, z)
 
-        def gradient(chunk: Value) -> Place:
+        def gradient(chunk: Value) -> ChunkAddress:
             own = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
-            return Place((own * ACCESS_BYTES).let())
+            return ChunkAddress((own * ACCESS_BYTES).let())
 
-        def moving(number: Value) -> tuple[Place, Place]:
-            (n, *place), exists = stretch.at(number), (number < stretch.count).let()
+        def moving(number: Value) -> tuple[ChunkAddress, ChunkAddress]:
+            (n, *place), exists = own_range.at(number), (number < own_range.count).let()
             y, z = (axis.source(i, 0) for axis, i in zip(backward.axes, place, strict=True))
             return (
                 x.position(n, y, z, exists),
-                Place(dout.position(n, *place).offset, (), exists),
+                ChunkAddress(dout.position(n, *place).offset, (), exists),
             )
 
         def is_bias(chunk: Value) -> Value:
             return term(chunk).eq(slices.bias_term)
 
         operands = Operand(sample, x.extents, is_bias), Operand(gradient)
-        sums = product.multiply(thread, operands, moving, stretch.count)
+        sums = product.multiply(thread, operands, moving, own_range.count)
         rows, columns = product.owned(thread)
         for j, column in enumerate(columns):
             own = (left + column.cast("int64")).let()
