@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import re
 import subprocess
 import sys
 import zipfile
@@ -12,6 +13,9 @@ from ..core.errors import MachineError
 
 FOLDER = "wheels"
 _NEEDED = ("click>=8.2", "filelock", "ml_dtypes!=0.7.0", "platformdirs", "rich")
+# The versions that convsmith-slim requires.
+_OLDEST = {"apache_tvm_ffi": "0.1.9", "click": "8.2", "filelock": "3.13", "ml_dtypes": "0.5"}
+_OLDEST |= {"platformdirs": "4", "rich": "13"}
 _GLIBCS = ("2_17", "2_24", "2_27", "2_28")
 
 
@@ -31,9 +35,17 @@ def download(kit: Path, python: str, machine: str) -> None:
 
 
 def supply(kit: Path, folder: str) -> None:
-    """Unpack the wheels that this Python lacks into `folder`, and import from there."""
+    """Unpack the wheels that this Python lacks, or has too old, into `folder`, and use those."""
     for wheel in (kit / FOLDER).glob("*.whl"):
-        if not any(importlib.metadata.distributions(name=wheel.name.split("-")[0])):
+        name = wheel.name.split("-")[0].lower()
+        installed = [
+            _release(found.version) for found in importlib.metadata.distributions(name=name)
+        ]
+        if not installed or installed[0] < _release(_OLDEST.get(name, "0")):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(folder)
-    sys.path.append(folder)
+    sys.path.insert(0, folder)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

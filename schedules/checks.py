@@ -11,18 +11,19 @@ from ..tracing.values import Value, maximum
 _STATES = ("initial_states", "final_states_out", "dfinal_states", "dinitial_states")
 
 
-def check_rows(program: Program, count: Value, each: str) -> None:
+def check_tables_have_rows(program: Program, count: Value, one_for_each: str) -> None:
+    """Each given tensor whose first axis is N has `count` rows."""
     for name, argument in program.fields.arguments.items():
         if argument.axes[:1] == ("N",):
             program.require(
                 ~Tensor(program, name).given | program.field("N").eq(count),
                 InvalidValueError,
-                f"{name} has {{}} rows; expected {{}}, one for each {each}.",
+                f"{name} has {{}} rows; expected {{}}, one for each {one_for_each}.",
                 *(program.field("N"), count),
             )
 
 
-def check_formula(program: Program) -> None:
+def check_call_fits_formula(program: Program) -> None:
     """What a fused kernel's formula asks of a call. The kernel has a plain one's arguments too."""
     formula, arguments, field = program.spec.formula, program.fields.arguments, program.field
     if not program.spec.fuse:

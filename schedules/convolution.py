@@ -33,6 +33,11 @@ class Tap:
     offset: int
 
     @property
+    def is_unrolled(self) -> bool:
+        """Whether its number is known while tracing."""
+        return isinstance(self.base, int)
+
+    @property
     def index(self) -> Int:
         return self.base + self.offset
 
@@ -71,7 +76,7 @@ class TapLoop:
         for turn in loop(width // unroll):
             base = (turn * unroll).let("k")
             yield from (Tap(self.spec, base, j) for j in range(unroll))
-        for k in loop(width, start=width - width % unroll):
+        for k in loop(width - width % unroll, width):
             yield Tap(self.spec, k, 0)
 
 

@@ -10,7 +10,12 @@ from ..tracing.reader import Reader
 from ..tracing.statements import Variable, choose, loop, otherwise, until, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, select
-from .checks import check_formula, check_offset_values, check_offsets, check_rows
+from .checks import (
+    check_call_fits_formula,
+    check_offset_values,
+    check_offsets,
+    check_tables_have_rows,
+)
 from .convolution import precision_of
 
 
@@ -58,12 +63,12 @@ class Batch:
 
     def check(self) -> None:
         program, offsets, lengths = self.program, self.offsets, self.lengths
-        check_formula(program)
+        check_call_fits_formula(program)
         for a, b in itertools.combinations((self.seq_idx, offsets, lengths), 2):
             message = f"{a.name} and {b.name} are both given; expected at most one of them."
             program.require(~(a.given & b.given), InvalidValueError, message)
         check_offsets(program, offsets)
-        check_rows(program, self.count, "sequence")
+        check_tables_have_rows(program, self.count, one_for_each="sequence")
         if not program.host_memory:
             return
         check_offset_values(program, offsets)

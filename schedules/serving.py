@@ -12,7 +12,7 @@ from ..tracing.statements import loop, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, maximum, select
 from .assumed.steps import assume_serving
-from .checks import check_offset_values, check_offsets, check_rows
+from .checks import check_offset_values, check_offsets, check_tables_have_rows
 from .drafts import Drafts
 from .sequences import offsets_passed
 from .steps import Request, Rules, Step, Write
@@ -52,7 +52,9 @@ class Serving(Step):
         super().check()
         program, drafts = self.program, self.drafts
         check_offsets(program, self.offsets)
-        check_rows(program, self.count - select(self.offsets.given, 2, 0), "request")
+        check_tables_have_rows(
+            program, self.count - select(self.offsets.given, 2, 0), one_for_each="request"
+        )
         for given, cause, needed in (
             (self.last.given, self.last.name, self.slots),
             (self.last.given, self.last.name, self.initial),

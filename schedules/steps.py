@@ -12,7 +12,7 @@ from ..tracing.reader import Known, Reader
 from ..tracing.statements import Variable, branches, loop, when
 from ..tracing.tensors import Channels, Tensor
 from ..tracing.values import Int, Value, minimum, select
-from .checks import check_formula
+from .checks import check_call_fits_formula
 from .convolution import AtToken, Convolution
 from .operation import Operation
 
@@ -147,7 +147,7 @@ class Step(Operation):
         return request
 
     def check(self) -> None:
-        check_formula(self.program)
+        check_call_fits_formula(self.program)
         columns = self.program.field("C")
         self.program.require(
             columns >= self.history,

@@ -76,8 +76,9 @@ def branches(condition: Condition) -> Iterator[bool]:
         yield from first_of({True: condition}, False)
 
 
-def loop(stop: Int, start: Int = 0, name: str = "i") -> Iterator[Value]:
-    """A run-time loop from `start` to below `stop`: `for i in loop(n)` traces its body once."""
+def loop(*bounds: Int, name: str = "i") -> Iterator[Value]:
+    """A run-time `range(stop)` or `range(start, stop)`. A `for` over it traces its body once."""
+    start, stop = bounds if len(bounds) == 2 else (0, *bounds)
     if isinstance(stop, int) and isinstance(start, int) and stop <= start:
         return
     var = tirx.Var(name, "int64")

@@ -1,4 +1,13 @@
-"""The blocks that all causal operations share."""
+"""What the templates assume of the blocks that all causal operations share.
+
+Nothing is built here. `f.compute`, `f.sum` and `f.scatter` each describe a block of the definition
+as the templates take it to be, and raise unless it is just that. `f.traced` and `elementwise` leave
+a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
+
+    u        what the formula convolves: x, or some function of it
+    window   the sample of u that each tap of each token sees
+    z        the bias, plus the sum over the taps
+"""
 
 from __future__ import annotations
 
@@ -64,7 +73,10 @@ def elementwise(f: Assumptions, name: str, held: tuple[str, ...] = ()) -> None:
 
 
 def assume_convolution(f: Assumptions, seen: Callable[..., Expr]) -> None:
-    """`seen(b, d, t, back)` is the sample that a template gives token t, so many tokens back."""
+    """Check every block up to z.
+
+    `seen(b, d, t, back)` is the sample that a template gives token t, so many tokens back.
+    """
     spec = f.spec
     each_tap = [*f.shape("x"), spec.width]
     for name, each in f.group_sums.items():
@@ -76,7 +88,8 @@ def assume_convolution(f: Assumptions, seen: Callable[..., Expr]) -> None:
             lambda d: tirx.any(*(tirx.all(d >= part.start, d < part.stop) for part in parts)),
         )
     if spec.formula.before.op == "operand":
-        # Steps copy the bits of x into a state, and a GPU takes a load's zeros for those of u.
+        # The formula convolves x itself. Templates then take shortcuts that need u to be exactly
+        # x: a step copies its bits into the state, and a GPU pads u by loading zeros for x.
         f.compute("u", f.shape("x"), lambda b, d, t: f.load("x", b, d, t))
     else:
         elementwise(f, "u")

@@ -1,4 +1,8 @@
-"""Dense layers, whose templates are matrix products over a padded image.
+"""What the dense templates assume. They are matrix products over a padded image.
+
+Nothing is built here. `f.compute`, `f.sum` and `f.scatter` each describe a block of the definition
+as the templates take it to be, and raise unless it is just that. `f.traced` and `elementwise` leave
+a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
 
 They follow the blocks that say where the weight keeps each factor and each gradient.
 """

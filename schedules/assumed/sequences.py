@@ -1,4 +1,9 @@
-"""The forward and backward passes, whose templates take each sequence's tokens in order."""
+"""What the forward and backward templates assume. They take each sequence's tokens in order.
+
+Nothing is built here. `f.compute`, `f.sum` and `f.scatter` each describe a block of the definition
+as the templates take it to be, and raise unless it is just that. `f.traced` and `elementwise` leave
+a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,19 @@
-"""`update` and `serving`, whose templates take one request at a time.
+"""What the templates of `update` and `serving` assume. They take one request at a time.
 
-They follow the blocks that say which states a request reads and writes, and its tree of drafts.
+Nothing is built here. `f.compute`, `f.sum` and `f.scatter` each describe a block of the definition
+as the templates take it to be, and raise unless it is just that. `f.traced` and `elementwise` leave
+a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
+
+The templates evaluate these blocks as they stand, for request r and its new state number i:
+
+    live[r], empty[r]           whether it is served, and whether it starts from zeros
+    source[r], past[r]          the slot of its old state, and the column after that state's newest
+    ring[r]                     the column at which its ring begins, or -1
+    leading_zeros[r]            how many of its first outputs are forced to 0; the rest are unmasked
+    writes[r], wanted[r, i]     how many states it may write, and whether it does write this one
+    target[r, i], stop[r, i]    the slot that gets it, and the column after its newest sample
+    count[r, i], upto[r, i]     how many samples it has, and the position after its last
+    previous, climbed           in a tree of drafts, a token's parent and its further ancestors
 """
 
 from __future__ import annotations

@@ -127,7 +127,7 @@ def _worker(
     # Tasks are numbered by chunk, and within it by channels.
     per_chunk = maximum(ceil_div(channels, step), 1).let()
     first_task, last_task = share(chunks * per_chunk, part, parts)
-    for chunk in loop(ceil_div(last_task, per_chunk), first_task // per_chunk):
+    for chunk in loop(first_task // per_chunk, ceil_div(last_task, per_chunk)):
         begin = clamp((first_task - chunk * per_chunk) * step, 0, channels).let()
         end = clamp((last_task - chunk * per_chunk) * step, 0, channels).let()
         first_token, last_token = share(rows * length, chunk, chunks, _TOKEN_MULTIPLE)

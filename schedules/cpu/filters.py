@@ -81,7 +81,8 @@ class Filter:
             return there.load(taps, convolution.tap_offset(taps, channel, tap))
 
         def of(tap: Tap) -> Value:
-            if isinstance(tap.base, int):
+            if tap.is_unrolled:
+                # One load then serves all the vectors of a head, before the loop over them.
                 return tile.vector.shared(functools.partial(load, tap))
             return load(tap, tile.vector.channels.first)
 

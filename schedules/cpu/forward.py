@@ -104,7 +104,7 @@ def _worker(
         last = position.get()
         for tile in tiles.channel_tiles(*own_channels):
             filter_.load(tile)
-            for number in loop(last, first):
+            for number in loop(first, last):
                 segment = segments[number]
                 begin = maximum(segment.start, first_token - segment.row * length).let("begin")
                 stop = minimum(segment.end, last_token - segment.row * length).let("stop")

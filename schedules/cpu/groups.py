@@ -12,6 +12,9 @@ known until every vector of the group has been seen. So the loop is cut there, i
                     run this pass's statements, which add to partial sums
                     save the values that later passes need
             add up each group's partial sums
+
+A formula may have groups of several sizes, and heads. The largest group is the fewest channels that
+hold a whole number of each. The smallest is the most that lie within one of each.
 """
 
 from __future__ import annotations
@@ -75,7 +78,7 @@ def each_vector(
     if scratch.tiling.has_groups:
         _Passes(scratch, tile, are_full).run(body, start, tile.vectors if stop is None else stop)
         return
-    for number in tile.numbers(start) if stop is None else loop(stop, start):
+    for number in tile.numbers(start) if stop is None else loop(start, stop):
         body(Vector(number, tile.channels(number)))
 
 
@@ -223,7 +226,7 @@ class _Passes:
                 for inner in loop(ceil_div(largest, smallest)):
                     offset = (inner * smallest).let()
                     values = self._shared_values(used, first_channel + offset * self.tile.lanes)
-                    for place in loop(minimum(offset + smallest, largest), offset):
+                    for place in loop(offset, minimum(offset + smallest, largest)):
                         values[number.expr.__chandle__()] = (first + place).let().expr
                         _replay(statements, values | saved.load(turn, place))
                         saved.store(turn, place)

@@ -173,7 +173,7 @@ class Cpu(Arithmetic):
         )
         return select((low | (high & 1)) > 0x8000, high + 1, high)
 
-    def narrow_result(self, value: Value, dtype: str) -> Value:
+    def narrow_by_instruction(self, value: Value, dtype: str) -> Value:
         """`narrow` by AVX512_BF16, on a CPU that turns out to have it. That flushes subnormals,
         so a block with one in it is rounded in the usual way, and keeps its bits."""
         if dtype != "bfloat16" or not (self.avx512 and self._is_split(value)):

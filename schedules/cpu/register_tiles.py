@@ -165,7 +165,8 @@ class _Main(RegisterTile):
                 else:
                     store_some(tensor, at, _token_stride(tensor), constant(item.lanes), item)
             return
-        narrow = cpu().narrow_result if settings.convert else cpu().narrow
+        # The knob `convert` lets a CPU that has an instruction for it round to bfloat16.
+        narrow = cpu().narrow_by_instruction if settings.convert else cpu().narrow
         rows = list(zip(offsets, narrow(value, tensor.dtype), strict=True))
 
         def through_cache() -> None:
@@ -268,7 +269,7 @@ class _ChannelFirstEdge(Edge):
         def lane_by_lane() -> Value:
             staging = Memory.allocate(cpu().dtype, lanes)
             staging.store(0, cpu().zero().spread(lanes))
-            for lane in loop(stop, first):
+            for lane in loop(first, stop):
                 staging.store(lane, tensor.load(at + lane * stride))
             return cpu().from_memory_order(staging.load(0, lanes))
 
@@ -310,7 +311,7 @@ class _ChannelFirstEdge(Edge):
     ) -> Value:
         result = Variable(value)
         for staging, first, stop in self._staged(value, low, high):
-            for lane in loop(stop, first):
+            for lane in loop(first, stop):
                 staging.store(lane, staging.load(lane) + term(self.t + lane))
             result.set(cpu().from_memory_order(staging.load(0, value.lanes)))
         return result.get()
@@ -319,7 +320,7 @@ class _ChannelFirstEdge(Edge):
         self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
     ) -> None:
         for staging, first, stop in self._staged(value, low, high):
-            for lane in loop(stop, first):
+            for lane in loop(first, stop):
                 take(self.t + lane, staging.load(lane))
 
 

@@ -62,7 +62,7 @@ class Segments:
 
         def survey(row: Value, start: Value, _: Value, label: Value) -> None:
             count.add(1)
-            for t in loop(start, maximum(start - batch.history, 0)):
+            for t in loop(maximum(start - batch.history, 0), start):
                 with when((label >= 0) & batch.seq_idx.index(row, t).eq(label)):
                     irregular.set(1)
 
@@ -105,7 +105,7 @@ class Segments:
         seq_idx, length = self.batch.seq_idx, self.program.field("L")
         for row in loop(self.program.field("B")):
             start, label = Variable(0), Variable(seq_idx.index(row, 0))
-            for t in loop(length + 1, start=1):
+            for t in loop(1, length + 1):
                 following = seq_idx.index_or(0, row, t, unless=t.eq(length))
                 with when(t.eq(length) | following.ne(label.get())):
                     visit(row, start.get(), t, label.get())

@@ -179,6 +179,6 @@ class _Server:
         step.write_states(request, every_vector)
 
     def skip(self) -> None:
-        for t in loop(self.span.stop, self.span.begin):
+        for t in loop(self.span.begin, self.span.stop):
             for vector in self.tile.numbers():
                 self.step.skip(self.request.row, self.tile.channels(vector), t)

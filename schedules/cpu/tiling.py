@@ -146,7 +146,7 @@ class ChannelTile:
     def numbers(self, start: Int = 0) -> Iterator[Int]:
         """A loop over its vectors."""
         is_single = isinstance(self.count, int) and self.count == 1
-        yield from [0] if is_single else loop(self.vectors, start)
+        yield from [0] if is_single else loop(start, self.vectors)
 
 
 class Tiling:
@@ -237,7 +237,7 @@ class Tiling:
     def channel_tiles(self, begin: Value, end: Value) -> Iterator[ChannelTile]:
         """A loop over even tiles of these channels."""
         if not (self.channel_last or self.has_groups):
-            yield from (ChannelTile(d, 1, 1) for d in loop(end, begin, "d"))
+            yield from (ChannelTile(d, 1, 1) for d in loop(begin, end, name="d"))
             return
         step = self._group_vectors * self.channels_per_vector
         steps = ceil_div(end - begin, step).let()

@@ -178,7 +178,7 @@ class Thread:
             position.set(tile.t + tile.stop)
 
     def _write_zeros(self, outputs: Sequence[Tensor], first: Value, stop: Value) -> None:
-        for token in loop(self.token(stop), self.token(first)):
+        for token in loop(self.token(first), self.token(stop)):
             for tensor in outputs:
                 with when(self.covered_by(tensor)):
                     self.channels.store(tensor, self.place.row, token, self.channels.zero())
@@ -275,7 +275,7 @@ class Tile:
         thread, one = self.thread, constant(1, "int32")
         low = maximum(self.t + self.offsets.start, thread.start)
         high = minimum(self.t + self.offsets.stop, thread.end)
-        for token in loop(thread.token(high), thread.token(low)):
+        for token in loop(thread.token(low), thread.token(high)):
             is_other = seq_idx.index(thread.place.row, token).ne(label).let()
             offset = (token - thread.origin).cast("int32") - self.t
             for number, word in enumerate(marks):

@@ -19,6 +19,7 @@ from convsmith.verify.inputs import make_arguments
 
 # Every primitive, products that could contract, and parts that are scalars in one layout.
 FORMULA = "gelu(conv(x * sigmoid(a)) * exp(s[d]) + a * x) - tanh(m[t]) / softplus(a)"
+NORMS = "l2norm(conv(g[d] * rms_norm(x)), 16)"
 
 
 def subject(spec, target, knobs):
@@ -55,6 +56,8 @@ def out(tested, case, **arguments):
         ("cpu", "float32", 1, 1, None),
         ("cpu", "float32", 67, 1, None),
         ("cpu", "float32", 3, 1, FORMULA),
+        ("cpu", "bfloat16", 4, 1, NORMS),
+        ("h100", "bfloat16", 4, 1, "l2norm(silu(conv(x)), 16)"),
         ("x86-64-v3", "float32", 17, 1, None),
         ("x86-64-v3", "float32", 2, 1, FORMULA),
         ("x86-64-v2", "float16", 2, 1, None),

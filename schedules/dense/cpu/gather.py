@@ -11,6 +11,8 @@
 Its vectors lie across the channels, where they are aligned and no lane falls in a gap, or, if there
 are few channels, along the positions. With a stride, backward-data splits the positions into
 phases, each with its own taps.
+
+A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
 """
 
 from __future__ import annotations
@@ -160,7 +162,7 @@ class _AlongPositions:
     def pack_factors(self, part: Value, parts: Value) -> None:
         factors = self.program.memory("factors", arithmetic().dtype)
         begin, end = share(self.groups * self.tiles, part, parts)
-        for tile in loop(end, begin):
+        for tile in loop(begin, end):
             for term in loop(self.terms):
                 link = [self._table(column, term) for column in (_CHANNEL, _TAP_Y, _TAP_X)]
                 for m in loop(self.channels):
@@ -177,7 +179,7 @@ class _AlongPositions:
         # Lanes in the gaps read whatever is here, and subnormal leftovers would be slow.
         for i in loop(0 if self.across and self.merged == 1 else tiling.panel_size // lanes):
             panel.store(i * lanes, arithmetic().zero().spread(lanes))
-        for task in loop(end, begin):
+        for task in loop(begin, end):
             tile, group = tiling.tile(task // self.groups), (task % self.groups).let()
             tiling.pack(gather.gathered, tile, group * self.gathered, panel)
             for phase in loop(self.phases):

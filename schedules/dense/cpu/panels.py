@@ -232,7 +232,7 @@ class ImageRow:
         ).let()
         if self.tensor.program.spec.layout != LAST:
             return iter(()), loop(self.channels)
-        return (i * lanes for i in loop(blocks)), loop(self.channels, blocks * lanes)
+        return (i * lanes for i in loop(blocks)), loop(blocks * lanes, self.channels)
 
     def read(self, count: Value, panel: Memory, start: Value, spacing: Value) -> None:
         """Write `count` samples for each channel, then up to a vector of zeros."""
@@ -263,13 +263,13 @@ class ImageRow:
         lanes, tensor, (begin, end) = cpu().lanes, self.tensor, self._valid(count)
 
         def clear(low: Int, high: Value) -> None:
-            for i in loop(high, low):
+            for i in loop(low, high):
                 for c, _ in _vectors(0, constant(self.channels)):
                     panel.store(start + i * spacing + c, arithmetic().zero().spread(lanes))
 
         clear(0, begin)
         if tensor.program.spec.layout == LAST:
-            for i in loop(end, begin):
+            for i in loop(begin, end):
                 for c, some in _vectors(0, constant(self.channels)):
                     pixel = load_some(tensor, self._at(c, i), tensor.stride(1), some, lanes)
                     panel.store(start + i * spacing + c, pixel)

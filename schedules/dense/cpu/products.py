@@ -77,7 +77,7 @@ def accumulate(
         for i in range(unroll):
             add_term(begin + step * unroll + i)
     if unroll > 1:
-        for k in loop(end, begin + steps * unroll):
+        for k in loop(begin + steps * unroll, end):
             add_term(k)
     for place, total in zip(places, totals, strict=True):
         at, value = place.let(), total.get()

@@ -10,6 +10,8 @@ It serves layers with few output channels in a group; `weight_across.py` has the
 
 Threads share the output channels, and each sums its tiles in order, so the thread count does not
 change the result.
+
+A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
 """
 
 from __future__ import annotations
@@ -101,9 +103,9 @@ class _DotProducts:
         x, mask, dout = own_memory(self.program, part, self.room(tiling))
         totals = self.program.memory("totals", "float64")
         begin, end = share(self.units, part, parts)
-        for i in loop(end * self.unit_size, begin * self.unit_size):
+        for i in loop(begin * self.unit_size, end * self.unit_size):
             totals.store(i, 0.0)
-        for group in loop(ceil_div(end, self.per_group), begin // self.per_group):
+        for group in loop(begin // self.per_group, ceil_div(end, self.per_group)):
             base = (group * self.per_group).let()
             low, high = (clamp(unit - base, 0, self.per_group).let() for unit in (begin, end))
             for number in loop(backward.result.size(0) * tiling.per_image):
@@ -115,7 +117,7 @@ class _DotProducts:
                     count = minimum(high - first, self.block).let()
                     channels = self._pack_dout(tiling, tile, group, first, count, dout)
                     self._multiply(tiling, tile, base + first, count, channels, x, mask, dout)
-        for unit in loop(end, begin):
+        for unit in loop(begin, end):
             self._store(unit, totals)
 
     def _pack_dout(

@@ -10,12 +10,15 @@
 A *cell* is one such tile's sums. Threads share the cells, and each sums its positions in order, so
 the thread count does not change the result. A small weight has a set of cells for each of several
 *slices* of the positions, or every thread would pack all of them.
+
+A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from ....core.spec import LAST
 from ....core.targets import Target
@@ -113,26 +116,26 @@ class _OuterProducts:
         totals = self.program.memory("totals", "float64")
         table = Memory.allocate("int64", self.knobs["tile"])
         begin, end = share(slices * groups * self.per_group, part, parts)
-        for i in loop(end * self.cell, begin * self.cell):
+        for i in loop(begin * self.cell, end * self.cell):
             totals.store(i, 0.0)
         # Lanes past the last channel are never written, and subnormal leftovers would be slow.
         for i in loop(tiling.flat * self.vectors if backward.outputs % self.channels else 0):
             dout.store(i * lanes, arithmetic().zero().spread(lanes))
-        for task in loop(ceil_div(end, self.per_group), begin // self.per_group):
+        for task in loop(begin // self.per_group, ceil_div(end, self.per_group)):
             group, base = (task % groups).let(), (task * self.per_group).let()
             low, high = (clamp(cell - base, 0, self.per_group).let() for cell in (begin, end))
             tiles = share(backward.result.size(0) * tiling.per_image, task // groups, slices)
-            for number in loop(tiles[1], tiles[0]):
+            for number in loop(tiles[0], tiles[1]):
                 tile = tiling.tile(number)
                 tiling.pack(backward.source, tile, group * backward.inputs, x)
                 count = tiling.list_places(tile, table)
-                for unit in loop(ceil_div(high, self.per_unit), low // self.per_unit):
+                for unit in loop(low // self.per_unit, ceil_div(high, self.per_unit)):
                     own = (unit * self.per_unit).let()
                     first, last = (clamp(c - own, 0, self.per_unit).let() for c in (low, high))
                     self._pack_dout(tile, group, unit, dout)
                     self._multiply(first, last, count, table, x, dout, sums)
                     unit_totals = totals.after((base + own) * self.cell)
-                    for i in loop(last * self.cell // lanes, first * self.cell // lanes):
+                    for i in loop(first * self.cell // lanes, last * self.cell // lanes):
                         more = sums.load(i * lanes, lanes).cast("float64")
                         unit_totals.store(i * lanes, unit_totals.load(i * lanes, lanes) + more)
 
@@ -161,22 +164,27 @@ class _OuterProducts:
         """A unit's cells from `first` to `last`, over the `count` positions of a tile."""
         offsets = self.program.memory("terms", "int64")
 
-        def term(k: Value) -> Callable[[int, Value], Value]:
-            gradients, at = load_vectors(dout, k * self.channels, self.vectors), table.load(k)
+        def products(starts: list[Memory], position: Value) -> Callable[[int, Value], Value]:
+            """Loads dout at one position. The result adds its product to the total of row m."""
+            gradients = load_vectors(dout, position * self.channels, self.vectors)
+            at = table.load(position)
             return lambda m, total: self.backward.add(total, starts[m].load(at), gradients)
 
-        def bias_term(k: Value) -> Callable[[int, Value], Value]:
-            return lambda _, total: total + load_vectors(dout, k * self.channels, self.vectors)
+        def gradients_alone(position: Value) -> Callable[[int, Value], Value]:
+            at = position * self.channels
+            return lambda _, total: total + load_vectors(dout, at, self.vectors)
 
+        # `accumulate` sums a chunk in registers. The first chunk sets `sums`, and later ones add.
         for chunk in chunks(0, count, self.knobs["depth"]):
-            for column in loop(minimum(last, self.columns), first):
+            for column in loop(first, minimum(last, self.columns)):
                 terms = [column * self.rows + m for m in range(self.rows)]
                 starts = [x.after(offsets.load(number)) for number in terms]
                 places = [number * self.channels for number in terms]
-                accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+                step = partial(products, starts)
+                accumulate(chunk, step, sums, places, self.vectors, self.knobs["unroll"])
             with when(self.backward.dbias.given & (last > self.columns)):
                 place = constant(self.columns * self.cell)
-                accumulate(chunk, bias_term, sums, [place], self.vectors)
+                accumulate(chunk, gradients_alone, sums, [place], self.vectors)
 
     def store(self, part: Value, parts: Value) -> None:
         backward, lanes, dtype = self.backward, cpu().lanes, arithmetic().dtype
@@ -193,7 +201,7 @@ class _OuterProducts:
                 yield staging.load(lane), group * backward.outputs + own + lane
 
         begin, end = share(groups * self.units * self.vectors, part, parts)
-        for number in loop(end, begin):
+        for number in loop(begin, end):
             vector, unit, group = unravel(number, self.vectors, self.units)
             own, cell = (
                 unit * self.channels + vector * lanes,

@@ -7,6 +7,8 @@
 
 A thread computes several channels of one position. A warp's threads have neighbouring positions
 and the same channels, so they read the same weights.
+
+A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
 """
 
 from __future__ import annotations
@@ -63,7 +65,7 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
                 for chunk in loop(-(-gather.gathered_channels // _DEPTH)):
                     inner = Variable(lost.get())
                     for c in loop(
-                        minimum((chunk + 1) * _DEPTH, gather.gathered_channels), chunk * _DEPTH
+                        chunk * _DEPTH, minimum((chunk + 1) * _DEPTH, gather.gathered_channels)
                     ):
                         sample = gather.gathered.padded(
                             n, group * gather.gathered_channels + c, i, j

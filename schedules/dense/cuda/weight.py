@@ -88,7 +88,7 @@ class _SharedProduct:
             )
             return choose(term.eq(backward.terms), lambda: constant(1.0, "float32"), sample)
 
-        for run in loop(runs * (part + 1) // slices, runs * part // slices):
+        for run in loop(runs * part // slices, runs * (part + 1) // slices):
             sums = Variable(zeros)
             for step in loop(ceil_div(minimum(positions - run * _RUN, _RUN), self.depth)):
                 for memory, sample in zip(staged, (dout, x), strict=True):
