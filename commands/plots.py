@@ -53,7 +53,7 @@ def _speed_ups(report: Mapping[str, Any], path: Path) -> None:
     labels = [f"{ratio:.1f} over {goals.PEERS[str(goals.best_peer(c))]}" for ratio, c in ranked]
     panel.bar_label(bars, labels, padding=4, fontsize=9)
     panel.axvline(1, color="black", linewidth=1)
-    panel.margins(x=0.45)
+    panel.margins(x=0.6)
     panel.set(xlabel="speed-up over the best peer")
     figure.suptitle(f"{report['device']}, {report['threads']} threads")
     _save(figure, path)

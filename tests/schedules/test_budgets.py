@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from support import run
+from support import cli, run
 
 from convsmith.artifacts import builder
 from convsmith.core import targets
@@ -83,6 +83,46 @@ def test_a_step_waits_on_memory_once_after_its_slot(child):
     assert cost.memory_waits <= 1
     assert cost.sector_efficiency >= 0.9
     assert cost_of(child, "update", options=frozenset(["silu", "bias", "slots"])).memory_waits <= 2
+
+
+# For each call: the goal and today's ceiling in instructions an element, and the goal in waits.
+ENGINES_CALLS = {
+    "decode": (85, 50, 3),
+    "ragged-decode": (110, 135, 4),
+    "speculative": (55, 55, 4),
+    "drafts": (110, 315, 5),
+    "prefill": (22, 22, 8),
+    "mixed": (35, 50, 8),
+}
+
+
+@pytest.mark.parametrize("call", ENGINES_CALLS)
+def test_an_engines_call(child, call):
+    goal, ceiling, waits = ENGINES_CALLS[call]
+    artifact, entry = default("serving")
+    (cost,) = costs(artifact, entry, [workload(entry.spec, call=call)], child)
+    assert (cost.launches, cost.spill_bytes) == (1, 0)
+    assert cost.memory_waits <= waits
+    assert cost.instructions_per_element <= ceiling
+    if cost.instructions_per_element > goal:
+        pytest.xfail(f"{cost.instructions_per_element} instructions; the goal is {goal}")
+
+
+def test_final_states_come_from_forwards_own_launch(tmp_path):
+    flags = ["--op", "forward", "--layout", "last"]
+    cli("build", *flags, "--target", "h100", "--out", tmp_path)
+    (kernel,) = cli("inspect", tmp_path, "--show", "cost", "--call", "states")["kernels"]
+    assert kernel["cost"]["launches"] == 1
+    assert "serving" in cli("inspect", tmp_path, "--show", "cost", "--call", "mixed", status=2)
+
+
+def test_gated_deltanets_front_end_is_one_lean_launch(child):
+    formula = "q, k, v = split(silu(conv(x)), 2048, 2048, 4096); l2norm(q, 128), l2norm(k, 128), v"
+    artifact = builder.kernel(Spec.of("forward", "bfloat16", 4, "last", fuse=formula), H100)
+    (entry,) = artifact.kernels
+    (cost,) = costs(artifact, entry, [workload(entry.spec)], child)
+    assert (cost.launches, cost.spill_bytes) == (1, 0)
+    assert cost.instructions_per_element <= 28
 
 
 @pytest.mark.parametrize("op", DENSE_OPS)
