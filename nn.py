@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,14 +99,13 @@ class CausalConv1d(torch.nn.Module):
             What `causal_conv1d_fn` or the formula does: as a rule, one tensor like x.
         """
         weight = self.weight.squeeze(1)
-        results: Results | tuple[Results, Tensor]
         if self.fused is not None:
-            results = self.fused(x, weight, self.bias, dilation=self.dilation, **options)
-        else:
-            results = causal_conv1d_fn(
-                x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
-            )
-        return results
+            fused: Callable[..., Results] = self.fused
+            return fused(x, weight, self.bias, dilation=self.dilation, **options)
+        plain: Callable[..., Results] = causal_conv1d_fn
+        return plain(
+            x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
+        )
 
     def new_state(self, batch: int) -> Tensor:
         """Zeros of (batch, channels, H): the state of `batch` sequences that have not begun."""

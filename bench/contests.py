@@ -216,6 +216,7 @@ def _serving(t: Tensors, may_build: bool) -> Contest:
     taps = t.weight.T.contiguous()
     if t.workload.variant == "decode" and len(t.spec.dtypes) == 1:
         calls["torch"] = gather_and_scatter
+    calls |= peers.vllm(x, pool, t.weight, t.bias, activation=t.activation, **options)
     unchecked |= peers.copies(
         (x.numel() + count * channels * t.spec.history) * x.itemsize, 2, t.device
     )

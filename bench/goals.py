@@ -25,7 +25,6 @@ PEERS = {
     "dao": "Dao's kernels",
     "fla": "flash-linear-attention",
     "vllm": "vLLM's kernels",
-    "cudnn": "cuDNN's causal convolution",
 }
 _CONTENDERS = {*PEERS, "convsmith", "kernel", "copy", "baseline", "tvm", "unfused"}
 

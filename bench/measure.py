@@ -19,7 +19,7 @@ from ..core.targets import Target
 from ..ops import internals
 from ..verify.accuracy import judge
 from ..verify.reference import expected
-from . import stock
+from . import peers, stock
 from .contests import contest
 from .tensors import Contest
 from .timing import Call, Sampler, clocks, interleave
@@ -178,10 +178,11 @@ def measure(
     }
 
 
-def hardware(backend: Backend) -> dict[str, str]:
+def hardware(backend: Backend) -> dict[str, Any]:
     if backend == CUDA and not torch.cuda.is_available():
         raise MachineError("This PyTorch has no CUDA; bench needs one that has, for a GPU target.")
     return {
         "device": backend.device_name(),
         "torch": str(torch.__version__),
+        "missing_peers": peers.missing(backend == CUDA),
     }

@@ -93,14 +93,59 @@ def onednn(
     return {"onednn": run}
 
 
+# Other projects' kernels: the package of each, and whether it is for a GPU.
+_PACKAGES = {
+    "dao": ("causal_conv1d", True),
+    "fla": ("fla", True),
+    "vllm": ("vllm", True),
+    "mojo": ("causal_conv1d_mojo", False),
+    "onnxruntime": ("onnxruntime", False),
+}
+
+
+def _is_installed(peer: str, on_gpu: bool) -> bool:
+    package, is_for_gpu = _PACKAGES[peer]
+    if is_for_gpu != on_gpu or not importlib.util.find_spec(package):
+        return False
+    # convsmith's own drop-in is no peer.
+    return peer != "dao" or "convsmith" not in importlib.import_module(package).__version__
+
+
+def missing(on_gpu: bool) -> list[str]:
+    wanted = (peer for peer, (_, is_for_gpu) in _PACKAGES.items() if is_for_gpu == on_gpu)
+    return [peer for peer in wanted if not _is_installed(peer, on_gpu)]
+
+
 def installed_kernels(on_gpu: bool) -> dict[str, Any]:
-    """Modules with Dao's interface. convsmith's own drop-in is no peer."""
-    names = {"dao": "causal_conv1d"} if on_gpu else {"mojo": "causal_conv1d_mojo"}
-    modules = {
-        peer: importlib.import_module(n) for peer, n in names.items() if importlib.util.find_spec(n)
-    }
+    """Modules with Dao's interface."""
+    found = (peer for peer in ("dao", "mojo") if _is_installed(peer, on_gpu))
+    return {peer: importlib.import_module(_PACKAGES[peer][0]) for peer in found}
+
+
+def flash_linear_attention(activation: str | None, on_gpu: bool) -> dict[str, Form]:
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        module = importlib.import_module("fla.modules.causal_conv1d.ops")
+        y: Tensor = module.causal_conv1d(x.mT, weight, bias, activation=activation)[0]
+        return y.mT
+
+    return {"fla": convolve} if _is_installed("fla", on_gpu) else {}
+
+
+def vllm(
+    x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+) -> dict[str, Call]:
+    """`options` are those of `Kernels.serving`: an activation, slots, and offsets for a prefill."""
+    if not _is_installed("vllm", x.is_cuda):
+        return {}
+    theirs = importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
+    slots = options["cache_indices"].int()
+    shared = {"activation": options["activation"], "null_block_id": -1}
+    if "query_start_loc" not in options:
+        shared |= {"conv_state_indices": slots, "out": torch.empty_like(x)}
+        return {"vllm": lambda: theirs.causal_conv1d_update(x, pool, weight, bias, **shared)}
+    tables = options["query_start_loc"].int(), slots, torch.ones_like(slots, dtype=torch.bool)
     return {
-        peer: module for peer, module in modules.items() if "convsmith" not in module.__version__
+        "vllm": lambda: theirs.causal_conv1d_fn(x[0], weight, bias, pool, *tables, **shared)[None]
     }
 
 

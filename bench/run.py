@@ -19,7 +19,7 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(10**9), "MALLOC_TRIM_THRESHOLD_": st
 
 
 # Only the child process imports PyTorch.
-def _hardware(backend: Backend) -> dict[str, str]:
+def _hardware(backend: Backend) -> dict[str, Any]:
     from .measure import hardware
 
     return hardware(backend)

@@ -80,6 +80,8 @@ class Tensors:
         if 2 <= spec.width <= 4 and spec == spec.plain:
             for name, module in peers.installed_kernels(on_gpu).items():
                 found[name] = partial(module.causal_conv1d_fn, activation=self.activation)
+        if spec == spec.plain and spec.layout == LAST:
+            found |= peers.flash_linear_attention(self.activation, on_gpu)
         ours = partial(causal_conv1d_fn, activation=self.activation, dilation=spec.dilation)
         return {"convsmith": ours} | (found if len(spec.dtypes) == 1 else {})
 

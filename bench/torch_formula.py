@@ -23,13 +23,27 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rounded": lambda v: v,
     **{name: getattr(F, name) for name in ("silu", "gelu", "softplus")},
 }
+
+
+def _l2norm(v: Tensor, eps: float = 1e-6) -> Tensor:
+    return v * torch.rsqrt((v * v).sum(-1, keepdim=True) + eps)
+
+
+def _rms_norm(v: Tensor, eps: float = 1e-6) -> Tensor:
+    return F.rms_norm(v, [v.shape[-1]], eps=eps)
+
+
+def _layer_norm(v: Tensor, eps: float = 1e-5) -> Tensor:
+    return F.layer_norm(v, [v.shape[-1]], eps=eps)
+
+
 # Each is over the last axis.
 _OF_GROUPS: dict[str, Callable[..., Tensor]] = {
     "sum": lambda v: v.sum(-1, keepdim=True).expand_as(v),
     "mean": lambda v: v.mean(-1, keepdim=True).expand_as(v),
-    "l2norm": lambda v, eps=1e-6: v * torch.rsqrt((v * v).sum(-1, keepdim=True) + eps),
-    "rms_norm": lambda v, eps=1e-6: F.rms_norm(v, v.shape[-1:], eps=eps),
-    "layer_norm": lambda v, eps=1e-5: F.layer_norm(v, v.shape[-1:], eps=eps),
+    "l2norm": _l2norm,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
 }
 Convolve = Callable[[Tensor], Tensor]
 
@@ -110,8 +124,8 @@ def _apply(op: str, setting: Any, given: list[Tensor]) -> Tensor:
 def token_taps(window: Tensor, taps: Tensor, newest_first: bool, dilation: int) -> Tensor:
     """What per-token taps (B, L, heads, W) add, from a signal with its history in front."""
     _, length, heads, width = taps.shape
-    tokens = window.mT.unflatten(-1, (heads, -1))
-    products = [
+    tokens: Tensor = window.mT.unflatten(-1, (heads, -1))
+    products: list[Tensor] = [
         tokens[:, k * dilation : k * dilation + length]
         * taps[..., width - 1 - k if newest_first else k, None]
         for k in range(width)

@@ -45,7 +45,7 @@ class Workload:
         # The rest of a kernel's name tells apart other dtypes, dilations and formulas.
         rest = self.spec.name.partition(self.spec.layout)[2].strip("-")
         digest = re.search(r"fused-\w+", rest)
-        is_usual = self.spec.fuse in map(_canonical, FORMULAS)
+        is_usual = self.spec.fuse in [*map(_canonical, FORMULAS)]
         parts = (
             self.model.name,
             ("fused" if is_usual else digest[0]) if digest else "",

@@ -279,6 +279,8 @@ def bench(report: Report) -> None:
     _speed_up(report, "the best peer", goals.over_peers)
     if peers:
         _say(textwrap.fill(f"The peers were {', '.join(peers)}.", _WIDTH))
+    if missing := report.get("missing_peers"):
+        _say(f"Not installed, so not timed: {', '.join(map(goals.PEERS.__getitem__, missing))}.")
     if path:
         _say(f"Next, in Python: kernels = convsmith.load({path!r})")
 

@@ -136,6 +136,11 @@ def _timed(target: Target, steps: dict[str, Result]) -> dict[str, Any]:
         "device": target.backend.device_name(),
         "torch": importlib.metadata.version("torch") if cases else None,
         "threads": 1,
+        "missing_peers": [
+            peer
+            for peer in ("dao", "fla", "vllm")
+            if target.sm and not any(peer in c["us"] for c in cases)
+        ],
         "cases": cases,
         "goals": verdicts(cases, target.backend),
     }

@@ -95,7 +95,7 @@ def export(
             raise FileError(f"The output {folder} is not empty; expected a new folder for the kit.")
     try:
         if python:
-            wheels.download(folder, python, target.machine)
+            wheels.download(folder, python, target.machine, for_gpu=target.sm > 0)
         builder.build(specs, target, folder / ARTIFACT)
         _copy_package(folder)
         kernels = _pack(specs, target, folder, count, done)

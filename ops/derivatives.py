@@ -120,6 +120,7 @@ class Direction:
         backward, evaluate = self.bilinear.backward, self.evaluate
         self._convolve(with_states=False)
         evaluate.leaves |= {f"d{result.name}": self._upstream(result) for result in self.results}
+        # `derive` takes (term, its gradient) pairs, and gives the gradient of each leaf.
         outward = derive([(term, operand(f"d{r.name}")) for r, term in self.results.items()])
         inward = derive([(self.before, operand("du"))])
         g = dual(evaluate(outward[CONV])).map(self.unpadded)
@@ -130,6 +131,8 @@ class Direction:
             incoming["dfinal_states"] = dfinal.value
             if dfinal.tangent is not None:
                 change["dfinal_states"] = dfinal.tangent
+        # The product rule: move the convolution's inputs, and then the incoming gradients. No
+        # gradient depends on the bias, and what dfinal_states adds depends on no input.
         inputs_move = backward(_without_bias(self.moved) | {"dout": g.value})
         incoming_moves = backward(self.at | change)
         found = {
@@ -146,7 +149,7 @@ class Direction:
         for name, axes in self.axes.items():
             if not self.tensors[name].is_floating_point():
                 continue
-            tangent = torch.zeros_like(evaluate.one)
+            tangent = torch.zeros_like(du)
             for gradients in (inward, outward):
                 if operand(name) in gradients:
                     tangent = plus(tangent, dual(evaluate(gradients[operand(name)])).tangent)

@@ -20,7 +20,7 @@ from .steps import Request, Rules, Step, Write
 
 class Serving(Step):
     shared_blocks = ("real", "initial_block", "last_block", "first_block", "computed", "accepted")
-    extras = (
+    beyond_plain_decode = (
         *("query_start_loc", "has_initial_state", "num_accepted_tokens", "num_computed_tokens"),
         *("block_idx_last_scheduled_token", "right_aligned", "start_empty", "zero_first"),
         *("retrieve_next_token", "retrieve_parent_token", "intermediate_conv_window"),

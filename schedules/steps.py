@@ -45,14 +45,14 @@ class Request:
 
 
 class Write:
-    """The definition's blocks for a request's new state number `i`."""
+    """The definition's blocks for a request's new state of this `number`."""
 
-    def __init__(self, request: Request, i: Int) -> None:
-        self.target = request.read("target", i)
-        self.wanted = request.read("wanted", i)
-        self.count = request.read("count", i)
-        self.stop = request.read("stop", i)
-        self.upto = request.read("upto", i)
+    def __init__(self, request: Request, number: Int) -> None:
+        self.target = request.read("target", number)
+        self.wanted = request.read("wanted", number)
+        self.count = request.read("count", number)
+        self.stop = request.read("stop", number)
+        self.upto = request.read("upto", number)
 
 
 class Rules:
@@ -82,7 +82,7 @@ class Step(Operation):
     # Blocks that several of a request's others read.
     shared_blocks: tuple[str, ...] = ()
     # Arguments without which a call of one token a row only shifts each state by one column.
-    extras: tuple[str, ...]
+    beyond_plain_decode: tuple[str, ...]
     # Whether such a step shifts all of the pool's columns, or only the history.
     shifts_all_columns = False
 

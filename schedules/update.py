@@ -14,7 +14,7 @@ from .steps import Request, Rules, Step
 
 
 class Update(Step):
-    extras = ("cache_seqlens",)
+    beyond_plain_decode = ("cache_seqlens",)
     shifts_all_columns = True
 
     def __init__(self, program: Program) -> None:

@@ -140,14 +140,19 @@ def _states(f: Assumptions, pools: dict[str, Expr]) -> None:
 
 
 def _drafts(f: Assumptions) -> None:
-    """Without a tree, a token's ancestors are the tokens before it."""
+    """Without a tree, a token's ancestors are the tokens before it.
+
+    L, T and window_tokens are the token axes of x, of the tree's tables and of the windows.
+    """
     requests, history, tree = f["target"].shape[0], f.spec.history, f.given("retrieve_next_token")
 
     def exists(r: Expr, t: Expr) -> Expr:
         return tirx.all(f["live"][r], t < f["length"][r])
 
+    slots = "intermediate_state_indices"
+
     def window(r: Expr, t: Expr, d: Expr, j: Expr) -> Any:
-        slot = f.optional("intermediate_state_indices", r, r)
+        slot = where(f.given(slots), f[slots][r], r)
         return exists(r, t), (slot, t, d, j), _sample(f, r, d, f["ancestor"][r, t, history - 1 - j])
 
     f.compute(

@@ -66,12 +66,14 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(backward: Backward, knobs: Knobs) -> None:
     program, spec, settings = backward.program, backward.spec, Settings.of(knobs)
+    # Of u and of dz, and of z if an operand's gradient needs it.
     windows = 3 if backward.operands_need_z else 2
+    # An estimate, which only bounds a tile's width: about two more for each sum over the tokens.
     vectors = windows * scratch_vectors(spec) + 2 * (backward.sum_count - 1)
     tiles = Tiling(backward.convolution, settings, spec.layout == LAST, vectors)
     segments = Segments(backward.batch)
     rows, channels, length = backward.batch.tokens()
-    with when(segments.scan() & tiles.heads_fit):
+    with when(segments.list_if_no_id_returns() & tiles.heads_fit):
         chunks = _chunk_count(tiles, rows * length, channels)
         program.share("chunks", chunks)
         size = select(chunks > 1, chunks * backward.sum_count * channels, 0)
@@ -209,7 +211,7 @@ class _Gradients:
         """Move the float32 sums into the float64 totals."""
         count = self.backward.sum_count
         for vector in tile.numbers():
-            for number in loop(count) if self.tiles.settings.taps else range(count):
+            for number in loop(count) if self.tiles.settings.window_is_in_memory else range(count):
                 more = self.sums.get(vector, number).cast("float64")
                 self.totals.set(vector, number, self.totals.get(vector, number) + more)
             self.sums.clear(vector)
@@ -271,9 +273,13 @@ class _Gradients:
         for tap in self.tiles.taps:
             u = tile.in_span(inputs.seen_by(tap))
             self._add(tile, tap.index, backward.add_to_weight, g, u)
-            if backward.dtaps and not self.tiles.settings.taps:
+            if backward.dtaps and not self.tiles.settings.window_is_in_memory:
                 self._add_to_token_tap(tile, tap, g * u)
-        for k in range(self.spec.width) if backward.dtaps and self.tiles.settings.taps else ():
+        for k in (
+            range(self.spec.width)
+            if backward.dtaps and self.tiles.settings.window_is_in_memory
+            else ()
+        ):
             tap = Tap(self.spec, 0, k)
             self._add_to_token_tap(tile, tap, g * tile.in_span(inputs.seen_by(tap)))
         self._add(tile, self.spec.width, backward.add_to_bias, g)

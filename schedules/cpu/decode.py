@@ -45,12 +45,14 @@ def decode(
 ) -> Int:
     """Do the step if it is the usual one. Returns how many of the tile's vectors are done."""
     tiles = scratch.tiling
-    if tiles.settings.taps or not step.history:
+    # This path keeps the whole state in registers.
+    if tiles.settings.window_is_in_memory or not step.history:
         return 0
     done = Variable(0)
-    write = Write(request, 0)
+    write = Write(request, number=0)
     is_usual = step.shifts_by_one(request, write) & tiles.is_dense(step.per_token)
-    if tiles.has_groups:
+    if tiles.channels_share_sums_or_taps:
+        # It takes only full vectors, and those that share something must be taken together.
         is_usual &= constant(tile.count % tile.lanes).eq(0)
     # A single column is the same in both layouts.
     layouts = [

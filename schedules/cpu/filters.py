@@ -41,7 +41,7 @@ class Filter:
         for vector in tile.numbers():
             channels = tile.channels(vector)
             put = functools.partial(self.table.set, vector)
-            if tiling.channel_last or tiling.settings.taps:
+            if tiling.channel_last or tiling.settings.window_is_in_memory:
                 channels.load_columns(convolution.weight, 0, self.width, put)
             else:
                 # Constant indices keep the table in registers.

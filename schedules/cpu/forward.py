@@ -52,7 +52,7 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
     segments = Segments(forward.batch)
     rows, channels, length = forward.batch.tokens()
     threads = rows * channels * length // settings.grain
-    with when(segments.scan() & tiles.heads_fit):
+    with when(segments.list_if_no_id_returns() & tiles.heads_fit):
         is_short = settings.short > 0 and (length <= settings.short) & tiles.is_dense(
             forward.per_token
         )
@@ -147,7 +147,7 @@ def _final_states(
             segment = segments[number]
 
             def store(vector: Vector, j: Value, u: Value) -> None:
-                u = select(segment.label >= 0, u, 0.0)
+                u = select(segment.is_not_padding, u, 0.0)
                 vector.channels.store(forward.final, segment.final, j, u)
 
             with when(segment.final >= 0):

@@ -75,7 +75,7 @@ def each_vector(
 ) -> None:
     """`body` on the tile's vectors from `start` to `stop`, which must not cut a group. With
     `are_full`, the caller knows that none of them passes the last channel."""
-    if scratch.tiling.has_groups:
+    if scratch.tiling.channels_share_sums_or_taps:
         _Passes(scratch, tile, are_full).run(body, start, tile.vectors if stop is None else stop)
         return
     for number in tile.numbers(start) if stop is None else loop(start, stop):

@@ -343,7 +343,7 @@ class TokenLoop:
         tiling = scratch.tiling
         tokens = tiling.rows * tiling.tokens_per_vector
         is_plain = tiling.is_dense(self.tensors) & self.span.live
-        if tiling.has_groups and tiling.channel_last:
+        if tiling.channels_share_sums_or_taps and tiling.channel_last:
             # A group's vectors go through the same code, so one that is not full makes all edges.
             is_plain &= constant(tile.count % tile.lanes).eq(0)
         is_plain, main_from, main_until = (

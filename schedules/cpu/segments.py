@@ -32,8 +32,12 @@ class Segment:
     initial: Value
     final: Value
 
+    @property
+    def is_not_padding(self) -> Value:
+        return self.label >= 0
+
     def span(self, begin: Value, stop: Value) -> Span:
-        return Span(self.row, begin, stop, self.start, self.end, live=self.label >= 0)
+        return Span(self.row, begin, stop, self.start, self.end, live=self.is_not_padding)
 
 
 _FIELDS = len(dataclasses.fields(Segment))
@@ -52,7 +56,7 @@ class Segments:
         table = self.program.memory("segments", "int64")
         return Segment(*(table.load(number * _FIELDS + field) for field in range(_FIELDS)))
 
-    def scan(self) -> Value:
+    def list_if_no_id_returns(self) -> Value:
         """On the host: fill the table. The result is false if an id returns within reach of the
         filter after another id, as in 0 1 0. Segments cannot express that."""
         batch, program = self.batch, self.program

@@ -87,13 +87,18 @@ class _Rows:
         """One vector of each row, from the token `t` on."""
         convolution, filter_, lanes = self.convolution, self.filter, cpu().lanes
         count = minimum(segment.end - t, lanes).let()
+        unit_stride = constant(1)
+        # The filter's table has the taps, and then the bias.
+        bias_entry = filter_.width
+        # Each row has a window of its own, for one vector of channels.
+        only_vector = 0
 
         def offset(tensor: Tensor, channel: Value) -> Value:
             return tensor.locate(segment.row, channel, 0) + t
 
         def load(tensor: Tensor) -> Value:
             offsets = (offset(tensor, channel) for channel in self.channels)
-            return bundle(load_some(tensor, at, constant(1), count, lanes) for at in offsets)
+            return bundle(load_some(tensor, at, unit_stride, count, lanes) for at in offsets)
 
         loaded = {tensor.name: load(tensor) for tensor in convolution.per_token}
 
@@ -104,15 +109,17 @@ class _Rows:
 
         at = Elements(operand, self.channels[0])
         u = convolution.input(at)
-        recent = [window.push(0, row) for window, row in zip(self.windows, u, strict=True)]
+        recent = [
+            window.push(only_vector, row) for window, row in zip(self.windows, u, strict=True)
+        ]
         z = convolution.preactivation(
             filter_.tiling.taps,
-            bias=self._held(filter_.width).like(u),
+            bias=self._held(bias_entry).like(u),
             weight=lambda tap: self._held(tap.index),
             sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
             token_tap=None,
         )
         for output, values in convolution.results(z, at):
             for channel, value in zip(self.channels, values, strict=True):
-                value = select(segment.label >= 0, value, 0.0)
-                store_some(output, offset(output, channel), constant(1), count, value)
+                value = select(segment.is_not_padding, value, 0.0)
+                store_some(output, offset(output, channel), unit_stride, count, value)

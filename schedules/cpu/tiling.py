@@ -119,6 +119,10 @@ class Settings:
     def of(cls, knobs: Knobs) -> Settings:
         return cls(**knobs)
 
+    @property
+    def window_is_in_memory(self) -> bool:
+        return self.taps > 0
+
 
 @dataclass(frozen=True)
 class ChannelTile:
@@ -176,8 +180,9 @@ class Tiling:
         groups = summed_groups(spec)
         self._group_sizes = [group.size for group in groups if group.size]
         self.sums_whole_rows = len(self._group_sizes) < len(groups) or spec.position_gradients
-        # Whether some channels share a sum, or their taps.
-        self.has_groups = bool(groups or spec.formula.taps or spec.position_gradients)
+        self.channels_share_sums_or_taps = bool(
+            groups or spec.formula.taps or spec.position_gradients
+        )
 
     @property
     def largest_group(self) -> Int:
@@ -236,7 +241,7 @@ class Tiling:
 
     def channel_tiles(self, begin: Value, end: Value) -> Iterator[ChannelTile]:
         """A loop over even tiles of these channels."""
-        if not (self.channel_last or self.has_groups):
+        if not (self.channel_last or self.channels_share_sums_or_taps):
             yield from (ChannelTile(d, 1, 1) for d in loop(begin, end, name="d"))
             return
         step = self._group_vectors * self.channels_per_vector

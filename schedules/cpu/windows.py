@@ -184,4 +184,6 @@ class _RecentInMemory(Recent):
 
 
 def new_window(scratch: Scratch) -> SlidingWindow:
-    return _InMemory(scratch) if scratch.tiling.settings.taps else _InRegisters(scratch)
+    return (
+        _InMemory(scratch) if scratch.tiling.settings.window_is_in_memory else _InRegisters(scratch)
+    )

@@ -72,7 +72,7 @@ class Decode:
 
     @property
     def _known(self) -> dict[str, Known]:
-        known = self.step.absent(self.step.extras) | {"L": 1}
+        known = self.step.absent(self.step.beyond_plain_decode) | {"L": 1}
         return known | {"C": self.columns} if self.step.shifts_all_columns else known
 
     def _definition_only_shifts(self) -> bool:
@@ -98,9 +98,10 @@ class Decode:
         return all_of(
             [
                 field("L").eq(1) & (field("B") * field("D") < 1 << 31),
+                # `update` shifts all C columns of a state. `serving` leaves any spare ones alone.
                 field("C").eq(self.columns) if step.shifts_all_columns else True,
                 has_aligned_operands(step, self.size),
-                *map(step.lacks, step.extras),
+                *map(step.lacks, step.beyond_plain_decode),
                 *map(holds, step.pools),
             ]
         )
@@ -145,7 +146,7 @@ class Decode:
                 samples = split_columns(samples[0], self.columns)
             samples.append(convolution.input(at))
             new = [join_columns(samples[1:])] if self.is_packed else samples[1:]
-            state = Write(request, 0)
+            state = Write(request, number=0)
             for pool in step.destinations():
                 for address, value in zip(
                     self._state(pool, state.target, channels), new, strict=True

@@ -92,7 +92,7 @@ class Heads:
         facts["leading_zeros"] = request.leading_zeros
         for j in range(step.history):
             facts[f"column{j}"] = request.read("column", request.past + (j - step.history))
-        state = Write(request, 0)
+        state = Write(request, number=0)
         # Whether there is one new state, and all its samples pass through this thread's registers.
         is_at_hand = request.writes.eq(1) & (request.ring < 0) & (state.upto <= tokens)
         is_at_hand &= (state.upto - state.count >= -step.history) & (

@@ -1,16 +1,19 @@
 """The benchmark's workloads and contenders. No test looks at a time."""
 
 import math
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from convsmith.bench import contests, goals, measure, sweep, workloads
+from convsmith.bench import contests, goals, measure, peers, sweep, workloads
 from convsmith.commands import plots
+from convsmith.compat import vllm
 from convsmith.core import targets
 from convsmith.core.backends import CPU, CUDA
+from convsmith.core.presets import Model
 from convsmith.core.selection import Selection
 from convsmith.core.spec import LAYOUTS, Spec
 
@@ -92,3 +95,18 @@ def test_the_sweep_times_each_size_and_draws_them(monkeypatch, tmp_path):
     assert (series["ok"], series["sizes"], len(series["ns"])) == (True, [32, 48], 2)
     plots.bench({"sweep": [series], "device": "a chip"}, tmp_path / "sweep.svg")
     assert "ns an element" in (tmp_path / "sweep.svg").read_text()
+
+
+@pytest.mark.parametrize("variant", ["ragged", "decode"])
+def test_vllms_functions_get_the_same_call(variant, monkeypatch):
+    """Our adapter has their signatures, and stands in for them."""
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.mamba.ops.causal_conv1d", vllm)
+    monkeypatch.setattr(peers, "_is_installed", lambda peer, on_gpu: peer == "vllm")
+    size = (5 if variant == "ragged" else 1,)
+    workload = workloads.Workload(
+        Spec.of("serving", layout="last"), Model("small", 32), 4, size, variant
+    )
+    found = contests.contest(workload, torch.device("cpu"), False)
+    assert "vllm" in found.calls
+    assert measure.wrong_contenders(workload, found) == []
+    assert peers.missing(on_gpu=True) == ["dao", "fla"]
