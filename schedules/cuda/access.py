@@ -61,7 +61,8 @@ def unpack(words: Sequence[Value], tensor: Tensor) -> list[Value]:
 
 
 def realign(words: Sequence[Value], skipped: Value, tensor: Tensor, size: int) -> list[Value]:
-    """`words` without their first `skipped` bytes, which are fewer than `size`."""
+    """`words` without their first `skipped` bytes, which are fewer than `size`. `size` is at most
+    16, and zeros fill in at the end."""
     words = list(words)
     zero = constant(0, "uint32")
     # First by whole words, one bit of their number at a time.
@@ -72,6 +73,7 @@ def realign(words: Sequence[Value], skipped: Value, tensor: Tensor, size: int) -
             words = [select(moves, b, a).let() for a, b in zip(words, moved, strict=True)]
     if tensor.itemsize == 4:
         return words
+    # Then by the bytes left over: a funnel shift of each word with the next, modulo 32 bits.
     bits = (skipped * 8).cast("uint32").let()
     following = bundle([*words[1:], zero])
     return list(each_item("shf.r.wrap.b32", "uint32", bundle(words), following, bits))

@@ -11,6 +11,13 @@
 Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
     sums over channels of unaligned tensors        unscheduled
+
+u is the convolution's input and z its output; du and g are the gradients at them. A *tile* is a
+thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is a pass over a
+tile for one of the sequences in it: it *has* that sequence's tokens, and *owns* those that it
+writes. Offsets count from the tile's first token, and a *span* is offsets that are computed
+together. A channel's *sums* are the gradients of its taps, its bias and its per-channel operands,
+in that order. A call has B rows of D channels and L tokens.
 """
 
 from __future__ import annotations
@@ -47,6 +54,10 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
 
 
 def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
+    """On the host: all the launches for one grid. A plain grid serves calls with no optional
+    tensors, so it looks up no sequences. `partials` has a row of sums for each chunk of tokens.
+    `dtaps` is the gradient of per-token taps, which the channels of a *head* share. A `Stage` runs
+    its body at each (row, channel, column) of its extents, one to a thread."""
     program, history, field = backward.program, backward.spec.history, backward.program.field
     partials = Partials(program, lambda: backward.sum_count * field("D"))
 
@@ -73,7 +84,7 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
 
     partials.reserve(field("B") * grid.plan())
     if backward.dtaps and not grid.is_plain:
-        # Visits pass over padding.
+        # Visits skip padding, so its dtaps are zeroed beforehand.
         size = backward.spec.width
         run_stage(
             program,
@@ -125,6 +136,7 @@ class _Gradients:
                 self._compute_du(waiting.pop(0))
 
     def _compute_g(self, span: range) -> None:
+        """Put the span's g in `self.g`, as zeros for tokens of other sequences."""
         backward, tile, windows = self.backward, self.tile, self.windows
         # The sums need u too, so it is traced outside the branch that needs z.
         for tap in self.weights.taps:
@@ -132,6 +144,7 @@ class _Gradients:
         if backward.operands_need_z:
             self.z[span] = windows.z(span)
         g = backward.g(self.z.get(span, lambda: windows.z(span)), windows.elements(span))
+        # Broadcast to the shape of the span's samples.
         g = g.like(windows.seen_by(Tap(backward.spec, 0, 0), span))
         masked = {offset: Variable(value) for offset, value in _by_offset(span, g).items()}
         # A visit that has all of the span leaves it as it is.
@@ -167,7 +180,9 @@ class _Gradients:
         write(dtaps, address, total, thread.group_sum.is_first_in(head_size))
 
     def _compute_du(self, span: range) -> None:
-        """And from it, the gradients of x and of the operands."""
+        """Compute the span's du, and from it the gradients of x and of the operands. A tap's
+        *viewers* are the tokens that see the span through it, and du is the sum of their g times
+        the taps."""
         backward, tile, weights = self.backward, self.tile, self.weights
 
         def viewers(tap: Tap) -> range:
@@ -181,6 +196,7 @@ class _Gradients:
             viewer_tap=lambda tap: self.windows.token_tap(tap, viewers(tap)),
         )
         du = {offset: Variable(value) for offset, value in _by_offset(span, total).items()}
+        # A sequence's last samples are also its final state, so they take that gradient too.
         if batch := tile.thread.batch:
             with when(self.reaches_final):
                 for offset, value in tile.state(batch, backward.dfinal, span, is_final=True):
@@ -189,6 +205,7 @@ class _Gradients:
         found = backward.operand_gradients(total, self.z.get(span), self.windows.elements(span))
         for tensor in backward.token_gradients:
             tile.store(tensor, span, found[tensor.name])
+        # Both lists leave out the bias, which `_add_to_filter` sums with the taps.
         operand_sums = self.sums[backward.spec.width + 1 :]
         for tensor, sum_ in zip(backward.channel_gradients[1:], operand_sums, strict=True):
             terms = _by_offset(span, found[tensor.name])
@@ -197,28 +214,32 @@ class _Gradients:
 
 
 def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
-    """Add up the sums of the threads along the tokens, in their order, through shared memory."""
+    """Add up the sums of the threads along the tokens, in their order, through shared memory. The
+    block's totals go to its chunk's row of `partials`."""
     grid, field = place.grid, place.grid.program.field
-    # Each thread along the tokens has a row, with `width` entries for each of the sums.
-    width = grid.channel_threads * grid.vector_size
-    size = len(sums) * width
+    # Each thread along the tokens has a row, with the block's channels for each of the sums.
+    block_channels = grid.channel_threads * grid.vector_size
+    row_size = len(sums) * block_channels
     # An odd pitch spreads the rows over the banks.
-    pitch = size | 1
+    pitch = row_size | 1
     shared = Memory.allocate("float32", grid.token_threads * pitch, "sums", "shared")
-    own = place.along_tokens * pitch + place.along_channels * grid.vector_size
+    own_start = place.along_tokens * pitch + place.along_channels * grid.vector_size
     for number, total in enumerate(sums):
         for j, item in enumerate(total.get()):
-            shared.store(own + (number * width + j), item)
+            shared.store(own_start + (number * block_channels + j), item)
     barrier()
-    for turn in loop(-(-size // grid.threads)):
-        entry = (turn * grid.threads + place.thread).cast("uint32").let()
-        lane, owner, which = (
+    for round_number in loop(-(-row_size // grid.threads)):
+        entry = (round_number * grid.threads + place.thread).cast("uint32").let()
+        channel_in_thread, owner, sum_number = (
             i.cast("int64") for i in unravel(entry, grid.vector_size, grid.channel_threads)
         )
-        channel = grid.layout.first_channel(place.channel_range, owner, grid.channel_threads) + lane
-        with when((entry < size) & (channel < field("D"))):
+        channel = (
+            grid.layout.first_channel(place.channel_range, owner, grid.channel_threads)
+            + channel_in_thread
+        )
+        with when((entry < row_size) & (channel < field("D"))):
             first, *others = (
                 shared.load(entry.cast("int64") + row * pitch) for row in range(grid.token_threads)
             )
             chunk = place.row * field("chunks_per_row") + place.chunk
-            partials.store(chunk, which * field("D") + channel, sum(others, first))
+            partials.store(chunk, sum_number * field("D") + channel, sum(others, first))

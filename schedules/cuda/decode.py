@@ -6,6 +6,9 @@
         sum the taps, finish, store
 
 So a thread waits for its slot, and then once more.
+
+The *state* is a row's earlier inputs, one to a column, oldest first. It lies in a *slot* of a
+*pool*. A call has B rows of D channels and L tokens, and its pool has C columns.
 """
 
 from __future__ import annotations
@@ -87,7 +90,8 @@ class Decode:
 
     @property
     def fits(self) -> Value:
-        """On the host: whether this kernel serves the call."""
+        """On the host: whether this kernel serves the call. Tasks are numbered in 32 bits, and the
+        call must lack every argument that would make a step more than a shift."""
         step, field = self.step, self.step.program.field
 
         def holds(pool: Tensor) -> Value:
@@ -126,6 +130,9 @@ class Decode:
         return [address_of(pool, pool.locate(slot, channels.first, j)) for j in columns]
 
     def _serve(self, row: Value, channels: ChannelVector) -> None:
+        """One row's token, for these channels. A `fetch` starts a load, and returns a function that
+        waits for it. A request that is not `live` keeps its state, and `skip` zeroes its outputs
+        unless the call keeps them."""
         step, convolution = self.step, self.step.convolution
         started = {
             t.name: channels.fetch(t, row, 0, True, t.given if t.optional else True)
@@ -134,24 +141,26 @@ class Decode:
         started_weights = fetch_weights(convolution, channels, is_aligned=True)
         request = step.request(row, step.reader(self._known))
         with when(request.live):
-            run = self.size * self.columns if self.is_packed else self.size
-            old = [
-                fetch(step.pool, at, run) for at in self._state(step.pool, request.source, channels)
+            run_length = self.size * self.columns if self.is_packed else self.size
+            started_state = [
+                fetch(step.pool, at, run_length)
+                for at in self._state(step.pool, request.source, channels)
             ]
             weights = started_weights()
             ready = {name: pending() for name, pending in started.items()} | weights.operands
             at = Elements(lambda tensor: ready[tensor.name], channels.first)
-            samples = [pending() for pending in old]
+            samples = [pending() for pending in started_state]
             if self.is_packed:
                 samples = split_columns(samples[0], self.columns)
             samples.append(convolution.input(at))
-            new = [join_columns(samples[1:])] if self.is_packed else samples[1:]
+            shifted_state = [join_columns(samples[1:])] if self.is_packed else samples[1:]
             state = Write(request, number=0)
             for pool in step.destinations():
                 for address, value in zip(
-                    self._state(pool, state.target, channels), new, strict=True
+                    self._state(pool, state.target, channels), shifted_state, strict=True
                 ):
                     write(pool, address, value, state.wanted)
+            # z is the bias plus the taps' sum. A tap sees the sample `fixed_delay` tokens back.
             z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], None)
             for output, value in convolution.results(z, at, unmasked=True):
                 channels.write(output, row, 0, value, is_aligned=True)

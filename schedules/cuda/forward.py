@@ -58,6 +58,9 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
 
 
 def _launch(forward: Forward, grid: Grid) -> None:
+    """The first `grid.blocks` blocks take tiles, and any others write the final states, one point
+    to a thread. `branches` traces its loop's body for each side of a run-time condition. A plain
+    grid serves calls with no optional tensors: each row is one sequence, with no residual."""
     program, final, initial = forward.program, forward.final, forward.batch.initial
 
     def kernel(block: Value, thread: Value) -> None:
@@ -75,10 +78,10 @@ def _launch(forward: Forward, grid: Grid) -> None:
     grid.plan()
     # Tiles read the initial states until the launch ends.
     overwrites = final.given & final.address.eq(initial.address)
-    for_states = select(
+    state_blocks = select(
         final.given & ~overwrites, ceil_div(points(forward.final_states), grid.threads), 0
     )
-    blocks = grid.blocks + for_states
+    blocks = grid.blocks + state_blocks
     program.launch(f"forward_{grid.name}", blocks, grid.threads, kernel, grid.resident_blocks)
     with when(overwrites):
         run_stage(program, forward.final_states)

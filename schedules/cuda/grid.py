@@ -3,6 +3,10 @@
 A thread's *tile* is `rows` tokens of its channels. A block has `token_threads` threads along the
 tokens, and the rest along the channels, and takes `repeat` tiles with each: one *chunk* of a row.
 Neighbouring threads are neighbours in memory. The grid has one axis, of at most 2**31 - 1 blocks.
+
+A call has B rows of D channels and L tokens. `field(name)` reads such a run-time value, and
+`program.share` sets one for the kernels. A spec's `history` is how many other tokens its filter
+spans, and `fuse` is its formula: element-wise work around the convolution.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
 from .access import aligned
 from .groups import ChannelLayout, obstacle_to_sums
-from .isa import ACCESS_BYTES, vector_sizes
+from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
 
 # A longer window does not fit in registers.
 _MAX_HISTORY = 31
@@ -31,6 +35,12 @@ _SHORT_HISTORY = 7
 # Threads take fewer tiles each until there are about this many threads, which fill any GPU.
 _ENOUGH_THREADS = 1 << 17
 _REGISTERS_PER_SM = 1 << 16
+# A thread can have no more than this, so it is no bound at all.
+_ALL_REGISTERS = 256
+# The bounds on a thread's registers that are worth setting.
+_REGISTER_BOUNDS = (128, 168)
+# The longest history for which a thread's registers are estimated.
+_MAX_ESTIMATED_HISTORY = 3
 _OPTIONS = ("seq_idx", "cu_seqlens", "lengths", "initial_states", "dfinal_states", "residual")
 
 
@@ -47,6 +57,9 @@ def obstacle(spec: Spec, target: Target) -> str | None:
 
 
 def tile_space(spec: Spec, channel_last: bool) -> Space:
+    """Each knob's choices, the default first. `lanes` is a thread's channels, `rows` a tile's
+    tokens, `threads` a block's, `team` those of them along the tokens, `repeat` the tiles that a
+    thread aims to take, and `prefetch` how many tiles ahead it prefetches."""
     is_long = spec.history > _SHORT_HISTORY
     if channel_last:
         team = (4, 2, 8) if spec.op == "backward" else (4, 1, 2)
@@ -93,13 +106,17 @@ def _is_multiple_of_access(offsets: Sequence[Value]) -> Value:
 def alignments(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], channel_last: bool, size: int
 ) -> dict[Alignment, Value]:
-    """On the host: whether a call has WIDE and SHIFTED, with `size` channels to a thread."""
+    """On the host: whether a call has WIDE and SHIFTED, with `size` channels to a thread. Both need
+    a stride of 1 along the inner axis, and no negative stride. An optional tensor that is not
+    `given` passes."""
     inputs = [tensor for tensor in inputs if tensor.is_like_x]
     inner, outer = (1, 2) if channel_last else (2, 1)
 
     def is_dense(tensor: Tensor) -> Value:
-        rises = (tensor.stride(outer) > 0) | tensor.size(outer).eq(1) | ~tensor.given
-        return tensor.dense_along(inner) & (tensor.stride(0) >= 0) & rises
+        outer_stride_is_positive = (
+            (tensor.stride(outer) > 0) | tensor.size(outer).eq(1) | ~tensor.given
+        )
+        return tensor.dense_along(inner) & (tensor.stride(0) >= 0) & outer_stride_is_positive
 
     def is_on_boundary(tensor: Tensor) -> Value:
         if channel_last:
@@ -167,15 +184,19 @@ class Grid:
         """How many should share a multiprocessor. That bounds a thread's registers to just above
         what it needs. Left alone, ptxas takes a third more."""
         spec = self.program.spec
-        if not self.channel_last or spec.fuse or spec.history > 3:
-            return max(_REGISTERS_PER_SM // (256 * self.threads), 1)
+        if not self.channel_last or spec.fuse or spec.history > _MAX_ESTIMATED_HISTORY:
+            return max(_REGISTERS_PER_SM // (_ALL_REGISTERS * self.threads), 1)
         is_backward = spec.op == "backward"
-        tokens = 2 * self.rows + 3 * spec.history if is_backward else self.rows + spec.history
-        for_loads = tokens * -(-self.vector_size * self.output.itemsize // 4)
+        # Backward loads x with a halo on both sides, and dout with a halo on one.
+        loaded_tokens = (
+            2 * self.rows + 3 * spec.history if is_backward else self.rows + spec.history
+        )
+        # Estimates, in 4-byte registers. Options and unaligned accesses take more indices.
+        for_loads = loaded_tokens * -(-self.vector_size * self.output.itemsize // 4)
         for_filter = self.vector_size * (spec.width + spec.history + 2) * (2 if is_backward else 1)
         for_indices = 12 if self.is_plain else 34 if self.alignment is Alignment.WIDE else 72
         needed = for_loads + for_filter + for_indices
-        registers = next((bound for bound in (128, 168) if needed <= bound), 256)
+        registers = next((bound for bound in _REGISTER_BOUNDS if needed <= bound), _ALL_REGISTERS)
         return max(_REGISTERS_PER_SM // (registers * self.threads), 1)
 
     def plan(self) -> Value:
@@ -185,17 +206,31 @@ class Grid:
         if self.accesses_tokens:
             # A row that starts off a boundary has a first tile that begins before it.
             length += select(
-                _is_multiple_of_access(_row_offsets(self.output)), 0, ACCESS_BYTES // 2
+                _is_multiple_of_access(_row_offsets(self.output)), 0, MAX_ACCESS_ELEMENTS
             )
-        ranges = ceil_div(program.field("D"), self.layout.channels_of(self.channel_threads)).let()
-        turns = ceil_div(length, self.token_threads * self.rows).let()
-        spare = program.field("B") * ranges * turns // (_ENOUGH_THREADS // self.threads)
-        most = clamp(spare, 1, self.knobs["repeat"])
-        # Rounding down to even chunks saves a last one that is nearly empty.
-        chunks = clamp((turns + most // 4) // most, turns.ne(0).cast("int64"), turns).let()
-        program.share("channel_ranges", ranges)
+        channel_ranges = ceil_div(
+            program.field("D"), self.layout.channels_of(self.channel_threads)
+        ).let()
+        # How many tiles each thread would take if one block had the whole row.
+        tiles_along_row = ceil_div(length, self.token_threads * self.rows).let()
+        # The most tiles to a thread that still leave the grid enough threads.
+        affordable_repeat = (
+            program.field("B")
+            * channel_ranges
+            * tiles_along_row
+            // (_ENOUGH_THREADS // self.threads)
+        )
+        wanted_repeat = clamp(affordable_repeat, 1, self.knobs["repeat"])
+        # Round up only if the last chunk would be three quarters full. Otherwise the other chunks
+        # share its tiles. An empty row has no chunks, and any other has at least one.
+        chunks = clamp(
+            (tiles_along_row + wanted_repeat // 4) // wanted_repeat,
+            tiles_along_row.ne(0).cast("int64"),
+            tiles_along_row,
+        ).let()
+        program.share("channel_ranges", channel_ranges)
         program.share("chunks_per_row", chunks)
-        program.share("repeat", ceil_div(turns, clamp(chunks, 1, turns + 1)))
+        program.share("repeat", ceil_div(tiles_along_row, clamp(chunks, 1, tiles_along_row + 1)))
         return chunks
 
     @property
@@ -245,26 +280,34 @@ def each_grid(
     outputs: Sequence[Tensor],
     otherwise: Callable[[], None],
 ) -> Iterator[Grid]:
-    """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest."""
+    """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest.
+    `first_of` traces an if/elif/else chain, and yields each key of `kinds` inside its branch, so
+    the caller's loop body is traced once for each."""
     program, spec = convolution.program, convolution.spec
     channel_last, size = spec.layout == LAST, knobs.get("lanes", 1)
-    has = alignments(inputs, outputs, channel_last, size)
-    fits = ChannelLayout(convolution, size).heads_fit
+    has_alignment = alignments(inputs, outputs, channel_last, size)
+    # A head is the channels that share per-token taps. They fit if no thread straddles two, and any
+    # sum over one lies within a warp.
+    heads_fit = ChannelLayout(convolution, size).heads_fit
     options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
     has_no_options = all_of(~tensor.given for tensor in options)
+    # By alignment, and whether the kernel is plain. The most specialised comes first.
     kinds: dict[tuple[Alignment, bool] | None, Condition] = {
-        (Alignment.WIDE, True): has[Alignment.WIDE] & fits & has_no_options,
-        (Alignment.WIDE, False): has[Alignment.WIDE] & fits,
-        (Alignment.SHIFTED, False): has[Alignment.SHIFTED] & fits,
+        (Alignment.WIDE, True): has_alignment[Alignment.WIDE] & heads_fit & has_no_options,
+        (Alignment.WIDE, False): has_alignment[Alignment.WIDE] & heads_fit,
+        (Alignment.SHIFTED, False): has_alignment[Alignment.SHIFTED] & heads_fit,
     }
     if spec.history > _SHORT_HISTORY:
-        # Arithmetic bounds such a kernel, and each kind takes seconds to compile.
+        # A long filter is limited by arithmetic, not memory, so these two would gain little, and
+        # each takes seconds to compile.
         del kinds[Alignment.WIDE, True], kinds[Alignment.SHIFTED, False]
     if channel_last and size == 1:
+        # One element is always aligned, so WIDE already takes every call that SHIFTED would.
         kinds.pop((Alignment.SHIFTED, False), None)
-    # With one channel to a thread, a sum would have another order.
-    last = None if sums_in_warps(spec) else (Alignment.ANY, False)
-    for kind in first_of(kinds, last):
+    # ANY gives a thread one channel. Sums over channels would then be added in a different order,
+    # and round differently, so such calls go to `otherwise`.
+    fallback = None if sums_in_warps(spec) else (Alignment.ANY, False)
+    for kind in first_of(kinds, fallback):
         if kind:
             yield Grid(convolution, knobs, channel_last, kind[0], outputs[0], is_plain=kind[1])
         else:

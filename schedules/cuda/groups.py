@@ -36,7 +36,7 @@ class ChannelLayout:
     @property
     def heads_fit(self) -> Condition:
         """On the host: whether no thread's channels straddle two heads, and any sum over a head
-        lies within a warp."""
+        lies within a warp. A head is the adjacent channels that share per-token taps."""
         if not self.convolution.token_taps:
             return True
         head = self.convolution.head_size
@@ -86,23 +86,27 @@ class WarpSums:
         return (constant(size) // self.layout.size).cast("uint32")
 
     def __call__(self, value: Value, size: Int) -> Value:
-        """The sum over this thread's group, of a value with an item for each channel."""
+        """The sum over this thread's group, of a value with an item for each channel. `size` is the
+        group's channels. Every thread of the group gets the sum."""
         total = arithmetic().zero()
         for item in value.spread(1, self.layout.size):
             total += item
+        # 16, 8, 4, 2 and 1 lanes.
         distances = [WARP >> bit for bit in range(1, 6)]
+        # A fixed power of two of threads adds by a butterfly, which leaves the sum in all of them.
         if isinstance(size, int) and (size // self.layout.size).bit_count() == 1:
             for distance in distances:
                 if distance < size // self.layout.size:
                     total += from_partner(total, distance, self.lanes)
             return total
+        # Any other number folds towards the group's first thread, which then hands the sum out.
         threads = self._threads(size).let()
-        place = (self.lane % threads).let()
+        lane_in_group = (self.lane % threads).let()
         for distance in distances:
             if not isinstance(size, int) or distance < size // self.layout.size:
-                has_partner = (place < distance) & (place + distance < threads)
+                has_partner = (lane_in_group < distance) & (lane_in_group + distance < threads)
                 other = from_lane(
                     total, select(has_partner, self.lane + distance, self.lane), self.lanes
                 )
                 total += select(has_partner, other, 0.0)
-        return from_lane(total, self.lane - place, self.lanes)
+        return from_lane(total, self.lane - lane_in_group, self.lanes)

@@ -9,6 +9,12 @@
         for each: store its sample in the new state; sum the taps, finish, store
 
 With drafts, a token's window is not the tokens before it, and is loaded for each one.
+
+A *request* is a run of new tokens of one sequence. Its *state* is a slot of a pool, whose columns
+hold its earlier *samples*: values of u, the convolution's input. A token's *window* is its own
+sample and the `history` before it. Positions count from the request's first token, so the negative
+ones are in the old state, with -1 the newest. *Drafts* are speculative tokens that form a tree, and
+the window of one is its ancestors.
 """
 
 from __future__ import annotations
@@ -67,6 +73,8 @@ class Heads:
         return {}
 
     def run(self, block: Value, thread: Value) -> None:
+        """One thread of a block, which takes one range of channels of one request. `look_up` has
+        the first warp compute `_facts`, and shares them with the block."""
         ranges = self._channel_ranges.cast("uint32")
         channel_range, number = (
             i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges)
@@ -84,6 +92,11 @@ class Heads:
             _Head(self, number, facts, ChannelVector(first, self.size), thread, tree).serve()
 
     def _facts(self, number: Value, tree: _Tree | None) -> dict[str, Value]:
+        """What a block needs of its request. `source` is the slot of the old state, which reads as
+        zeros if `empty`, and `column{j}` has its jth oldest sample of the history. The first
+        `leading_zeros` outputs are zeroed. The positions from `first_kept` to before `upto` are
+        stored in the slot `target` as they pass, unless the request `writes_apart`. One that is not
+        `live` is skipped."""
         step = self.step
         request = checked_request(step, number, self.known, tree.tables if tree else None)
         tokens = minimum(request.length, self.limit(request)) if self.limit else request.length
@@ -92,6 +105,8 @@ class Heads:
         facts["leading_zeros"] = request.leading_zeros
         for j in range(step.history):
             facts[f"column{j}"] = request.read("column", request.past + (j - step.history))
+        # The first new state: the `count` samples before the position `upto` go to the columns
+        # before `stop`. `ring` is negative unless the columns are a ring buffer.
         state = Write(request, number=0)
         # Whether there is one new state, and all its samples pass through this thread's registers.
         is_at_hand = request.writes.eq(1) & (request.ring < 0) & (state.upto <= tokens)
@@ -132,7 +147,10 @@ class _Tree:
         return lambda number, t: shared.load(t)
 
     def find_ancestors(self, facts: Callable[[str], Value], writes_parents: Value) -> None:
-        """One thread finds each token's parent, and then one each of its ancestors."""
+        """Fill `ancestors` with the position 0 to `history` steps above each token. Above the root,
+        positions go on into the old state: -1, -2 and so on. A thread finds each token's parent,
+        and then the threads share the entries. The block that `writes_parents` also stores the
+        parents in the caller's tensor."""
         step, thread, depth = self.step, self.thread, self.step.history + 1
         tokens = select(facts("live").ne(0), facts("tokens"), 0).let()
         parents = Memory.allocate("int64", MAX_DRAFT, "parents", "shared")
@@ -142,8 +160,8 @@ class _Tree:
             )
         barrier()
         indexed = {"parent": lambda number, t: parents.load(t)}
-        for turn in loop(ceil_div(tokens * depth - thread, self.threads)):
-            entry = (turn * self.threads + thread).let()
+        for round_number in loop(ceil_div(tokens * depth - thread, self.threads)):
+            entry = (round_number * self.threads + thread).let()
             back, t = unravel(entry, depth)
             ancestor = step.reader(indexed=indexed).read("ancestor", self.number, t, back)
             self.ancestors.store(entry, ancestor.cast("int32"))
@@ -197,11 +215,14 @@ class _Head:
         return Elements(load, self.channels.first)
 
     def _serve_live(self) -> None:
+        """Load the history, store what the new state keeps of it, and go through the tokens. A load
+        returns a function that waits for its value, so several are in flight at once."""
         step, facts, history = self.step, self.facts, self.step.history
         source, has_state = facts("source"), facts("empty").eq(0).let()
         remembered = [
             self._fetch(step.pool, source, facts(f"column{j}"), has_state) for j in range(history)
         ]
+        # This may overwrite the old state, so it comes after the loads of the history.
         with when(facts("writes_apart").ne(0)):
             self._write_states_apart()
         started_weights = fetch_weights(self.convolution, self.channels, self.heads.is_aligned)
@@ -209,8 +230,8 @@ class _Head:
         weights = started_weights()
         for j, sample in enumerate(window):
             self._keep(constant(j - history), sample.get())
-        for turn in loop(ceil_div(self.tokens, self.heads.rows)):
-            positions = [(turn * self.heads.rows + i).let() for i in range(self.heads.rows)]
+        for token_group in loop(ceil_div(self.tokens, self.heads.rows)):
+            positions = [(token_group * self.heads.rows + i).let() for i in range(self.heads.rows)]
             if self.tree:
                 self._draft_tokens(self.tree, weights, [each.get() for each in window], positions)
             else:
@@ -266,6 +287,8 @@ class _Head:
     def _draft_tokens(
         self, tree: _Tree, weights: Weights, remembered: list[Value], positions: list[Value]
     ) -> None:
+        """Compute the outputs at `positions`, each from its ancestors. `remembered` is the history
+        from the old state, oldest first, which is the positions -history to -1."""
         convolution, history = self.convolution, self.step.history
         # For each token, the positions of its window from the oldest on, and their loads.
         paths = []
@@ -279,19 +302,30 @@ class _Head:
                 samples: list[Value] = []
                 for position, started in zip(path, loads, strict=True):
                     u = convolution.input(self._finish_loads(started, weights, position))
-                    # A token's ancestor is at least that many positions after the window's start.
+                    # A negative position was not loaded, and takes its sample from the state. Each
+                    # step up lowers a negative position by one, so entry i of the path can only be
+                    # remembered[i] or a later one.
                     for j in range(len(samples), history):
                         u = select(position.eq(j - history), remembered[j], u)
                     samples.append(u)
                 self._output(weights, samples, self._finish_loads({}, weights, t), t)
-                windows, slot = tree.drafts.windows, self.facts("window_slot")
+                # If the caller gives this tensor, it gets the state that would follow each token:
+                # the token's window without its oldest sample.
+                saved_states, slot = tree.drafts.windows, self.facts("window_slot")
                 for j, sample in enumerate(samples[1:]):
                     self.channels.write(
-                        windows, (slot, t), j, sample, self.heads.is_aligned, windows.given
+                        saved_states,
+                        (slot, t),
+                        j,
+                        sample,
+                        self.heads.is_aligned,
+                        saved_states.given,
                     )
 
     def _output(self, weights: Weights, samples: list[Value], at: Elements, t: Value) -> None:
-        """`samples` are the token's window, with its own as the last."""
+        """`samples` are the token's window, with its own as the last. Keep that one in the new
+        state, sum the taps into z, and store each result. An output may `cover` only some
+        channels."""
         convolution, token = self.convolution, self.start + t
 
         def token_tap(tap: Tap) -> Value:

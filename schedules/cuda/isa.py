@@ -16,6 +16,8 @@ from .ptx import WARP, each_item, ptx
 
 # The most that one load or store moves.
 ACCESS_BYTES = 16
+# The most elements in one, since the narrowest take two bytes.
+MAX_ACCESS_ELEMENTS = ACCESS_BYTES // 2
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 # A thread's weights and windows may take about so many registers.
 _FILTER_REGISTERS = 72
@@ -24,10 +26,14 @@ _FILTER_REGISTERS = 72
 def vector_sizes(spec: Spec) -> tuple[int, ...]:
     """How many channels a thread may take, most first. A formula with sums has no choice, since
     that decides their order."""
+    # A channel holds its taps, its history and two registers for each operand, and two more.
+    # Backward holds their gradients too.
     copies = 2 if spec.op == "backward" else 1
-    each = copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
+    channel_registers = copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
     per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
-    fitting = [n for n in (8, 4, 2) if n <= per_access and n * each <= _FILTER_REGISTERS]
+    fitting = [
+        n for n in (8, 4, 2) if n <= per_access and n * channel_registers <= _FILTER_REGISTERS
+    ]
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
         return sizes

@@ -36,7 +36,9 @@ class Partials:
         take: Callable[[Value, Value], None],
         is_used: Callable[[Value], Condition] = lambda column: True,
     ) -> None:
-        """On the host: launch `take(column, total)` for each column that is used."""
+        """On the host: launch `take(column, total)` for each column that is used. A block takes 32
+        columns, one to a lane. Warp w adds the parts w, w + _WARPS and so on, and the first warp
+        adds up the warps' totals."""
 
         def kernel(block: Value, thread: Value) -> None:
             partials, size = self.program.memory("partials", "float32"), constant(self.size()).let()

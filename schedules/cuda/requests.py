@@ -31,16 +31,21 @@ def fetch_index(tensor: Tensor, indices: Sequence[Int]) -> Pending:
 
 
 def _preloaded(tensor: Tensor, entries: Sequence[Sequence[Int]]) -> Callable[..., Value]:
-    """Reads the tensor, and has these entries on their way already."""
+    """A function that reads the index tensor. The loads of `entries` start now. A read compares its
+    indices with each of them at run time, and loads afresh only if none matches."""
     started = [(entry, fetch_index(tensor, entry)) for entry in entries]
 
     def read(*indices: Int, rest: Sequence[tuple[Sequence[Int], Pending]] = started) -> Value:
         if not rest:
             return tensor.index(*indices)
         (entry, pending), *others = rest
-        is_it = [constant(a).eq(b) for a, b in zip(indices, entry, strict=True) if a is not b]
+        indices_match = [
+            constant(a).eq(b) for a, b in zip(indices, entry, strict=True) if a is not b
+        ]
         return choose(
-            all_of(is_it) if is_it else True, pending, lambda: read(*indices, rest=others)
+            all_of(indices_match) if indices_match else True,
+            pending,
+            lambda: read(*indices, rest=others),
         )
 
     return (lambda *indices: read(*indices).ne(0)) if tensor.dtype == FLAGS else read
@@ -61,6 +66,7 @@ def preload_indices(step: Step, number: Value) -> Indexed:
 def offsets_passed_in_warp(offsets: Tensor, position: Value, lane: Value) -> Value:
     """How many of the rising `offsets` are at or before `position`. Each turn, the lanes of a whole
     warp try evenly spaced ones."""
+    # The answer lies from `low` to `high`, inclusive. Absent offsets give 0.
     low = Variable(0)
     high = Variable(select(offsets.given, offsets.size(0), 0))
     is_found = Variable(select(high.get() > 0, 0, 1))

@@ -10,7 +10,12 @@
 Special cases:
     long requests in place         x is first copied, since a tile would read what another wrote
     sums on unaligned tensors      all requests count as short
-    very large drafts, or heads that cut a thread's channels       unscheduled
+    very large drafts, or per-token taps that split a thread       unscheduled
+
+A *request* is a run of new tokens of one sequence, whose earlier samples are its *state*. *Drafts*
+are speculative tokens that form a tree. A *chunk* is the tokens that one block takes. A call has B
+rows of D channels and L tokens: `field(name)` reads such a run-time value, and `program.share` sets
+one for the kernels.
 """
 
 from __future__ import annotations
@@ -33,7 +38,7 @@ from .decode import Decode, has_aligned_operands
 from .forward import convolve_tiles
 from .grid import Alignment, Grid, alignments, tile_space
 from .heads import MAX_DRAFT, Heads
-from .isa import ACCESS_BYTES, vector_sizes
+from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
 from .requests import checked_request, look_up, offsets_passed_in_warp
 from .stages import run_stage, run_unscheduled
 from .tiles import Thread, Tokens
@@ -57,13 +62,19 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(step: Step, knobs: Knobs) -> None:
+    """On the host: launch the first of `cases` whose condition holds, or else the kernel for short
+    requests. `first_of` traces that if/elif/else chain, and yields each number in its branch.
+    `wide` takes a thread's channels in one access, and `narrow` takes any alignment."""
     has_sums = bool(summed_groups(step.spec))
     size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _HEAD_CHANNELS)
     wide = Heads(step, size, True, _HEAD_THREADS, knobs["rows"])
-    # With one channel to a thread, a sum would have another order.
+    # With one channel to a thread, sums over channels would be added in a different order and round
+    # differently, so a formula with sums keeps its size.
     narrow = replace(wide, size=size if has_sums else 1, is_aligned=False)
     cases: list[tuple[Condition, Callable[[], None]]] = []
     if has_sums and step.convolution.token_taps:
+        # These heads are the channels that share per-token taps. They fit if no thread straddles
+        # two.
         cases.append((~all_of([wide.layout.heads_fit]), partial(run_unscheduled, step)))
     if isinstance(step, Serving):
         cases.append((step.drafts.given, partial(_launch_drafts, step, wide, narrow)))
@@ -128,7 +139,9 @@ def _is_short(step: Step) -> Value:
 
 
 def _tile_grids(step: Step) -> list[tuple[Grid, Condition]]:
-    """Each way to take long requests' tokens, and whether it suits the call."""
+    """Each way to take long requests' tokens, and whether it suits the call. The first that suits
+    it is used. Tiles take their default knobs. Sums over channels need aligned channel-last tiles.
+    `heads_fit` says that no thread straddles two sets of per-token taps."""
     convolution, spec = step.convolution, step.spec
     inputs = [*convolution.per_token, *convolution.residual]
 
@@ -160,7 +173,7 @@ class _Long:
 
     def _head_tokens(self, request: Request) -> Value:
         """Tiles see no state, and a channel-first one may begin up to an access early."""
-        return maximum(request.leading_zeros, max(self.step.history, ACCESS_BYTES // 2))
+        return maximum(request.leading_zeros, max(self.step.history, MAX_ACCESS_ELEMENTS))
 
     def _heads(self, is_aligned: bool) -> Heads:
         heads = self.wide if is_aligned else self.narrow
@@ -171,6 +184,8 @@ class _Long:
         return self.step.program.field("repeat") * (self.grid.token_threads * self.grid.rows)
 
     def launch(self) -> None:
+        """On the host. For each range of channels, the grid has a block for each request's head,
+        one for its first chunk, and one for each chunk-sized range of each row."""
         program, field, grid = self.step.program, self.step.program.field, self.grid
         with when(_is_in_place(self.step)):
             self._read_a_copy_of_x()
@@ -181,6 +196,7 @@ class _Long:
         program.share(
             "head_blocks", select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
         )
+        # `plan` has chosen a chunk's size. This counts the ranges of that size in a row.
         program.share("chunks_per_row", ceil_div(field("L"), self._chunk_tokens))
         chunks = self.step.count + field("B") * field("chunks_per_row")
         blocks = field("head_blocks") + chunks * field("channel_ranges")
@@ -192,14 +208,17 @@ class _Long:
     def _read_a_copy_of_x(self) -> None:
         """On the host. The copy has the strides of x, so it is aligned as that is."""
         program, x = self.step.program, self.step.x
+        # Strides may be negative, so x can extend to both sides of its address.
         reaches = [x.stride(axis) * (x.size(axis) - 1) for axis in range(3)]
-        below = sum((maximum(0 - reach, 0) for reach in reaches), start=0) * x.itemsize
-        above = sum((maximum(reach, 0) for reach in reaches), start=1) * x.itemsize
-        # It is now only read, so `out` stands for the original.
+        bytes_before = sum((maximum(0 - reach, 0) for reach in reaches), start=0) * x.itemsize
+        bytes_from_start = sum((maximum(reach, 0) for reach in reaches), start=1) * x.itemsize
+        # The field x is about to point at the copy. `out` still has the original's address.
         original = self.step.outputs[0]
-        program.scratch("copy", "uint8", below + above + ACCESS_BYTES)
-        first = program.field("copy") + below
-        program.share("x", first + ((original.address - first) & (ACCESS_BYTES - 1)))
+        program.scratch("copy", "uint8", bytes_before + bytes_from_start + ACCESS_BYTES)
+        unaligned_start = program.field("copy") + bytes_before
+        program.share(
+            "x", unaligned_start + ((original.address - unaligned_start) & (ACCESS_BYTES - 1))
+        )
 
         def copy(row: Value, channels: Channels, t: Value) -> None:
             at = x.locate(row, channels.first, t)
@@ -234,25 +253,37 @@ class _Long:
                 worker.write_zeros(step.outputs)
 
     def _find_chunk(self, item: Value, lane: Value) -> dict[str, Value]:
-        """The first items are the requests' first chunks. Each of the others is a range of a row as
-        long as a chunk, in which only the request of its first token can begin a further one."""
-        step, field, size = self.step, self.step.program.field, self._chunk_tokens.let()
+        """The chunk that a block takes, if it `exists`. The first items are the requests' first
+        chunks. Each of the others is a range of a row as long as a chunk, in which only the request
+        of its first token can begin a further one. Chunks cover the request from `begin`, where its
+        head ends, to `end`. A whole warp runs this."""
+        step, field, chunk_tokens = self.step, self.step.program.field, self._chunk_tokens.let()
         is_first = (item < step.count).let()
         number, token = Variable(item), Variable(0)
         with when(~is_first):
-            place, row = unravel(
+            range_in_row, row = unravel(
                 (item - step.count).cast("uint32"), field("chunks_per_row").cast("uint32")
             )
-            token.set(place.cast("int64") * size)
+            token.set(range_in_row.cast("int64") * chunk_tokens)
             indexed = {}
             if isinstance(step, Serving):
+                # The warp searches the requests' offsets together, in place of one thread's
+                # bisection.
                 indexed["passed"] = lambda t: offsets_passed_in_warp(step.offsets, t, lane)
             number.set(step.reader(indexed=indexed).read("request", row.cast("int64"), token.get()))
         request = checked_request(step, number.get(), self.wide.known)
-        chunk = select(is_first, 0, ceil_div(maximum(token.get() - request.start, 0), size)).let()
+        chunk = select(
+            is_first, 0, ceil_div(maximum(token.get() - request.start, 0), chunk_tokens)
+        ).let()
         begin = request.start + self._head_tokens(request)
         end = request.start + request.length
-        early = ACCESS_BYTES // 2 if self.grid.accesses_tokens else 0
-        exists = (is_first | (chunk > 0)) & (begin < end) & (begin + chunk * size - early < end)
+        # A channel-first chunk moves back to the boundary of an access.
+        most_tokens_early = MAX_ACCESS_ELEMENTS if self.grid.accesses_tokens else 0
+        # Chunk 0 belongs to the request's own item, so a range must not take it again.
+        exists = (
+            (is_first | (chunk > 0))
+            & (begin < end)
+            & (begin + chunk * chunk_tokens - most_tokens_early < end)
+        )
         facts = {"row": request.row, "start": request.start, "begin": begin, "end": end}
         return facts | {"chunk": chunk, "exists": exists, "live": request.live}

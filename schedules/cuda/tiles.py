@@ -8,6 +8,11 @@
 
 *Positions* count from the thread's first token, so that they take 32 bits. *Offsets* count from a
 tile's first token, and are constants.
+
+A *tile* is `grid.rows` tokens of a thread's channels, and a *chunk* is the tokens of one block, in
+which each thread takes `repeat` tiles. `grid.accesses_tokens` says that one load or store has
+several tokens, as in aligned channel-first tensors. A token's *label* is its id in `seq_idx`, if
+that is given, and is negative for padding. A tensor may *cover* only some channels.
 """
 
 from __future__ import annotations
@@ -73,9 +78,12 @@ class Thread:
         origin = place.chunk * grid.program.field("repeat") * self.step + tokens.begin
         origin += place.along_tokens * grid.rows
         if grid.accesses_tokens:
+            # Move back to the boundary of an access in the output. The shift turns bytes into
+            # tokens.
             past_boundary = self._locate(grid.output, tokens.begin) & (ACCESS_BYTES - 1)
             origin -= past_boundary >> (grid.output.itemsize.bit_length() - 1)
         self.origin = origin.let("origin")
+        # The row's limits and those of `tokens`, as positions.
         self.row_start = _position(0 - self.origin)
         self.row_end = _position(grid.program.field("L") - self.origin)
         self.start = _position(tokens.start - self.origin)
@@ -114,11 +122,15 @@ class Thread:
         tokens at a tensor's two ends, which are loaded one element at a time."""
         is_first_row = is_last_row = constant(False, "bool")
         for tensor in tensors:
-            inside = self._locate(tensor, 0) - tensor.address
-            last = tensor.offset(tensor.size(0) - 1, tensor.size(1) - 1) * tensor.itemsize
+            row_offset = self._locate(tensor, 0) - tensor.address
+            last_row_offset = (
+                tensor.offset(tensor.size(0) - 1, tensor.size(1) - 1) * tensor.itemsize
+            )
             is_read = tensor.given & self.covered_by(tensor)
-            is_first_row |= is_read & (inside < ACCESS_BYTES)
-            is_last_row |= is_read & (inside + 2 * ACCESS_BYTES > last)
+            is_first_row |= is_read & (row_offset < ACCESS_BYTES)
+            # A load that is shifted into place reads up to one access more than its own.
+            is_last_row |= is_read & (row_offset + 2 * ACCESS_BYTES > last_row_offset)
+        # A margin of ACCESS_BYTES tokens is at least an access. Twice _FAR is beyond any position.
         self.safe_start = select(is_first_row, self.row_start + ACCESS_BYTES, -2 * _FAR).let()
         self.safe_end = select(is_last_row, self.row_end - ACCESS_BYTES, 2 * _FAR).let()
 
@@ -131,23 +143,27 @@ class Thread:
     def visits(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], halo: Halo
     ) -> Iterator[Tile]:
-        grid, distance = self.grid, self.grid.knobs["prefetch"]
+        """Trace the loop over this thread's tiles, and yield inside it, so that the caller's loop
+        body is traced as the body of a visit. `outputs` get zeros for padding. All of a block's
+        threads must call this, since loading the weights may take a barrier."""
+        grid, tiles_ahead = self.grid, self.grid.knobs["prefetch"]
         always_given = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
         self._origins = {tensor.name: self._locate(tensor, self.origin) for tensor in always_given}
-        wide = [t for t in inputs if t.is_like_x and not (grid.is_plain and t.optional)]
+        # Those that take wide loads. A plain grid serves only calls with no optional tensors.
+        wide_inputs = [t for t in inputs if t.is_like_x and not (grid.is_plain and t.optional)]
         if grid.alignment is Alignment.ANY:
-            wide = []
-        self._find_safe_range(wide)
+            wide_inputs = []
+        self._find_safe_range(wide_inputs)
         stop = self._stop()
         position = Variable(constant(0, "int32"))
         # The first tiles are on their way while the weights are loaded.
-        for i in range(distance):
-            self._prefetch(wide, position.get() + i * self.step, stop)
+        for i in range(tiles_ahead):
+            self._prefetch(wide_inputs, position.get() + i * self.step, stop)
         self.weights = weights_of_block(self.place, self.channels)
         sequence = _Sequence(self)
         with until(position, stop) as t:
-            if distance:
-                self._prefetch(wide, t + distance * self.step, stop)
+            if tiles_ahead:
+                self._prefetch(wide_inputs, t + tiles_ahead * self.step, stop)
             yield from self._visits_of_tile(t, sequence, outputs, halo)
             position.set(t + self.step)
 
@@ -163,6 +179,7 @@ class Thread:
     def _visits_of_tile(
         self, t: Value, sequence: _Sequence, outputs: Sequence[Tensor], halo: Halo
     ) -> Iterator[Tile]:
+        """Yield a visit for each sequence in the tile at `t`, and write zeros for padding."""
         end = minimum(t + self.grid.rows, self.end).let("end")
         position = Variable(maximum(t, self.begin) if self.grid.accesses_tokens else t)
         if self.batch is None:
@@ -240,6 +257,7 @@ class Tile:
         # The offsets that are read.
         self.offsets = range(-halo.before, self.grid.rows + halo.after)
         stop = Variable(end - t)
+        # Masks have a bit for each offset, in so many words. `other_ids` marks other labels.
         words = range(-(-len(self.offsets) // _BITS))
         other_ids = [Variable(constant(0, "int32")) for _ in words]
         if batch := thread.batch:
@@ -256,6 +274,7 @@ class Tile:
             return (constant(1, "int32") << count) - 1
 
         # A bit for each of `offsets`, set where the token is there and is this sequence's.
+        # `-1 - x` is the complement of x.
         self._members = [
             (bits_below(self.high, w) - bits_below(self.low, w)) & (-1 - other_ids[w].get())
             for w in words
@@ -265,6 +284,7 @@ class Tile:
         for word in other_ids:
             self.has_all &= word.get().eq(0)
         self.owns_all = (self.stop - self.begin).eq(self.grid.rows)
+        # Whether wide loads of the tile and its halo stay inside the tensors.
         is_past_start = t + self.offsets.start >= thread.safe_start
         self.is_safe = is_past_start & (t + self.offsets.stop <= thread.safe_end)
 

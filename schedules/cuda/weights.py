@@ -43,7 +43,9 @@ class Weights:
 def fetch_weights(
     convolution: Convolution, channels: ChannelVector, is_aligned: bool
 ) -> Callable[[], Weights]:
-    """Start the loads, with no branch. If `is_aligned`, the weight's rows are packed too."""
+    """Start the loads, with no branch. If `is_aligned`, the weight's rows are packed too. The
+    result waits for them. Packed rows lie one after another, so one run has all the taps of all
+    these channels."""
     weight, bias, width = convolution.weight, convolution.bias, convolution.spec.width
     if is_aligned:
         taps = [fetch(weight, address_of(weight, channels.first * width), channels.count * width)]
@@ -55,6 +57,7 @@ def fetch_weights(
     def finish() -> Weights:
         columns = split_columns(taps[0](), width) if is_aligned else [each() for each in taps]
         loaded_bias = started_bias()
+        # What the sum over taps starts from: the bias, or zero.
         start = convolution.start_of_z(lambda _: loaded_bias).like(channels.zero())
         return Weights(convolution, [*columns, start, *(each() for each in operands)])
 
@@ -68,25 +71,31 @@ def weights_of_block(place: Place, channels: ChannelVector) -> Weights:
     that. So each channel is loaded once, by neighbouring threads, and passes through shared memory.
     """
     grid, convolution, size = place.grid, place.grid.convolution, channels.count
-    count = grid.program.field("D")
+    all_channels = grid.program.field("D")
     block_channels = grid.layout.channels_of(grid.channel_threads)
-    is_even = isinstance(block_channels, int) and block_channels == grid.channel_threads * size
-    if size == 1 or convolution.spec.width > _MAX_SHARED_WIDTH or not is_even:
-        within = ChannelVector(minimum(channels.first, count - size), size)
+    has_no_idle_lanes = (
+        isinstance(block_channels, int) and block_channels == grid.channel_threads * size
+    )
+    # Load directly if neighbours already read neighbouring channels, if the filter is too wide, or
+    # if warps leave lanes idle to hold whole groups of channels. Either way, a thread past the last
+    # channel takes the last ones, to stay in bounds.
+    if size == 1 or convolution.spec.width > _MAX_SHARED_WIDTH or not has_no_idle_lanes:
+        within = ChannelVector(minimum(channels.first, all_channels - size), size)
         return Weights(convolution, _load(convolution, within))
     pitch = grid.channel_threads * size
     first = place.channel_range * pitch
+    # Shared memory has a row of the block's channels for each tap, the bias and each operand.
     entries = convolution.spec.width + 1 + len(convolution.per_channel)
     shared = Memory.allocate("float32", entries * pitch, "weights", "shared")
-    for turn in range(0, pitch, grid.threads):
-        own = place.thread + turn
-        with when((own < pitch) & (first + own < count)):
+    for round_start in range(0, pitch, grid.threads):
+        own = place.thread + round_start
+        with when((own < pitch) & (first + own < all_channels)):
             for entry, value in enumerate(_load(convolution, ChannelVector(first + own, 1))):
                 shared.store(entry * pitch + own, value)
     barrier()
-    own = minimum(place.along_channels, (count - first) // size - 1) * size
+    first_own = minimum(place.along_channels, (all_channels - first) // size - 1) * size
     values = [
-        bundle(shared.load(own + (entry * pitch + j)) for j in range(size))
+        bundle(shared.load(first_own + (entry * pitch + j)) for j in range(size))
         for entry in range(entries)
     ]
     return Weights(convolution, values)

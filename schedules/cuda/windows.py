@@ -1,4 +1,11 @@
-"""A tensor's tokens around a tile, in registers. Each is loaded early and converted once."""
+"""A tensor's tokens around a tile, in registers. Each is loaded early and converted once.
+
+*Offsets* count tokens from a tile's first, and a *span* is those that are computed together. The
+tile's sequence lies from `tile.low` to before `tile.high`, and `tile.has` says whether a token is
+in it. Unless `tile.is_safe`, a wide load could leave the tensor. With SHIFTED alignment, tokens
+start anywhere in an access, and `realign` drops the bytes before them. A `Pending` waits for a load
+that has started. u is the convolution's input, and z its output.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +22,8 @@ from .tiles import Tile
 
 # How many tokens are on their way from memory, where registers are short.
 _TOKENS_IN_FLIGHT = {Alignment.WIDE: 8, Alignment.SHIFTED: 4, Alignment.ANY: 16}
+# The same in a plain kernel, which has no code for optional tensors and so more registers to spare.
+_PLAIN_TOKENS_IN_FLIGHT = 16
 
 
 class Window:
@@ -32,7 +41,9 @@ class Window:
         self.origin = tile.thread.address(tensor, tile.t) + skipped * tensor.itemsize
         self.pitch = tile.thread.pitch(tensor)
         self.covered = tile.thread.covered_by(tensor)
-        self.in_flight = 16 if tile.grid.is_plain else _TOKENS_IN_FLIGHT[self.alignment]
+        self.in_flight = (
+            _PLAIN_TOKENS_IN_FLIGHT if tile.grid.is_plain else _TOKENS_IN_FLIGHT[self.alignment]
+        )
         self.started: dict[int, Pending] = {}
         self.ready: dict[int, Value] = {}
         self.all_at_once: Pending | None = None
@@ -57,17 +68,19 @@ class Window:
         tensor, at, wanted = self.tensor, self._address(offset).let(), self._is_wanted(offset)
         if self.alignment is not Alignment.SHIFTED:
             return fetch(tensor, at, self.channels, wanted)
-        # The two aligned accesses that the channels lie in.
+        # The aligned accesses that the channels lie in, which are one more than they fill.
         size = access_bytes(tensor, self.channels)
-        skipped = at.cast("int32") & (size - 1)
+        skipped_bytes = at.cast("int32") & (size - 1)
         boundary = (at & -size).let()
-        total = self.channels * tensor.itemsize
+        token_bytes = self.channels * tensor.itemsize
         words = []
-        for i in range(0, total + size, size):
+        for i in range(0, token_bytes + size, size):
             words += load_words(boundary + i, size // 4, self.tile.is_safe & wanted)
         return lambda: choose(
             self.tile.is_safe,
-            lambda: bundle(unpack(realign(words, skipped, tensor, size)[: total // 4], tensor)),
+            lambda: bundle(
+                unpack(realign(words, skipped_bytes, tensor, size)[: token_bytes // 4], tensor)
+            ),
             lambda: self._element_by_element(offset),
         )
 
@@ -79,21 +92,27 @@ class Window:
         # The offset at which the words begin, once they are shifted.
         first = offsets[0] if is_shifted else offsets[0] // per_access * per_access
         at = self._address(first).let()
-        skipped = (
+        skipped_bytes = (
             (at.cast("int32") & (ACCESS_BYTES - 1)).let() if is_shifted else constant(0, "int32")
         )
         # The offset at which they begin as loaded.
-        start = (first - (skipped >> (tensor.itemsize.bit_length() - 1))).let()
+        loaded_from = (first - (skipped_bytes >> (tensor.itemsize.bit_length() - 1))).let()
         words = []
+        # A shift can be up to one element short of an access. Only accesses that overlap the
+        # sequence are loaded.
         for i in range(0, offsets.stop - first + (per_access - 1 if is_shifted else 0), per_access):
-            wanted = tile.is_safe & (start + i < tile.high) & (start + (i + per_access) > tile.low)
+            wanted = (
+                tile.is_safe
+                & (loaded_from + i < tile.high)
+                & (loaded_from + (i + per_access) > tile.low)
+            )
             if is_shifted:
-                wanted &= start + i < offsets.stop
-            address = at - skipped.cast("int64") + i * tensor.itemsize
+                wanted &= loaded_from + i < offsets.stop
+            address = at - skipped_bytes.cast("int64") + i * tensor.itemsize
             words += load_words(address, ACCESS_BYTES // 4, wanted & self.covered)
 
         def convert() -> Value:
-            shifted = realign(words, skipped, tensor, ACCESS_BYTES) if is_shifted else words
+            shifted = realign(words, skipped_bytes, tensor, ACCESS_BYTES) if is_shifted else words
             elements = unpack(shifted, tensor)
             return bundle(elements[offset - first] for offset in offsets)
 
@@ -165,7 +184,10 @@ class Windows:
         return self.convolution.input(self._elements(ready, span))
 
     def _start_u(self) -> None:
-        """Trace u as far as the initial state can reach, or where it needs masks in any case."""
+        """Compute u early at the offsets that may need mending: those before the tile or, where one
+        access has several tokens, all of them. Other sequences' tokens become zeros, and the
+        initial state supplies those just before this sequence. `seen_by` computes the rest on
+        demand."""
         tile, batch = self.tile, self.tile.thread.batch
         if tile.grid.accesses_tokens:
             early = tile.offsets
@@ -179,6 +201,8 @@ class Windows:
                 u[offset].set(select(tile.has(offset), u[offset].get(), 0.0))
             if batch and not self.convolution.spec.lookahead:
                 with when(batch.initial.given & (tile.low > -batch.history)):
+                    # The state lies before the sequence's first token, which is at most the tile's
+                    # last.
                     reached = [offset for offset in early if offset < tile.grid.rows - 1]
                     for offset, value in tile.state(batch, batch.initial, reached, is_final=False):
                         u[offset].set(value)
