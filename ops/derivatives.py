@@ -4,6 +4,10 @@ With no activation and no formula, the convolution is bilinear in its signal (x 
 states) and its filter (the weight and any per-token taps). So each derivative is a few such calls,
 with the formula's element-wise parts on dual numbers between them. All of it is in the kernels'
 arithmetic type, and is rounded once at the end.
+
+A *formula* is element-wise maths around the convolution: `before` gives its input u, and each
+result is an expression (a term) in its output, the leaf `conv`. A `Dual` is a value with its
+tangent, where None stands for 0. `unpadded` zeroes the tokens that are padding.
 """
 
 from __future__ import annotations
@@ -52,21 +56,23 @@ class Direction:
         self.steps = steps
         self.dtype = arithmetic_dtype(tensors)
         self.sequences = {name: tensors[name] for name in SEQUENCES if name in tensors}
+        # The inputs of the element-wise parts. Per-token taps go to the bilinear call instead.
         self.axes = {"x": TOKENS} | {o.name: o.axes for o in formula.operands if o.axes != TAPS}
         expand = expander()
         self.before = expand(formula.before)
         self.results = {result: expand(result.term) for result in formula.results}
         self.evaluate = Evaluator({n: self._leaf(n) for n in self.axes}, tensors["x"], self.dtype)
         # What `conv` takes is rounded to the dtype of x.
-        is_x = self.before.op == "operand"
+        takes_x_itself = self.before.op == "operand"
         u = self.evaluate(
-            self.before if is_x else expand(make("rounded", formula.before, value={}))
+            self.before if takes_x_itself else expand(make("rounded", formula.before, value={}))
         )
         # The inputs of the bilinear call, and how they move.
         inputs = {"x": u.map(self.unpadded)}
         inputs |= {n: self.dual(n) for n in ("weight", "bias", "initial_states") if n in tensors}
         if formula.taps:
             inputs[_TAPS] = self.dual(formula.taps.name)
+        # `at` has the values and `moved` the tangents. Both carry the bounds of the sequences.
         self.at = {name: each.value for name, each in inputs.items()} | self.sequences
         self.moved = {name: _tangent_of(each) for name, each in inputs.items()} | self.sequences
 
@@ -121,42 +127,45 @@ class Direction:
         self._convolve(with_states=False)
         evaluate.leaves |= {f"d{result.name}": self._upstream(result) for result in self.results}
         # `derive` takes (term, its gradient) pairs, and gives the gradient of each leaf.
-        outward = derive([(term, operand(f"d{r.name}")) for r, term in self.results.items()])
-        inward = derive([(self.before, operand("du"))])
-        g = dual(evaluate(outward[CONV])).map(self.unpadded)
-        incoming = {"dout": g.value}
-        change = {"dout": _tangent_of(g)}
+        result_gradients = derive(
+            [(term, operand(f"d{r.name}")) for r, term in self.results.items()]
+        )
+        before_gradients = derive([(self.before, operand("du"))])
+        dconv = dual(evaluate(result_gradients[CONV])).map(self.unpadded)
+        incoming = {"dout": dconv.value}
+        incoming_tangents = {"dout": _tangent_of(dconv)}
         if "dfinal_states" in self.tensors:
             dfinal = self.dual("dfinal_states")
             incoming["dfinal_states"] = dfinal.value
             if dfinal.tangent is not None:
-                change["dfinal_states"] = dfinal.tangent
+                incoming_tangents["dfinal_states"] = dfinal.tangent
         # The product rule: move the convolution's inputs, and then the incoming gradients. No
         # gradient depends on the bias, and what dfinal_states adds depends on no input.
-        inputs_move = backward(_without_bias(self.moved) | {"dout": g.value})
-        incoming_moves = backward(self.at | change)
-        found = {
+        inputs_move = backward(_without_bias(self.moved) | {"dout": dconv.value})
+        incoming_moves = backward(self.at | incoming_tangents)
+        tangents = {
             name: plus(incoming_moves[f"d{name}"], inputs_move.get(f"d{name}"))
             for name in self.at
             if name not in SEQUENCES
         }
         if self.formula.taps:
-            found[self.formula.taps.name] = found.pop(_TAPS)
+            tangents[self.formula.taps.name] = tangents.pop(_TAPS)
         # Where `conv` takes x itself, no derivative depends on the value of du.
         is_linear = self.before.op == "operand"
-        du = found["x"] if is_linear else backward(self.at | incoming)["dx"]
-        evaluate.leaves["du"] = Dual(du, found["x"])
+        du = tangents["x"] if is_linear else backward(self.at | incoming)["dx"]
+        evaluate.leaves["du"] = Dual(du, tangents["x"])
         for name, axes in self.axes.items():
             if not self.tensors[name].is_floating_point():
                 continue
             tangent = torch.zeros_like(du)
-            for gradients in (inward, outward):
+            for gradients in (before_gradients, result_gradients):
                 if operand(name) in gradients:
                     tangent = plus(tangent, dual(evaluate(gradients[operand(name)])).tangent)
             tangent = self.unpadded(tangent)
-            lacks = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes)
-            found[name] = tangent.sum(lacks) if lacks else tangent.contiguous()
-        return {name: tangent.to(self.tensors[name].dtype) for name, tangent in found.items()}
+            # Of (batch, channel, token), sum over the axes that the operand does not have.
+            broadcast_axes = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes)
+            tangents[name] = tangent.sum(broadcast_axes) if broadcast_axes else tangent.contiguous()
+        return {name: tangent.to(self.tensors[name].dtype) for name, tangent in tangents.items()}
 
 
 def _without_bias(tensors: Tensors) -> Tensors:

@@ -141,6 +141,9 @@ class Evaluator:
         return self.known[term]
 
     def _apply(self, term: Term, args: list[Any]) -> Any:
+        """One term's value, from those of its arguments. `within` is a mask of some ranges of
+        channels, `part` is its argument on those channels, and `sum` gives each channel the sum
+        over its group. `one` gives numbers the right type and device."""
         match term.op:
             case "number":
                 return self.one * term.value
@@ -181,8 +184,11 @@ class Evaluator:
         return sums[:, before : before + channels]
 
     def _primitive(self, term: Term, v: Any) -> Any:
+        """A function of one argument. For a dual, the chain rule with its derivative in
+        `SLOPES`."""
         if not isinstance(v, Dual):
             if term.op == "rounded":
+                # Round to the dtype of x, with a derivative of 1.
                 return v + (v.to(self.x.dtype).to(v.dtype) - v).detach()
             return v**term.value if term.op == "power" else getattr(torch, term.op)(v)
         y = self._primitive(term, v.value)
@@ -190,6 +196,6 @@ class Evaluator:
             return Dual(y)
         argument = operand("argument")
         result = make(term.op, argument, value=term.value)
-        slopes = Evaluator({"argument": v.value}, self.x, self.one.dtype)
-        slopes.known[result] = y
-        return Dual(y, v.tangent * slopes(SLOPES[term.op](argument, result)))
+        derivative = Evaluator({"argument": v.value}, self.x, self.one.dtype)
+        derivative.known[result] = y
+        return Dual(y, v.tangent * derivative(SLOPES[term.op](argument, result)))

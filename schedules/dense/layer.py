@@ -81,22 +81,26 @@ class Dense(Operation):
         self.inputs, self.outputs = g.in_channels // g.groups, g.out_channels // g.groups
 
     def check(self) -> None:
-        for number, axis in enumerate(self.axes):
-            size, found = self.source.extent(number), self.result.extent(number)
-            padded = size + (axis.before + axis.after)
+        """Fail the call unless each spatial size of `result` is what convolving `source` gives."""
+        for axis_index, axis in enumerate(self.axes):
+            source_size, result_size = (
+                self.source.extent(axis_index),
+                self.result.extent(axis_index),
+            )
+            padded = source_size + (axis.before + axis.after)
             self.program.require(
                 padded >= axis.reach,
                 InvalidValueError,
                 f"{self.source.name} has a spatial size of {{}}, which is {{}} when padded; "
                 f"expected at least {axis.reach}, the span of the kernel.",
-                *(size, padded),
+                *(source_size, padded),
             )
             expected = (padded - axis.reach) // axis.stride + 1
             self.program.require(
-                found.eq(expected),
+                result_size.eq(expected),
                 InvalidValueError,
                 f"{self.result.name} has spatial size {{}}; expected {{}} for an input of {{}}.",
-                *(found, expected, size),
+                *(result_size, expected, source_size),
             )
 
     def taps(self) -> Iterator[tuple[Value, Value]]:

@@ -13,6 +13,12 @@ are few channels, along the positions. With a stride, backward-data splits the p
 phases, each with its own taps.
 
 A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
+
+The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
+written, and *factors* are the weights. A position's *phase* is its remainder modulo the stride;
+forward has one. A *panel* is a packed copy of an image tile, in which each term is a fixed offset.
+A *chunk* is at most `depth` terms: `accumulate` sums one in registers, and adds each row of the
+register tile to its place in `sums`. `term(k)` gives it a function that adds term k to row m.
 """
 
 from __future__ import annotations
@@ -46,6 +52,14 @@ from .products import (
 
 # The columns of the table of terms. The last has an entry for each phase instead.
 _OFFSET, _CHANNEL, _TAP_Y, _TAP_X, _PHASE_START = range(5)
+# The most depthwise groups that are taken as one.
+_MAX_MERGED = 256
+# The most vectors of positions in a register tile.
+_MAX_VECTORS = 8
+# What a tile's panel and results should fit in, not counting the halo.
+_TILE_BYTES = 1 << 20
+# Packing takes one thread for every 2 ** this many weights of a group.
+_PACK_GRAIN_BITS = 15
 
 
 def _side_by_side(spec: Spec) -> int:
@@ -53,29 +67,31 @@ def _side_by_side(spec: Spec) -> int:
     g = spec.geometry
     assert g
     depthwise = g.in_channels == g.out_channels == g.groups and spec.layout == LAST
-    return max(n for n in range(1, 257) if g.groups % n == 0) if depthwise else 1
+    return max(n for n in range(1, _MAX_MERGED + 1) if g.groups % n == 0) if depthwise else 1
 
 
 def space(spec: Spec, target: Target) -> Space:
-    many, g = registers(target) == 32, spec.geometry
+    """The choices for each knob, with the default first."""
+    many_registers, g = registers(target) == 32, spec.geometry
     assert g
-    lanes, accumulators = native_lanes(spec, target), (24, 16, 28) if many else (12, 8)
+    lanes, accumulators = native_lanes(spec, target), (24, 16, 28) if many_registers else (12, 8)
     produced = (g.out_channels if spec.op == "conv" else g.in_channels) // g.groups
     produced *= _side_by_side(spec)
 
-    def padded(rows: int) -> int:
+    def padded_vectors(rows: int) -> int:
         return math.prod(even_parts(-(-produced // lanes), accumulators[0] // rows))
 
-    rows = (6, 4, 3, 8) if many else (4, 6, 3)
+    rows = (6, 4, 3, 8) if many_registers else (4, 6, 3)
     found: Space = {
         # The tile's rows: channels or, with `across`, positions. The default wastes fewest lanes.
-        "channels": choices(min(rows[:2], key=padded), *rows),
+        "channels": choices(min(rows[:2], key=padded_vectors), *rows),
         "accumulators": accumulators,
         "tile": choices(2048 if g.in_channels == g.groups else 512, 128, 256, 512, 1024, 2048),
         # Terms summed in registers at a time: it bounds both the cache footprint and the error.
         "depth": (128, 64, 96),
         "unroll": (4, 2, 1),
     }
+    # Vectors may lie across the channels if those fill more than half of one.
     if 2 * produced > lanes:
         found["across"] = (1, 0)
     return found
@@ -89,13 +105,16 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
     tiling, dtype = plan.tiling(), program.spec.compute_dtype
     tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
     work = tasks * tiling.flat * plan.terms * plan.produced
-    parts = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
+    threads = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
+    # Four columns with an entry for each term, and then the bounds of the phases.
     program.scratch("terms", "int64", _PHASE_START * plan.terms + plan.phases + 1)
     program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
-    program.scratch("panels", dtype, parts * sum(plan.room(tiling)))
+    program.scratch("panels", dtype, threads * sum(plan.room(tiling)))
     plan.list_terms(tiling)
-    program.parallel(f"factors{variant}", plan.terms * plan.padded >> 15, plan.pack_factors)
-    program.parallel(f"gather{variant}", parts, plan.worker)
+    program.parallel(
+        f"factors{variant}", plan.terms * plan.padded >> _PACK_GRAIN_BITS, plan.pack_factors
+    )
+    program.parallel(f"gather{variant}", threads, plan.worker)
 
 
 class _AlongPositions:
@@ -104,13 +123,15 @@ class _AlongPositions:
     across = False
 
     def __init__(self, gather: Gather, knobs: Knobs) -> None:
+        """`gathered` and `produced` count a group's channels, once each `merged` groups are taken
+        as one. A register tile has `channels` channels by `block` positions."""
         self.gather, self.program, self.knobs = gather, gather.program, knobs
         forward = gather.forward
-        reach, rank = (
+        panel_axis, rank = (
             PanelAxis.of_input if forward else PanelAxis.of_output,
             len(gather.geometry.kernel),
         )
-        self.panel_axes = [reach(axis, rank) for axis in gather.axes]
+        self.panel_axes = [panel_axis(axis, rank) for axis in gather.axes]
         self.steps = [1 if forward else axis.stride for axis in gather.axes]
         self.phases = self.steps[0] * self.steps[1]
         self.merged = _side_by_side(self.program.spec) if self.across else 1
@@ -124,7 +145,7 @@ class _AlongPositions:
             self.channels, self.block = self.vectors * cpu().lanes, self.rows
         else:
             self.tiles, self.channels = even_parts(self.produced, rows)
-            self.vectors = min(accumulators // self.channels, 8)
+            self.vectors = min(accumulators // self.channels, _MAX_VECTORS)
             self.block = self.vectors * cpu().lanes
         self.padded = self.tiles * self.channels
 
@@ -133,7 +154,7 @@ class _AlongPositions:
         per_position = (
             self.gathered * self.panel_axes[0].planes * self.panel_axes[1].planes + self.padded
         )
-        fitting = (1 << 20) // (per_position * DTYPES[arithmetic().dtype].itemsize)
+        fitting = _TILE_BYTES // (per_position * DTYPES[arithmetic().dtype].itemsize)
         size = min(self.knobs["tile"], fitting)
         pixels = self.across and self.program.spec.layout == LAST
         return ImageTiling(self.panel_axes, extents, size, self.block, self.gathered, pixels)
@@ -212,28 +233,29 @@ class _AlongPositions:
         panel: Memory,
         sums: Memory,
     ) -> None:
+        """Compute and store one phase of a tile. `sums` is [channel, place in the panel]."""
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
 
         def term(k: Value) -> Callable[[int, Value], Value]:
             samples = load_vectors(panel, self._table(_OFFSET, k) + position, self.vectors)
-            at = (row + k) * self.channels
+            at = (first_term + k) * self.channels
             return lambda m, total: gather.add(total, factors.load(at + m), samples)
 
         for block in loop(ceil_div(tiling.length(tile), self.block)):
             position = (block * self.block).let()
             for chunk in self.chunks(phase):
-                for number in loop(self.tiles):
-                    row = ((group * self.tiles + number) * self.terms).let()
-                    own = (number * self.channels + m for m in range(self.channels))
-                    places = [channel * tiling.flat + position for channel in own]
+                for channel_tile in loop(self.tiles):
+                    first_term = ((group * self.tiles + channel_tile) * self.terms).let()
+                    tile_channels = (channel_tile * self.channels + m for m in range(self.channels))
+                    places = [channel * tiling.flat + position for channel in tile_channels]
                     accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
-        first = (group * self.produced).let()
+        group_start = (group * self.produced).let()
 
         def sample(i: Value, channel: Int, j: Value) -> Value:
             total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
-            return gather.finish(total, first + channel)
+            return gather.finish(total, group_start + channel)
 
-        for i, image_row in self.image_rows(tile, phase, first, constant(self.produced)):
+        for i, image_row in self.image_rows(tile, phase, group_start, constant(self.produced)):
             image_row.write(tile.columns, partial(sample, i))
 
 
@@ -252,38 +274,45 @@ class _AcrossChannels(_AlongPositions):
         panel: Memory,
         sums: Memory,
     ) -> None:
+        """Compute and store one phase of a tile, for `self.channels` channels at a time. `sums` is
+        [position, channel]."""
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
-        table, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
-        count = tiling.list_places(tile, table)
+        panel_places, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
+        position_count = tiling.list_places(tile, panel_places)
 
         def term(k: Value) -> Callable[[int, Value], Value]:
-            weights = load_vectors(factors, (row + k) * self.channels, self.vectors)
+            weights = load_vectors(factors, (first_term + k) * self.channels, self.vectors)
             at = self._table(_OFFSET, k)
 
             def samples(m: int) -> Value:
+                # A group's channels share one sample. Merged depthwise ones each have their own.
                 if self.merged == 1:
                     return starts[m].load(at)
-                return load_vectors(starts[m], at + number * self.channels, self.vectors)
+                return load_vectors(starts[m], at + channel_tile * self.channels, self.vectors)
 
             return lambda m, total: gather.add(total, weights, samples(m))
 
-        def sample(i: Value, j: Value, channel: Value, some: Value) -> Value:
+        def sample(row_index: Value, column: Value, channel: Value, channel_count: Value) -> Value:
             def bias(tensor: Tensor) -> Value:
-                offset = tensor.offset(first + channel)
-                return load_some(tensor, offset, tensor.stride(0), some, lanes)
+                offset = tensor.offset(first_channel + channel)
+                return load_some(tensor, offset, tensor.stride(0), channel_count, lanes)
 
-            total = sums.load((i * tile.columns + j) * self.channels + channel, lanes)
-            return gather.finish(total, first + channel, bias)
+            total = sums.load((row_index * tile.columns + column) * self.channels + channel, lanes)
+            return gather.finish(total, first_channel + channel, bias)
 
-        for number in loop(self.tiles):
-            row = ((group * self.tiles + number) * self.terms).let()
+        for channel_tile in loop(self.tiles):
+            first_term = ((group * self.tiles + channel_tile) * self.terms).let()
             for chunk in self.chunks(phase):
-                for block in loop(ceil_div(count, self.rows)):
+                for block in loop(ceil_div(position_count, self.rows)):
                     positions = [block * self.rows + m for m in range(self.rows)]
-                    starts = [panel.after(table.load(minimum(p, count - 1))) for p in positions]
+                    # Past the tile's last position, a register tile repeats it.
+                    starts = [
+                        panel.after(panel_places.load(minimum(p, position_count - 1)))
+                        for p in positions
+                    ]
                     places = [position * self.channels for position in positions]
                     accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
-            first = (group * self.produced + number * self.channels).let()
-            channels = minimum(self.produced - number * self.channels, self.channels).let()
-            for i, image_row in self.image_rows(tile, phase, first, channels):
+            first_channel = (group * self.produced + channel_tile * self.channels).let()
+            channels = minimum(self.produced - channel_tile * self.channels, self.channels).let()
+            for i, image_row in self.image_rows(tile, phase, first_channel, channels):
                 image_row.write_pixels(tile.columns, partial(sample, i))

@@ -6,6 +6,10 @@ the lanes that fall in the gaps are discarded. Each input is held once, not once
 that lie far apart get a plane each, since the halo between them would be mostly unused.
 
 A panel of *pixels* has the same planes, with all channels side by side at each place.
+
+`_vectors(begin, end)` steps through a range a vector at a time, and gives each start and how many
+lanes are in range. `load_some` and `store_some` touch only so many lanes, and load zeros in the
+rest.
 """
 
 from __future__ import annotations
@@ -99,6 +103,8 @@ class ImageTiling:
         channels: int,
         pixels: bool = False,
     ) -> None:
+        """A tile has `height` by `width` positions, and its rows are `pitch` places apart. `plane`
+        counts the places of a plane with its halo, and `flat` those with no rows of halo."""
         self.panel_axes, self.extents, self.channels, self.pixels = (
             panel_axes,
             extents,
@@ -109,11 +115,13 @@ class ImageTiling:
         # From one place to the next.
         self.step = pixel_size(channels) if pixels else 1
         size = max(size // block, 1) * block
-        even = ceil_div(columns, maximum(ceil_div(columns, size), 1))
-        self.width = clamp(ceil_div(even, block) * block, 1, maximum(columns, 1)).let("width")
+        even_width = ceil_div(columns, maximum(ceil_div(columns, size), 1))
+        self.width = clamp(ceil_div(even_width, block) * block, 1, maximum(columns, 1)).let("width")
         self.pitch = (self.width + across.halo).let("pitch")
-        fitting = maximum(constant(size + across.halo) // self.pitch, 1)
-        self.height = maximum(ceil_div(rows, maximum(ceil_div(rows, fitting), 1)), 1).let("height")
+        max_height = maximum(constant(size + across.halo) // self.pitch, 1)
+        self.height = maximum(ceil_div(rows, maximum(ceil_div(rows, max_height), 1)), 1).let(
+            "height"
+        )
         self.counts = ceil_div(rows, self.height).let(), ceil_div(columns, self.width).let()
         self.planes = down.planes * across.planes
 
@@ -162,6 +170,7 @@ class ImageTiling:
         return place * self.step + channel * (1 if self.pixels else self.planes * self.plane)
 
     def pack(self, image: Image, tile: ImageTile, first: Value, panel: Memory) -> None:
+        """Copy what a tile's taps read into `panel`, for the channels from `first` on."""
         down, across = self.panel_axes
         for plane in loop(self.planes):
             column = (tile.left * across.step + across.origin(plane % across.planes)).let()
@@ -202,7 +211,8 @@ def _transpose_in_place(square: Memory) -> None:
 
 @dataclass(frozen=True)
 class ImageRow:
-    """Every `step`th column of one image row, from `column` on, for a range of channels."""
+    """Every `step`th column of one image row, from `column` on, for `channels` channels from
+    `first` on. `image` is the batch index. Columns outside the image read as zeros."""
 
     tensor: Image
     image: Value
@@ -235,7 +245,8 @@ class ImageRow:
         return (i * lanes for i in loop(blocks)), loop(blocks * lanes, self.channels)
 
     def read(self, count: Value, panel: Memory, start: Value, spacing: Value) -> None:
-        """Write `count` samples for each channel, then up to a vector of zeros."""
+        """Write `count` samples for each channel, then up to a vector of zeros. In the panel,
+        channels are `spacing` apart."""
         lanes, tensor = cpu().lanes, self.tensor
         (begin, end), zero = self._valid(count), arithmetic().zero().spread(lanes)
         blocks, singles = self._split()
@@ -259,7 +270,8 @@ class ImageRow:
                 panel.store(base + i, zero)
 
     def read_pixels(self, count: Value, panel: Memory, start: Value, spacing: int) -> None:
-        """Write `count` pixels, in order, each with zeros up to a whole vector."""
+        """Write `count` pixels, `spacing` apart and in order, each with zeros up to a whole
+        vector."""
         lanes, tensor, (begin, end) = cpu().lanes, self.tensor, self._valid(count)
 
         def clear(low: Int, high: Value) -> None:
@@ -274,10 +286,13 @@ class ImageRow:
                     pixel = load_some(tensor, self._at(c, i), tensor.stride(1), some, lanes)
                     panel.store(start + i * spacing + c, pixel)
         else:
-            for c, channels in _vectors(0, constant(self.channels)):
+            for c, channel_count in _vectors(0, constant(self.channels)):
                 for i, some in _vectors(begin, end):
-                    counts = [select(channels > j, some, 0).let() for j in range(lanes)]
-                    rows = [self._columns(c + j, i, n) for j, n in enumerate(counts)]
+                    # A lane past the last channel loads no columns, and so is zeros.
+                    columns_by_channel = [
+                        select(channel_count > j, some, 0).let() for j in range(lanes)
+                    ]
+                    rows = [self._columns(c + j, i, n) for j, n in enumerate(columns_by_channel)]
                     for j, pixel in enumerate(transpose(rows)):
                         with when(some > j):
                             panel.store(start + (i + j) * spacing + c, pixel)
@@ -291,13 +306,14 @@ class ImageRow:
                 for c, some in _vectors(0, constant(self.channels)):
                     store_some(tensor, self._at(c, i), tensor.stride(1), some, sample(i, c, some))
             return
+        # Channel-first: transpose squares of pixels by channels.
         staging = Memory.allocate(arithmetic().dtype, lanes * lanes)
-        for c, channels in _vectors(0, constant(self.channels)):
+        for c, channel_count in _vectors(0, constant(self.channels)):
             for i, some in _vectors(0, end):
                 for j in loop(some):
-                    staging.store(j * lanes, sample(i + j, c, channels))
+                    staging.store(j * lanes, sample(i + j, c, channel_count))
                 _transpose_in_place(staging)
-                for j in loop(channels):
+                for j in loop(channel_count):
                     row = staging.load(j * lanes, lanes)
                     store_some(tensor, self._at(c + j, i), self._stride(), some, row)
 

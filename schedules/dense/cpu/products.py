@@ -62,9 +62,10 @@ def accumulate(
 ) -> None:
     """Sum a chunk in registers, and add it to the earlier chunks' sums, with a row at each place.
 
+    `chunk` comes from `chunks`, and the first one overwrites `sums`. A row has `vectors` vectors.
     `term(k)` loads what the rows share, and returns what adds term k to one row's total.
     """
-    (number, begin, end), lanes = chunk, cpu().lanes
+    (chunk_index, begin, end), lanes = chunk, cpu().lanes
     totals = [Variable(arithmetic().zero().spread(lanes, vectors)) for _ in places]
 
     def add_term(k: Value) -> None:
@@ -81,6 +82,6 @@ def accumulate(
             add_term(k)
     for place, total in zip(places, totals, strict=True):
         at, value = place.let(), total.get()
-        value = choose(number > 0, lambda: value + load_vectors(sums, at, vectors), value)
+        value = choose(chunk_index > 0, lambda: value + load_vectors(sums, at, vectors), value)
         for i, vector in enumerate(value):
             sums.store(at + i * lanes, vector)

@@ -12,6 +12,10 @@ Threads share the output channels, and each sums its tiles in order, so the thre
 change the result.
 
 A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
+
+A *panel* is a packed copy of an image tile, in which each term is a fixed offset. Its rows have
+gaps between them, where `mask` is 0. A *cell* is the totals of one register tile, as [term, output
+channel], padded to whole vectors.
 """
 
 from __future__ import annotations
@@ -73,7 +77,8 @@ def _add_each(vectors: list[Value]) -> Value:
 
 
 class _DotProducts:
-    """A unit is `height` output channels of one group; its terms are cut into `columns`."""
+    """A unit is `height` output channels of one group. Its terms are cut into `columns` of `width`,
+    with a cell for each. dout is packed for a `block` of units at a time."""
 
     def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program, self.knobs = backward, backward.program, knobs
@@ -98,25 +103,31 @@ class _DotProducts:
         """One thread's panel of x, its mask, and its panel of dout."""
         return [tiling.panel_size, 2 * tiling.flat, self.block * self.height * tiling.flat]
 
-    def worker(self, part: Value, parts: Value) -> None:
+    def worker(self, thread: Value, threads: Value) -> None:
+        """Sum and store one thread's range of the units."""
         backward, tiling = self.backward, self.tiling()
-        x, mask, dout = own_memory(self.program, part, self.room(tiling))
+        x, mask, dout = own_memory(self.program, thread, self.room(tiling))
         totals = self.program.memory("totals", "float64")
-        begin, end = share(self.units, part, parts)
+        begin, end = share(self.units, thread, threads)
         for i in loop(begin * self.unit_size, end * self.unit_size):
             totals.store(i, 0.0)
         for group in loop(begin // self.per_group, ceil_div(end, self.per_group)):
-            base = (group * self.per_group).let()
-            low, high = (clamp(unit - base, 0, self.per_group).let() for unit in (begin, end))
-            for number in loop(backward.result.size(0) * tiling.per_image):
-                tile = tiling.tile(number)
+            group_start = (group * self.per_group).let()
+            # The thread's units in this group, counted from the group's first.
+            low, high = (
+                clamp(unit - group_start, 0, self.per_group).let() for unit in (begin, end)
+            )
+            for tile_index in loop(backward.result.size(0) * tiling.per_image):
+                tile = tiling.tile(tile_index)
                 tiling.pack(backward.source, tile, group * backward.inputs, x)
                 mark_positions(tiling, tile, mask)
                 for i in loop(ceil_div(high - low, self.block)):
-                    first = (low + i * self.block).let()
-                    count = minimum(high - first, self.block).let()
-                    channels = self._pack_dout(tiling, tile, group, first, count, dout)
-                    self._multiply(tiling, tile, base + first, count, channels, x, mask, dout)
+                    first_unit = (low + i * self.block).let()
+                    unit_count = minimum(high - first_unit, self.block).let()
+                    channels = self._pack_dout(tiling, tile, group, first_unit, unit_count, dout)
+                    self._multiply(
+                        tiling, tile, group_start + first_unit, unit_count, channels, x, mask, dout
+                    )
         for unit in loop(begin, end):
             self._store(unit, totals)
 
@@ -125,18 +136,20 @@ class _DotProducts:
         tiling: ImageTiling,
         tile: ImageTile,
         group: Value,
-        first: Value,
-        count: Value,
+        first_unit: Value,
+        unit_count: Value,
         panel: Memory,
     ) -> Value:
+        """Pack some of a group's units, with channels `tiling.flat` apart. Returns how many
+        channels they have."""
         backward, zero = self.backward, arithmetic().zero().spread(self.lanes)
-        own = (first * self.height).let()
-        channels = minimum(count * self.height, backward.outputs - own).let()
+        first_channel = (first_unit * self.height).let()
+        channels = minimum(unit_count * self.height, backward.outputs - first_channel).let()
         for i in loop(tile.rows):
             image_row = ImageRow(
                 backward.result,
                 tile.image,
-                group * backward.outputs + own,
+                group * backward.outputs + first_channel,
                 channels,
                 tile.top + i,
                 tile.left,
@@ -144,6 +157,7 @@ class _DotProducts:
             )
             image_row.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
             for c in loop(channels):
+                # Zero the gap after the row, and a vector more for the last row's last load.
                 for v in loop(ceil_div(tiling.pitch - tile.columns, self.lanes) + 1):
                     gap = minimum(tile.columns + v * self.lanes, tiling.pitch)
                     panel.store(c * tiling.flat + i * tiling.pitch + gap, zero)
@@ -153,40 +167,45 @@ class _DotProducts:
         self,
         tiling: ImageTiling,
         tile: ImageTile,
-        first: Value,
-        count: Value,
+        first_unit: Value,
+        unit_count: Value,
         channels: Value,
         x: Memory,
         mask: Memory,
         dout: Memory,
     ) -> None:
+        """Add one tile's dot products to the totals of some units. `first_unit` counts over all
+        groups, and `dout` has the units' `channels` channels."""
         maths, lanes = arithmetic(), self.lanes
-        table, totals = (
+        term_offsets, totals = (
             self.program.memory("terms", "int64"),
             self.program.memory("totals", "float64"),
         )
         vectors, zero = ceil_div(tiling.length(tile), lanes).let(), maths.zero().spread(lanes)
         for column in loop(self.columns):
-            offsets = [table.load(column * self.width + j) for j in range(self.width)]
-            for unit in loop(count):
-                rows = [
+            offsets = [term_offsets.load(column * self.width + j) for j in range(self.width)]
+            for unit in loop(unit_count):
+                # A short unit repeats the last channel, and `_store` skips the repeats.
+                dout_starts = [
                     (minimum(unit * self.height + m, channels - 1) * tiling.flat).let()
                     for m in range(self.height)
                 ]
                 sums = [Variable(zero.spread(lanes, self.height)) for _ in offsets]
                 for v in loop(vectors):
-                    gradients = bundle(dout.load(row + v * lanes, lanes) for row in rows)
+                    gradients = bundle(dout.load(start + v * lanes, lanes) for start in dout_starts)
                     # A zero gradient in a gap would not cancel an infinite sample.
-                    real = mask.load(v * lanes, lanes) > 0.0
+                    in_tile = mask.load(v * lanes, lanes) > 0.0
                     for offset, total in zip(offsets, sums, strict=True):
-                        sample = select(real, x.load(offset + v * lanes, lanes), 0.0)
+                        sample = select(in_tile, x.load(offset + v * lanes, lanes), 0.0)
                         total.set(self.backward.add(total.get(), sample, gradients))
-                each = [vector for total in sums for vector in total.get()]
-                each += [zero] * (self.cell - len(each))
+                cell_vectors = [vector for total in sums for vector in total.get()]
+                cell_vectors += [zero] * (self.cell - len(cell_vectors))
                 for i in range(0, self.cell, lanes):
-                    at = ((first + unit) * self.unit_size + column * self.cell + i).let()
+                    at = ((first_unit + unit) * self.unit_size + column * self.cell + i).let()
                     totals.store(
-                        at, totals.load(at, lanes) + _add_each(each[i : i + lanes]).cast("float64")
+                        at,
+                        totals.load(at, lanes)
+                        + _add_each(cell_vectors[i : i + lanes]).cast("float64"),
                     )
         with when(self.backward.dbias.given):
             for c in loop(channels):
@@ -194,17 +213,18 @@ class _DotProducts:
                 for v in loop(vectors):
                     bias.add(dout.load(c * tiling.flat + v * lanes, lanes))
                 at = (
-                    (first + c // self.height) * self.unit_size
+                    (first_unit + c // self.height) * self.unit_size
                     + self.columns * self.cell
                     + c % self.height
                 )
                 totals.store(at, totals.load(at) + add_lanes(bias.total.get()))
 
     def _store(self, unit: Value, totals: Memory) -> None:
+        """Round a unit's totals, and write them to the gradients of the weight and the bias."""
         backward, dtype = self.backward, arithmetic().dtype
-        own = (unit % self.per_group * self.height).let()
-        first = (unit // self.per_group * backward.outputs + own).let()
-        for m in loop(minimum(backward.outputs - own, self.height)):
+        channel_in_group = (unit % self.per_group * self.height).let()
+        first_output = (unit // self.per_group * backward.outputs + channel_in_group).let()
+        for m in loop(minimum(backward.outputs - channel_in_group, self.height)):
             base, term = (unit * self.unit_size + m).let(), Variable(0)
             for c in loop(backward.inputs):
                 for ky, kx in backward.taps():
@@ -212,8 +232,8 @@ class _DotProducts:
                         term.get() // self.width * self.cell + term.get() % self.width * self.height
                     )
                     total = totals.load(base + at).cast(dtype)
-                    backward.write_weight(total, first + m, c, ky, kx)
+                    backward.write_weight(total, first_output + m, c, ky, kx)
                     term.add(1)
             with when(backward.dbias.given):
                 total = totals.load(base + self.columns * self.cell).cast(dtype)
-                backward.write_bias(total, first + m)
+                backward.write_bias(total, first_output + m)

@@ -12,6 +12,8 @@ the thread count does not change the result. A small weight has a set of cells f
 *slices* of the positions, or every thread would pack all of them.
 
 A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
+
+A *panel* is a packed copy of an image tile, in which each term is a fixed offset.
 """
 
 from __future__ import annotations
@@ -40,7 +42,10 @@ from .products import (
     registers,
 )
 
+# The most slices, and the most elements of a weight that has more than one.
 _SLICES, _SMALL_WEIGHT = 8, 1 << 14
+# Storing takes one thread for every 2 ** this many totals.
+_STORE_GRAIN_BITS = 15
 
 
 def space(target: Target) -> Space:
@@ -77,12 +82,15 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     program.scratch("totals", "float64", cells * plan.cell)
     program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
     program.parallel(f"sums{program.variant}", parts, plan.worker)
-    program.parallel(f"dweight{program.variant}", cells * plan.cell >> 15, plan.store)
+    program.parallel(
+        f"dweight{program.variant}", cells * plan.cell >> _STORE_GRAIN_BITS, plan.store
+    )
 
 
 class _OuterProducts:
     """A unit is `channels` outputs of one group. It has a cell for each of the `columns` that its
-    terms are cut into, and one more for the bias."""
+    terms are cut into, and one more for the bias. A cell has `rows` terms, and `cell` sums in all.
+    `per_unit` and `per_group` count cells. The totals are [slice, group, unit, term, channel]."""
 
     def __init__(self, backward: WeightGradient, knobs: Knobs) -> None:
         self.backward, self.program, self.knobs = backward, backward.program, knobs
@@ -109,32 +117,36 @@ class _OuterProducts:
         """One thread's panels of x and of dout, and a unit's sums over one tile."""
         return [tiling.panel_size, tiling.flat * self.channels, constant(self.per_unit * self.cell)]
 
-    def worker(self, part: Value, parts: Value) -> None:
+    def worker(self, thread: Value, threads: Value) -> None:
+        """Sum one thread's range of the cells. A task is one group in one slice."""
         backward, tiling, lanes = self.backward, self.tiling(), cpu().lanes
         groups, slices = backward.geometry.groups, self.slices(tiling).let()
-        x, dout, sums = own_memory(self.program, part, self.room(tiling))
+        x, dout, sums = own_memory(self.program, thread, self.room(tiling))
         totals = self.program.memory("totals", "float64")
-        table = Memory.allocate("int64", self.knobs["tile"])
-        begin, end = share(slices * groups * self.per_group, part, parts)
+        panel_places = Memory.allocate("int64", self.knobs["tile"])
+        begin, end = share(slices * groups * self.per_group, thread, threads)
         for i in loop(begin * self.cell, end * self.cell):
             totals.store(i, 0.0)
         # Lanes past the last channel are never written, and subnormal leftovers would be slow.
         for i in loop(tiling.flat * self.vectors if backward.outputs % self.channels else 0):
             dout.store(i * lanes, arithmetic().zero().spread(lanes))
         for task in loop(begin // self.per_group, ceil_div(end, self.per_group)):
-            group, base = (task % groups).let(), (task * self.per_group).let()
-            low, high = (clamp(cell - base, 0, self.per_group).let() for cell in (begin, end))
-            tiles = share(backward.result.size(0) * tiling.per_image, task // groups, slices)
-            for number in loop(tiles[0], tiles[1]):
-                tile = tiling.tile(number)
+            group, task_start = (task % groups).let(), (task * self.per_group).let()
+            # The thread's cells, counted within the task, and further down within the unit.
+            low, high = (clamp(cell - task_start, 0, self.per_group).let() for cell in (begin, end))
+            slice_tiles = share(backward.result.size(0) * tiling.per_image, task // groups, slices)
+            for tile_index in loop(slice_tiles[0], slice_tiles[1]):
+                tile = tiling.tile(tile_index)
                 tiling.pack(backward.source, tile, group * backward.inputs, x)
-                count = tiling.list_places(tile, table)
+                position_count = tiling.list_places(tile, panel_places)
                 for unit in loop(low // self.per_unit, ceil_div(high, self.per_unit)):
-                    own = (unit * self.per_unit).let()
-                    first, last = (clamp(c - own, 0, self.per_unit).let() for c in (low, high))
+                    unit_start = (unit * self.per_unit).let()
+                    first, last = (
+                        clamp(c - unit_start, 0, self.per_unit).let() for c in (low, high)
+                    )
                     self._pack_dout(tile, group, unit, dout)
-                    self._multiply(first, last, count, table, x, dout, sums)
-                    unit_totals = totals.after((base + own) * self.cell)
+                    self._multiply(first, last, position_count, panel_places, x, dout, sums)
+                    unit_totals = totals.after((task_start + unit_start) * self.cell)
                     for i in loop(first * self.cell // lanes, last * self.cell // lanes):
                         more = sums.load(i * lanes, lanes).cast("float64")
                         unit_totals.store(i * lanes, unit_totals.load(i * lanes, lanes) + more)
@@ -155,19 +167,19 @@ class _OuterProducts:
         self,
         first: Value,
         last: Value,
-        count: Value,
-        table: Memory,
+        position_count: Value,
+        panel_places: Memory,
         x: Memory,
         dout: Memory,
         sums: Memory,
     ) -> None:
-        """A unit's cells from `first` to `last`, over the `count` positions of a tile."""
+        """A unit's cells from `first` to `last`, over the positions of a tile."""
         offsets = self.program.memory("terms", "int64")
 
         def products(starts: list[Memory], position: Value) -> Callable[[int, Value], Value]:
             """Loads dout at one position. The result adds its product to the total of row m."""
             gradients = load_vectors(dout, position * self.channels, self.vectors)
-            at = table.load(position)
+            at = panel_places.load(position)
             return lambda m, total: self.backward.add(total, starts[m].load(at), gradients)
 
         def gradients_alone(position: Value) -> Callable[[int, Value], Value]:
@@ -175,44 +187,48 @@ class _OuterProducts:
             return lambda _, total: total + load_vectors(dout, at, self.vectors)
 
         # `accumulate` sums a chunk in registers. The first chunk sets `sums`, and later ones add.
-        for chunk in chunks(0, count, self.knobs["depth"]):
+        for chunk in chunks(0, position_count, self.knobs["depth"]):
             for column in loop(first, minimum(last, self.columns)):
                 terms = [column * self.rows + m for m in range(self.rows)]
                 starts = [x.after(offsets.load(number)) for number in terms]
                 places = [number * self.channels for number in terms]
                 step = partial(products, starts)
                 accumulate(chunk, step, sums, places, self.vectors, self.knobs["unroll"])
+            # The bias has the unit's last cell, which may be another thread's.
             with when(self.backward.dbias.given & (last > self.columns)):
                 place = constant(self.columns * self.cell)
                 accumulate(chunk, gradients_alone, sums, [place], self.vectors)
 
-    def store(self, part: Value, parts: Value) -> None:
+    def store(self, thread: Value, threads: Value) -> None:
+        """Add up the slices and write the gradients, a vector of output channels at a time."""
         backward, lanes, dtype = self.backward, cpu().lanes, arithmetic().dtype
         groups, slices = backward.geometry.groups, self.slices(self.tiling()).let()
         totals, staging = self.program.memory("totals", "float64"), Memory.allocate(dtype, lanes)
 
-        def each(term: Value | int) -> Iterator[tuple[Value, Value]]:
+        def totals_by_output(term: Value | int) -> Iterator[tuple[Value, Value]]:
+            """For each real channel of the current vector: the term's total, and the channel."""
             total = Variable(constant(0.0, "float64").spread(lanes))
             for i in loop(slices):
-                at = (i * groups * self.per_group + cell) * self.cell + term * self.channels
+                at = (i * groups * self.per_group + first_cell) * self.cell + term * self.channels
                 total.add(totals.load(at + vector * lanes, lanes))
             staging.store(0, total.get().cast(dtype))
-            for lane in loop(clamp(backward.outputs - own, 0, lanes)):
-                yield staging.load(lane), group * backward.outputs + own + lane
+            for lane in loop(clamp(backward.outputs - first_channel, 0, lanes)):
+                yield staging.load(lane), group * backward.outputs + first_channel + lane
 
-        begin, end = share(groups * self.units * self.vectors, part, parts)
+        begin, end = share(groups * self.units * self.vectors, thread, threads)
         for number in loop(begin, end):
             vector, unit, group = unravel(number, self.vectors, self.units)
-            own, cell = (
+            first_channel, first_cell = (
                 unit * self.channels + vector * lanes,
                 number // self.vectors * self.per_unit,
             )
             term = Variable(0)
             for c in loop(backward.inputs):
                 for ky, kx in backward.taps():
-                    for total, output in each(term.get()):
+                    for total, output in totals_by_output(term.get()):
                         backward.write_weight(total, output, c, ky, kx)
                     term.add(1)
             with when(backward.dbias.given):
-                for total, output in each(self.columns * self.rows):
+                # The bias is the first row of the cell after the terms.
+                for total, output in totals_by_output(self.columns * self.rows):
                     backward.write_bias(total, output)

@@ -9,6 +9,9 @@ A thread computes several channels of one position. A warp's threads have neighb
 and the same channels, so they read the same weights.
 
 A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
+
+The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
+written, and *factors* are the weights. `unravel` gives indices from the fastest to the slowest.
 """
 
 from __future__ import annotations
@@ -40,45 +43,48 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
         gather_mma.schedule(gather, knobs)
         return
     produced, threads = gather.produced, knobs["threads"]
-    tiles = -(-gather.produced_channels // knobs["channels"])
-    count = -(-gather.produced_channels // tiles)
+    channel_tiles = -(-gather.produced_channels // knobs["channels"])
+    per_thread = -(-gather.produced_channels // channel_tiles)
 
     def tasks() -> Value:
         return (
             produced.size(0)
             * produced.extent(0)
             * produced.extent(1)
-            * (tiles * gather.geometry.groups)
+            * (channel_tiles * gather.geometry.groups)
         )
 
     def kernel(block: Value, thread: Value) -> None:
         task, maths = (block * threads + thread).let(), arithmetic()
         with when(task < tasks()):
-            extents = produced.extent(1), produced.extent(0), tiles, gather.geometry.groups
+            extents = produced.extent(1), produced.extent(0), channel_tiles, gather.geometry.groups
             column, row, tile, group, n = unravel(task, *extents)
-            own = [
-                minimum(tile * count + m, gather.produced_channels - 1).let() for m in range(count)
+            # Past the group's last channel, a tile repeats it, and stores nothing.
+            channels = [
+                minimum(tile * per_thread + m, gather.produced_channels - 1).let()
+                for m in range(per_thread)
             ]
-            first = (group * gather.produced_channels).let()
-            total, lost = (Variable(maths.zero().spread(1, count)) for _ in range(2))
-            for ky, kx, i, j in gather.links(row, column):
-                for chunk in loop(-(-gather.gathered_channels // _DEPTH)):
+            group_start = (group * gather.produced_channels).let()
+            total, lost = (Variable(maths.zero().spread(1, per_thread)) for _ in range(2))
+            # Each tap that reaches this position, and where it reads. `padded` is 0 off the image.
+            for ky, kx, gathered_row, gathered_column in gather.links(row, column):
+                for run in loop(-(-gather.gathered_channels // _DEPTH)):
                     inner = Variable(lost.get())
                     for c in loop(
-                        chunk * _DEPTH, minimum((chunk + 1) * _DEPTH, gather.gathered_channels)
+                        run * _DEPTH, minimum((run + 1) * _DEPTH, gather.gathered_channels)
                     ):
                         sample = gather.gathered.padded(
-                            n, group * gather.gathered_channels + c, i, j
+                            n, group * gather.gathered_channels + c, gathered_row, gathered_column
                         )
                         factors = bundle(
-                            gather.factor(group, channel, c, ky, kx) for channel in own
+                            gather.factor(group, channel, c, ky, kx) for channel in channels
                         )
                         inner.set(gather.add(inner.get(), factors, sample))
                     _add_compensated(total, lost, inner.get())
             for m, value in enumerate(total.get()):
-                with when(tile * count + m < gather.produced_channels):
-                    result = gather.finish(value, first + own[m])
-                    produced.store(produced.at(n, first + own[m], row, column), result)
+                with when(tile * per_thread + m < gather.produced_channels):
+                    result = gather.finish(value, group_start + channels[m])
+                    produced.store(produced.at(n, group_start + channels[m], row, column), result)
 
     program.launch(f"gather{program.variant}", ceil_div(tasks(), threads), threads, kernel)
 

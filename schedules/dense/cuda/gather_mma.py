@@ -7,7 +7,12 @@
         add the bias, and store
 
 Rows are positions, columns are produced channels, and k runs over taps and gathered channels. With
-a stride, backward-data splits the positions into phases, each with its own taps.
+a stride, backward-data splits the positions into *phases*, by their remainder modulo the stride.
+Each phase meets its own taps. Forward has one phase.
+
+The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
+written, and *factors* are the weights. A *chunk* is the 16 bytes of eight adjacent channels.
+`unravel` gives indices from the fastest to the slowest.
 """
 
 from __future__ import annotations
@@ -121,19 +126,21 @@ class _ImplicitProduct:
         return unravel(number, self.image.chunks, self.taps[1].count)
 
     def pack_factors(self, block: Value, thread: Value) -> None:
+        """A thread writes one chunk of the weights, as [matrix, produced channel, tap, gathered
+        channel]. Taps past the kernel and channels past the group's are zeros."""
         gather, number, maths = self.gather, (block * _THREADS + thread).let(), arithmetic()
         with when(number < self.factor_chunks):
-            term, own, matrix = unravel(number, self.row_chunks, self.channels)
-            (group, _, firsts), (chunk, *steps) = self._matrix(matrix), self._term(term)
+            term, produced_channel, matrix = unravel(number, self.row_chunks, self.channels)
+            (group, _, first_taps), (chunk, *tap_steps) = self._matrix(matrix), self._term(term)
             ky, kx = (
                 (first + step * taps.period).let()
-                for first, step, taps in zip(firsts, steps[::-1], self.taps, strict=True)
+                for first, step, taps in zip(first_taps, tap_steps[::-1], self.taps, strict=True)
             )
-            real = (ky < gather.axes[0].kernel) & (kx < gather.axes[1].kernel)
+            in_kernel = (ky < gather.axes[0].kernel) & (kx < gather.axes[1].kernel)
             factors = [
                 choose(
-                    real & (c < gather.gathered_channels),
-                    lambda: gather.factor(group, own, c, ky, kx),
+                    in_kernel & (c < gather.gathered_channels),
+                    lambda: gather.factor(group, produced_channel, c, ky, kx),
                     maths.zero(),
                 )
                 for c in (chunk * CHUNK + i for i in range(CHUNK))
@@ -142,82 +149,104 @@ class _ImplicitProduct:
             store_words(self.program.field("factors") + number * ACCESS_BYTES, words)
 
     def kernel(self, block: Value, thread: Value) -> None:
+        """One tile of positions by produced channels. `product.multiply` finds a chunk by adding
+        two `ChunkAddress`es (byte offset, image coordinates, whether it exists): one for its row or
+        column, from the `Operand`, and one for its k, from `along_k`. It takes zeros for a chunk
+        that does not exist, or whose coordinates are outside the operand's extents."""
         product, thread = self.product, thread.cast("uint32").let()
-        tile, matrix, part = unravel(block, self.tiles, self.matrices)
-        group, phases, firsts = self._matrix(matrix)
-        own_range = PositionRange(self.grid(), part * product.rows, product.rows)
+        channel_tile, matrix, position_tile = unravel(block, self.tiles, self.matrices)
+        group, phases, first_taps = self._matrix(matrix)
+        tile_positions = PositionRange(self.grid(), position_tile * product.rows, product.rows)
         view, wide = self.image.view(group), constant(self._wide(), "bool").let()
-        rows, columns = (taps.met(k) for taps, k in zip(self.taps, firsts, strict=True))
-        links = list(zip(self.taps, phases, firsts, strict=True))
-        slopes = [
+        taps_down, taps_across = (
+            taps.met(k) for taps, k in zip(self.taps, first_taps, strict=True)
+        )
+        phase_axes = list(zip(self.taps, phases, first_taps, strict=True))
+        # On each axis, how far the gathered position moves from one tap of the phase to its next.
+        shift_per_tap = [
             (taps.gathered(phase, k + taps.period) - taps.gathered(phase, k)).cast("int32").let()
-            for taps, phase, k in links
+            for taps, phase, k in phase_axes
         ]
 
         def position(row: Value) -> tuple[Value, Value, Value]:
-            n, *place = own_range.at(row)
+            """The batch index, y and x in the produced image."""
+            n, *place_in_phase = tile_positions.at(row)
             y, x = (
                 i.cast("int64") * taps.phases + phase
-                for i, (taps, phase, _) in zip(place, links, strict=True)
+                for i, (taps, phase, _) in zip(place_in_phase, phase_axes, strict=True)
             )
             return n, y, x
 
-        def sample(row: Value) -> ChunkAddress:
-            n, *place = position(minimum(self._position(row, wide), own_range.count - 1))
-            y, x = (taps.gathered(i, k) for i, (taps, _, k) in zip(place, links, strict=True))
+        def image_row(row: Value) -> ChunkAddress:
+            """What the row reads at the phase's first tap. Rows past the end repeat the last."""
+            n, *place = position(minimum(self._position(row, wide), tile_positions.count - 1))
+            y, x = (taps.gathered(i, k) for i, (taps, _, k) in zip(place, phase_axes, strict=True))
             return view.position(n, y, x)
 
-        def factor(column: Value) -> ChunkAddress:
-            own = minimum(tile * product.columns + self._channel(column), self.channels - 1)
-            offset = (matrix * self.channels + own) * (self.row_chunks * ACCESS_BYTES)
+        def weight_column(column: Value) -> ChunkAddress:
+            channel = minimum(
+                channel_tile * product.columns + self._channel(column), self.channels - 1
+            )
+            offset = (matrix * self.channels + channel) * (self.row_chunks * ACCESS_BYTES)
             return ChunkAddress((self.program.field("factors") + offset).let())
 
-        def moving(number: Value) -> tuple[ChunkAddress, ChunkAddress]:
-            chunk, across, down = self._term(number)
-            exists = ((down < rows) & (across < columns)).let()
-            shifts = down.cast("int32") * slopes[0], across.cast("int32") * slopes[1]
+        def along_k(k_chunk: Value) -> tuple[ChunkAddress, ChunkAddress]:
+            """What a chunk of k adds to the address in the image, and in the weights."""
+            chunk, across, down = self._term(k_chunk)
+            exists = ((down < taps_down) & (across < taps_across)).let()
+            shifts = down.cast("int32") * shift_per_tap[0], across.cast("int32") * shift_per_tap[1]
             return (
                 view.tap(chunk, *shifts, exists),
-                ChunkAddress((number * ACCESS_BYTES).cast("int64"), (), exists),
+                ChunkAddress((k_chunk * ACCESS_BYTES).cast("int64"), (), exists),
             )
 
-        taps = select((rows * columns).eq(0), 0, (rows - 1) * self.taps[1].count + columns)
-        operands = Operand(sample, view.extents), Operand(factor)
-        sums = product.multiply(thread, operands, moving, taps * (self.image.chunks * CHUNK))
+        # Along k, each row of taps has `self.taps[1].count` slots, of which this phase fills the
+        # first `taps_across`. The sum stops at the last filled slot of the last row.
+        tap_slots = select(
+            (taps_down * taps_across).eq(0), 0, (taps_down - 1) * self.taps[1].count + taps_across
+        )
+        operands = Operand(image_row, view.extents), Operand(weight_column)
+        sums = product.multiply(thread, operands, along_k, tap_slots * (self.image.chunks * CHUNK))
 
+        # `sums` has this thread's results, by row and then column. `finish` adds the bias.
         owned_rows, owned_columns = product.owned(thread)
-        own = (tile * product.columns + self._channel(owned_columns[0])).let()
-        first, produced = (group * self.channels).let(), self.gather.produced
+        first_channel = (channel_tile * product.columns + self._channel(owned_columns[0])).let()
+        group_start, produced = (group * self.channels).let(), self.gather.produced
         by_channel = [
-            self.gather.finish(bundle(column), first + minimum(own + j, self.channels - 1))
+            self.gather.finish(
+                bundle(column), group_start + minimum(first_channel + j, self.channels - 1)
+            )
             for j, column in enumerate(zip(*sums, strict=True))
         ]
         results = list(zip(*by_channel, strict=True))
 
-        def target(row: Value) -> tuple[Value, Value]:
+        def destination(row: Value) -> tuple[Value, Value]:
+            """The element offset of the row's `first_channel`, and whether it is in the image."""
             number = self._position(row, wide).let()
             n, y, x = position(number)
             exists = (
-                (number < own_range.count) & (y < produced.extent(0)) & (x < produced.extent(1))
+                (number < tile_positions.count)
+                & (y < produced.extent(0))
+                & (x < produced.extent(1))
             )
-            return locate(produced, first + own, n, y, x).let(), exists
+            return locate(produced, group_start + first_channel, n, y, x).let(), exists
 
         with when(wide):
             if self.program.spec.layout == LAST:
                 for row, values in zip(owned_rows, results, strict=True):
-                    offset, exists = target(row)
-                    self._store_wide(offset, values, exists & (own < self.channels))
+                    offset, exists = destination(row)
+                    self._store_wide(offset, values, exists & (first_channel < self.channels))
             else:
-                offset, exists = target(owned_rows[0])
+                offset, exists = destination(owned_rows[0])
                 for j, column in enumerate(by_channel):
                     at = offset + produced.stride(1) * j
-                    self._store_wide(at, list(column), exists & (own + j < self.channels))
+                    self._store_wide(at, list(column), exists & (first_channel + j < self.channels))
         with otherwise():
             for row, values in zip(owned_rows, results, strict=True):
-                offset, exists = target(row)
+                offset, exists = destination(row)
                 with when(exists):
                     for j, value in enumerate(values[: self.channels]):
-                        with when(own + j < self.channels):
+                        with when(first_channel + j < self.channels):
                             produced.store(offset + produced.stride(1) * j, value)
 
     def _wide(self) -> Condition:
@@ -225,6 +254,7 @@ class _ImplicitProduct:
         produced, product = self.gather.produced, self.product
         if self.program.spec.layout == LAST:
             return wide_along_channels(produced, self.channels, product.warp_columns // 4)
+        # Positions are adjacent in memory only if there is one phase.
         return self.matrices == self.groups and wide_along_positions(
             produced, product.warp_rows // 8
         )
@@ -232,12 +262,14 @@ class _ImplicitProduct:
     def _channel(self, column: Value) -> Value:
         """Channels take the columns in an order that gives each thread adjacent ones."""
         width = self.product.warp_columns
+        # `mma` gives a thread two adjacent columns of every eight, so a quarter of the warp's.
         inner = column % 8 // 2 * (width // 4) + column % width // 8 * 2 + column % 2
         return (column // width * width + inner).cast("int64")
 
     def _position(self, row: Value, wide: Value) -> Value:
         """So do positions take the rows, if they are stored together."""
         height = self.product.warp_rows
+        # `mma` gives a thread every eighth row.
         adjacent = row // height * height + row % 8 * (height // 8) + row % height // 8
         return row if self.program.spec.layout == LAST else select(wide, adjacent, row)
 

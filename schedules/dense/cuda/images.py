@@ -2,6 +2,9 @@
 
 A tap moves a channel-first row by one element, which no wide load can follow. So an image in any
 other form is first copied into the workspace, with zeros to fill each group's last chunk.
+
+A *chunk* is the 16 bytes of eight adjacent channels. `unravel` gives indices from the fastest to
+the slowest.
 """
 
 from __future__ import annotations
@@ -145,52 +148,64 @@ class Chunked:
         )
 
     def _copy(self, block: Value, thread: Value) -> None:
-        """A thread copies one chunk of eight positions."""
-        image, grid, lanes = self.image, Positions.of(self.image), WARP // self._together
-        low, lane, high, tile = unravel(
-            block * _THREADS + thread, self._together, lanes, self._sets
+        """A thread copies one chunk of eight positions. A warp takes a set of `_together` chunks,
+        over a span of `_span` positions. The copy is [position, group, chunk]."""
+        image, grid, position_lanes = self.image, Positions.of(self.image), WARP // self._together
+        chunk_in_set, position_lane, chunk_set, span = unravel(
+            block * _THREADS + thread, self._together, position_lanes, self._sets
         )
-        chunk, start = (high * self._together + low).let(), (tile * self._span).let()
-        own = (chunk % self.chunks * CHUNK).let()
-        first = (chunk // self.chunks * self.channels + own).let()
-        real = [i < self.channels and own + i < self.channels for i in range(CHUNK)]
+        chunk, start = (chunk_set * self._together + chunk_in_set).let(), (span * self._span).let()
+        channel_in_group = (chunk % self.chunks * CHUNK).let()
+        first_channel = (chunk // self.chunks * self.channels + channel_in_group).let()
+        has_channel = [
+            i < self.channels and channel_in_group + i < self.channels for i in range(CHUNK)
+        ]
 
         def store(number: Value, words: Sequence[Value]) -> None:
             place = (start + number) * (self.groups * self.chunks) + chunk
             store_words(self.program.field(self.name) + place * ACCESS_BYTES, words)
 
         def transpose() -> None:
-            number = lane * CHUNK
-            with when(number.cast("uint32") < own_range.count):
-                offset = locate(image, first, *own_range.at(number.cast("uint32"))).let()
-                rows = [self._load_row(offset + image.stride(1) * i, real[i]) for i in range(CHUNK)]
+            """Load eight adjacent positions of each channel, two to a word, and store by
+            position."""
+            number = position_lane * CHUNK
+            with when(number.cast("uint32") < span_positions.count):
+                offset = locate(
+                    image, first_channel, *span_positions.at(number.cast("uint32"))
+                ).let()
+                by_channel = [
+                    self._load_row(offset + image.stride(1) * i, has_channel[i])
+                    for i in range(CHUNK)
+                ]
                 for j in range(CHUNK):
-                    words = [row[j // 2] for row in rows]
+                    words = [channel_words[j // 2] for channel_words in by_channel]
                     pairs = zip(words[::2], words[1::2], strict=True)
                     store(number + j, [instructions.pick_halves(*pair, j % 2) for pair in pairs])
 
         def gather() -> None:
+            """Load element by element, which suits any strides."""
             # All loads come before the first store, so that they wait together.
-            numbers, found = [lane + j * lanes for j in range(CHUNK)], []
+            numbers, pixels = [position_lane + j * position_lanes for j in range(CHUNK)], []
             for number in numbers:
-                place = own_range.at(minimum(number.cast("uint32"), own_range.count - 1))
-                offset = locate(image, first, *place).let()
-                found.append(
+                place = span_positions.at(minimum(number.cast("uint32"), span_positions.count - 1))
+                offset = locate(image, first_channel, *place).let()
+                pixels.append(
                     [
                         choose(
-                            real[i],
+                            has_channel[i],
                             lambda: image.memory.load(offset + image.stride(1) * i),
                             constant(0, "uint16"),
                         )
                         for i in range(CHUNK)
                     ]
                 )
-            for number, halves in zip(numbers, found, strict=True):
-                with when(number.cast("uint32") < own_range.count):
+            for number, halves in zip(numbers, pixels, strict=True):
+                with when(number.cast("uint32") < span_positions.count):
                     store(number, join_halves(halves))
 
         with when((start < grid.count) & (chunk < self.groups * self.chunks)):
-            own_range = PositionRange(grid, start, self._span)
+            span_positions = PositionRange(grid, start, self._span)
+            # With one chunk to a pixel, `gather` already gives adjacent lanes adjacent positions.
             if self.program.spec.layout == FIRST and self._together > 1:
                 with when(wide_along_positions(image, CHUNK)):
                     transpose()

@@ -2,6 +2,10 @@
 
 Operands arrive in chunks of eight elements, through a ring of stages in shared memory. The caller
 says only where each chunk lies, so neither matrix needs to exist as such.
+
+A *step* is the `depth` values of k that fill one stage, and a *run* is `RUN` values of k. One `mma`
+multiplies 16 rows by 8 columns over 16 values of k. It leaves a thread four sums: two adjacent
+columns, in two rows that are eight apart.
 """
 
 from __future__ import annotations
@@ -119,50 +123,60 @@ class Product:
         for those past the end. `thread` and all indices are uint32.
         """
         sizes, steps = (self.rows, self.columns), ceil_div(terms, self.depth).let()
-        a, b = tiles = [
+        a, b = rings = [
             _OperandRing(self, *pair, thread) for pair in zip(operands, sizes, strict=True)
         ]
         top, left = self.corner(thread)
 
         def fetch(step: Value, stage: int) -> None:
             places = moving((step * a.per_step + a.k).let())
-            for tile, place in zip(tiles, places, strict=True):
-                tile.fetch(place, stage)
+            for ring, place in zip(rings, places, strict=True):
+                ring.fetch(place, stage)
             instructions.commit_copies()
 
         for stage in range(self.stages - 1):
             fetch(constant(stage, "uint32"), stage)
         zero = arithmetic().zero().spread(1, 4)
-        shape = range(self.warp_rows // _FRAGMENT), range(self.warp_columns // 8)
-        keys = [(i, j) for i in shape[0] for j in shape[1]]
-        totals, sums = ({key: Variable(zero) for key in keys} for _ in range(2))
+        mma_grid = range(self.warp_rows // _FRAGMENT), range(self.warp_columns // 8)
+        mma_tiles = [(i, j) for i in mma_grid[0] for j in mma_grid[1]]
+        totals, run_sums = ({key: Variable(zero) for key in mma_tiles} for _ in range(2))
         # The steps of a run are unrolled, so that each one's stage is a constant.
         for run in loop(ceil_div(terms, RUN).cast("int64")):
-            for number in range(RUN // self.depth):
-                step = (run.cast("uint32") * (RUN // self.depth) + number).let()
-                with when(step < steps if number else True):
+            for step_in_run in range(RUN // self.depth):
+                step = (run.cast("uint32") * (RUN // self.depth) + step_in_run).let()
+                # The last run may be short, but it has a first step.
+                with when(step < steps if step_in_run else True):
+                    # Of the `stages - 1` fetches under way, the oldest is this step's.
                     instructions.wait_for_copies(self.stages - 2)
                     barrier()
-                    found = {key: sums[key].get() if number else zero for key in keys}
+                    running = {
+                        key: run_sums[key].get() if step_in_run else zero for key in mma_tiles
+                    }
                     for k in range(0, self.depth, _FRAGMENT):
-                        rows = a.fragments(number % self.stages, k, top, self.warp_rows, False)
-                        columns = b.fragments(
-                            number % self.stages, k, left, self.warp_columns, True
+                        a_fragments = a.fragments(
+                            step_in_run % self.stages, k, top, self.warp_rows, False
                         )
+                        b_fragments = b.fragments(
+                            step_in_run % self.stages, k, left, self.warp_columns, True
+                        )
+                        # Once a step, refill the stage that the step before has read.
                         if k == 0:
-                            fetch(step + (self.stages - 1), (number - 1) % self.stages)
-                        for i, j in keys:
-                            pair = columns[j // 2][j % 2 * 2 :][:2]
-                            found[i, j] = instructions.mma(self.dtype, rows[i], pair, found[i, j])
-                    for key in keys:
-                        sums[key].set(found[key])
-            for key in keys:
-                totals[key].add(sums[key].get())
+                            fetch(step + (self.stages - 1), (step_in_run - 1) % self.stages)
+                        for i, j in mma_tiles:
+                            # A fragment has 16 columns: two registers for each eight.
+                            pair = b_fragments[j // 2][j % 2 * 2 :][:2]
+                            running[i, j] = instructions.mma(
+                                self.dtype, a_fragments[i], pair, running[i, j]
+                            )
+                    for key in mma_tiles:
+                        run_sums[key].set(running[key])
+            for key in mma_tiles:
+                totals[key].add(run_sums[key].get())
         instructions.wait_for_copies(0)
         results = {key: list(total.get()) for key, total in totals.items()}
         return [
-            [value for j in shape[1] for value in results[i, j][half : half + 2]]
-            for i in shape[0]
+            [value for j in mma_grid[1] for value in results[i, j][half : half + 2]]
+            for i in mma_grid[0]
             for half in (0, 2)
         ]
 
@@ -174,25 +188,28 @@ class _OperandRing:
     """
 
     def __init__(self, product: Product, operand: Operand, size: int, thread: Value) -> None:
+        """`size` is the tile's rows or columns, of 2-byte elements. `width` counts a line's chunks,
+        and `k` says which of a step's `per_step` values, or chunks, of k this thread copies."""
         self.product, self.operand, self.lane = product, operand, thread % WARP
         self.stage_bytes = 2 * size * product.depth
-        memory = Memory.allocate("uint32", product.stages * self.stage_bytes // 4, "tile", "shared")
-        self.address = shared_address(memory)
+        words = Memory.allocate("uint32", product.stages * self.stage_bytes // 4, "tile", "shared")
+        self.address = shared_address(words)
         if product.transposed:
             self.per_step, self.width = product.depth, size // CHUNK
-            count, together = self.width, product.threads // self.per_step
-            self.k, first = thread // together, thread % together
+            copies_per_k, threads_per_k = self.width, product.threads // self.per_step
+            self.k, first = thread // threads_per_k, thread % threads_per_k
         else:
             self.per_step = self.width = product.depth // CHUNK
-            count, together = size, product.threads // self.per_step
+            copies_per_k, threads_per_k = size, product.threads // self.per_step
             self.k, first = thread % self.per_step, thread // self.per_step
         self.copies = []
-        for skip in range(0, count, together):
+        for skip in range(0, copies_per_k, threads_per_k):
             index = (first + skip).let()
             target = (
                 self._at(self.k, index) if product.transposed else self._at(first, self.k, skip)
             )
-            wanted: Condition = index < count if together > count else True
+            wanted: Condition = index < copies_per_k if threads_per_k > copies_per_k else True
+            # Rows of ones are written once, in every stage, and no copy overwrites them.
             if operand.ones:
                 ones = operand.ones(index).let()
                 with when(ones & wanted):
@@ -212,13 +229,14 @@ class _OperandRing:
         return (self.address + place * ACCESS_BYTES).let() + more_lines * self.width * ACCESS_BYTES
 
     def fetch(self, moving: ChunkAddress, stage: int) -> None:
+        """Start this thread's copies for one step, whose k lies at `moving`."""
         for fixed, target, wanted in self.copies:
             inside = constant(moving.exists, "bool")
-            for a, b, extent in zip(
+            for fixed_coordinate, moving_coordinate, extent in zip(
                 fixed.coordinates, moving.coordinates, self.operand.extents, strict=True
             ):
                 # As unsigned, a negative coordinate is beyond any extent.
-                inside &= (a + b).cast("uint32") < extent
+                inside &= (fixed_coordinate + moving_coordinate).cast("uint32") < extent
             with when(wanted):
                 instructions.copy_chunk(
                     target + stage * self.stage_bytes,

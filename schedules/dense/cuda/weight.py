@@ -8,6 +8,10 @@
 It is a matrix product of dout and x. A block takes 32 output channels by 32 terms (tap and input
 channel) over one slice of positions. It stages them in shared memory, with zeros where they do not
 fill the tile.
+
+A *slice* is a range of the positions, in whole *runs* of `_RUN`. After the weight's terms comes one
+whose samples are all 1, which gives the bias gradient. `unravel` gives indices from the fastest to
+the slowest.
 """
 
 from __future__ import annotations
@@ -33,6 +37,8 @@ _TILE, _THREADS = 32, 128
 _EACH = _TILE * _TILE // _THREADS
 # Positions in one float32 sum, which then moves to float64.
 _RUN = 128
+# The positions are cut into a slice for each so many, up to the knob `slices`.
+_SLICE_POSITIONS = 4 * _RUN
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -48,7 +54,7 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
         return
     plan = _SharedProduct(backward, knobs["depth"])
     slices = clamp(
-        ceil_div(Positions.of(backward.result).count, 4 * _RUN), 1, knobs["slices"]
+        ceil_div(Positions.of(backward.result).count, _SLICE_POSITIONS), 1, knobs["slices"]
     ).let()
     plan.slices.partials.reserve(slices)
     blocks = slices * (backward.geometry.groups * plan.tiles[0] * plan.tiles[1])
@@ -66,29 +72,38 @@ class _SharedProduct:
 
     def kernel(self, block: Value, thread: Value) -> None:
         backward, maths = self.backward, arithmetic()
-        across, down, group, part = unravel(block, *self.tiles, backward.geometry.groups)
-        positions, slices = Positions.of(backward.result).count, self.program.field("parts")
+        term_tile, output_tile, group, slice_index = unravel(
+            block, *self.tiles, backward.geometry.groups
+        )
+        # `partials.reserve` left the number of slices in the field `parts`.
+        positions, slice_count = Positions.of(backward.result).count, self.program.field("parts")
         runs, zeros = ceil_div(positions, _RUN).let(), maths.zero().spread(1, _EACH)
+        # dout and then x, each as [output channel or term, position].
         staged = [Memory.allocate("float32", _TILE * self.pitch, name, "shared") for name in "ab"]
         spacing, total = _TILE // _EACH, Sum(zeros)
         row, columns = thread // spacing, [thread % spacing + j * spacing for j in range(_EACH)]
 
-        def dout(row: Value, n: Value, p: Value, q: Value) -> Value:
-            own = down * _TILE + row
+        def dout(tile_row: Value, n: Value, out_row: Value, out_column: Value) -> Value:
+            output = output_tile * _TILE + tile_row
             return _read(
-                backward.result, own < backward.outputs, n, group * backward.outputs + own, p, q
+                backward.result,
+                output < backward.outputs,
+                n,
+                group * backward.outputs + output,
+                out_row,
+                out_column,
             )
 
-        def x(row: Value, n: Value, p: Value, q: Value) -> Value:
-            term = (across * _TILE + row).let()
+        def x(tile_row: Value, n: Value, out_row: Value, out_column: Value) -> Value:
+            term = (term_tile * _TILE + tile_row).let()
             c, ky, kx = self.slices.term(term)
-            place = backward.axes[0].source(p, ky), backward.axes[1].source(q, kx)
+            place = backward.axes[0].source(out_row, ky), backward.axes[1].source(out_column, kx)
             sample = _read(
                 backward.source, term < backward.terms, n, group * backward.inputs + c, *place
             )
             return choose(term.eq(backward.terms), lambda: constant(1.0, "float32"), sample)
 
-        for run in loop(runs * part // slices, runs * (part + 1) // slices):
+        for run in loop(runs * slice_index // slice_count, runs * (slice_index + 1) // slice_count):
             sums = Variable(zeros)
             for step in loop(ceil_div(minimum(positions - run * _RUN, _RUN), self.depth)):
                 for memory, sample in zip(staged, (dout, x), strict=True):
@@ -101,23 +116,27 @@ class _SharedProduct:
                 barrier()
             total.add(sums.get())
         for column, value in zip(columns, total.get(), strict=True):
-            own, term = down * _TILE + row, across * _TILE + column
-            with when((own < backward.outputs) & (term <= backward.terms)):
-                self.slices.store(part, group * backward.outputs + own, term, value)
+            output, term = output_tile * _TILE + row, term_tile * _TILE + column
+            with when((output < backward.outputs) & (term <= backward.terms)):
+                self.slices.store(slice_index, group * backward.outputs + output, term, value)
 
     def _stage(
         self, memory: Memory, thread: Value, first: Value, sample: Callable[..., Value]
     ) -> None:
+        """Fill `memory` with `depth` positions from `first` on, and zeros past the last. Adjacent
+        threads go along the layout's innermost axis."""
         dout = self.backward.result
         for i in loop(_TILE * self.depth // _THREADS):
             number = i * _THREADS + thread
             if self.program.spec.layout == LAST:
-                row, column = unravel(number, _TILE)
+                row, position = unravel(number, _TILE)
             else:
-                column, row = unravel(number, self.depth)
-            q, p, n = unravel((first + column).let(), dout.extent(1), dout.extent(0))
-            value = choose(n < dout.size(0), lambda: sample(row, n, p, q), 0.0)
-            memory.store(row * self.pitch + column, value)
+                position, row = unravel(number, self.depth)
+            out_column, out_row, n = unravel(
+                (first + position).let(), dout.extent(1), dout.extent(0)
+            )
+            value = choose(n < dout.size(0), lambda: sample(row, n, out_row, out_column), 0.0)
+            memory.store(row * self.pitch + position, value)
 
 
 def _read(image: Image, wanted: Value, *index: Value) -> Value:

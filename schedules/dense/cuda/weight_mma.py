@@ -8,6 +8,11 @@
 
 Rows are taps and input channels, columns are output channels, and k runs over one slice of the
 positions.
+
+A *slice* is a range of the positions, in whole *runs* of `RUN`. A *chunk* is the 16 bytes of eight
+adjacent channels. A *term* is a row: one input channel at one tap. The rows from `bias_term` on
+begin with a chunk of ones, whose product with dout is the bias gradient. `unravel` gives indices
+from the fastest to the slowest.
 """
 
 from __future__ import annotations
@@ -37,12 +42,16 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     require_small(backward.source, backward.result)
     runs = maximum(ceil_div(Positions.of(backward.result).count, RUN), 1).let()
     tiles = (plan.row_tiles() * (plan.column_tiles * plan.groups)).let()
-    longest = MAX_RUNS[
+    # A slice is summed in float32, so the wider gradient's accuracy bounds its length.
+    max_runs = MAX_RUNS[
         min(max(DTYPES[d].itemsize for d in (spec.weight_dtype, spec.bias_dtype)), 4)
     ]
-    each = clamp(ceil_div(runs, maximum(constant(knobs["blocks"]) // tiles, 1)), 2, longest).let()
-    program.share("slice_length", each * RUN)
-    slices = ceil_div(runs, each).let()
+    # Aim for `blocks` blocks in all, with at least two runs to a slice.
+    runs_per_slice = clamp(
+        ceil_div(runs, maximum(constant(knobs["blocks"]) // tiles, 1)), 2, max_runs
+    ).let()
+    program.share("slice_length", runs_per_slice * RUN)
+    slices = ceil_div(runs, runs_per_slice).let()
     plan.slices.partials.reserve(slices)
     for image in plan.images:
         image.reserve()
@@ -69,32 +78,42 @@ class _WeightProduct:
         return ceil_div(terms, self.product.rows)
 
     def kernel(self, block: Value, thread: Value) -> None:
+        """One tile of terms by output channels, over one slice. `product.multiply` finds a chunk by
+        adding two `ChunkAddress`es (byte offset, image coordinates, whether it exists): one for its
+        rows or columns, from the `Operand`, and one for its k, from `along_k`. It takes zeros for a
+        chunk that does not exist or is outside the operand's extents, and ones where `is_bias`."""
         backward, product, slices = self.backward, self.product, self.slices
         thread, length = thread.cast("uint32").let(), self.program.field("slice_length")
-        across, down, group, part = unravel(block, self.column_tiles, self.row_tiles(), self.groups)
-        top, left = (down * product.rows).let(), (across * product.columns).let()
-        own_range = PositionRange(Positions.of(backward.result), part * length, length)
+        column_tile, row_tile, group, slice_index = unravel(
+            block, self.column_tiles, self.row_tiles(), self.groups
+        )
+        top, left = (row_tile * product.rows).let(), (column_tile * product.columns).let()
+        slice_positions = PositionRange(Positions.of(backward.result), slice_index * length, length)
         x, dout = (image.view(group) for image in self.images)
 
         def term(chunk: Value) -> Value:
             return top + chunk.cast("int64") * CHUNK
 
         def sample(chunk: Value) -> ChunkAddress:
+            """A chunk of rows, relative to tap (0, 0). Those past the weight repeat its last."""
             c, *taps = slices.term(minimum(term(chunk), slices.bias_term - CHUNK))
-            y, z = (
+            shift_down, shift_across = (
                 a.source(0, k) - a.source(0, 0) for a, k in zip(backward.axes, taps, strict=True)
             )
-            return x.tap(c // CHUNK, y, z)
+            return x.tap(c // CHUNK, shift_down, shift_across)
 
         def gradient(chunk: Value) -> ChunkAddress:
-            own = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
-            return ChunkAddress((own * ACCESS_BYTES).let())
+            output_chunk = minimum(left // CHUNK + chunk.cast("int64"), self.images[1].chunks - 1)
+            return ChunkAddress((output_chunk * ACCESS_BYTES).let())
 
-        def moving(number: Value) -> tuple[ChunkAddress, ChunkAddress]:
-            (n, *place), exists = own_range.at(number), (number < own_range.count).let()
-            y, z = (axis.source(i, 0) for axis, i in zip(backward.axes, place, strict=True))
+        def along_k(number: Value) -> tuple[ChunkAddress, ChunkAddress]:
+            """Where a position of the slice lies in x, at tap (0, 0), and in dout."""
+            (n, *place), exists = slice_positions.at(number), (number < slice_positions.count).let()
+            x_row, x_column = (
+                axis.source(i, 0) for axis, i in zip(backward.axes, place, strict=True)
+            )
             return (
-                x.position(n, y, z, exists),
+                x.position(n, x_row, x_column, exists),
                 ChunkAddress(dout.position(n, *place).offset, (), exists),
             )
 
@@ -102,12 +121,18 @@ class _WeightProduct:
             return term(chunk).eq(slices.bias_term)
 
         operands = Operand(sample, x.extents, is_bias), Operand(gradient)
-        sums = product.multiply(thread, operands, moving, own_range.count)
+        sums = product.multiply(thread, operands, along_k, slice_positions.count)
+        # `sums` has this thread's results, by row and then column. Its rows are eight apart.
         rows, columns = product.owned(thread)
         for j, column in enumerate(columns):
-            own = (left + column.cast("int64")).let()
-            with when(own < backward.outputs):
-                first = (top + rows[0].cast("int64")).let()
+            output = (left + column.cast("int64")).let()
+            with when(output < backward.outputs):
+                first_term = (top + rows[0].cast("int64")).let()
                 for i, values in enumerate(sums):
-                    with when(first + 8 * i < slices.terms):
-                        slices.store(part, group * backward.outputs + own, first + 8 * i, values[j])
+                    with when(first_term + 8 * i < slices.terms):
+                        slices.store(
+                            slice_index,
+                            group * backward.outputs + output,
+                            first_term + 8 * i,
+                            values[j],
+                        )
