@@ -182,8 +182,9 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
             device.run_unscheduled(operation)
             return
         size = _bytes_of_first_tensor(program)
-        reached = {i: size >= variants[i][0] for i in reversed(range(1, len(variants)))}
-        for number in first_of(reached, 0):
+        # Largest first, since the first that holds is taken. Variant 0 serves what is left.
+        is_large_enough = {i: size >= variants[i][0] for i in reversed(range(1, len(variants)))}
+        for number in first_of(is_large_enough, 0):
             program.variant = str(number)
             entry.template(target).schedule(operation, variants[number][1])
 

@@ -1,4 +1,9 @@
-"""Conditions on sizes and offsets that several operations share. The host function tests them."""
+"""Conditions on sizes and offsets that several operations share. The host function tests them.
+
+`program.require(holds, error, message, *numbers)` emits a test that ends the call unless
+`holds`; the numbers fill the message's `{}`. `program.field` is a size or a number of the call:
+x is (B, D, L). `spec.fuse` is the user's formula, which replaces silu and the residual.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +33,11 @@ def check_call_fits_formula(program: Program) -> None:
     formula, arguments, field = program.spec.formula, program.fields.arguments, program.field
     if not program.spec.fuse:
         return
-    given = field("silu").ne(0)
+    has_plain_option = field("silu").ne(0)
     if "residual" in arguments:
-        given |= Tensor(program, "residual").given
+        has_plain_option |= Tensor(program, "residual").given
     message = "silu or residual is given; expected neither, since the kernel has a formula."
-    program.require(~given, InvalidValueError, message)
+    program.require(~has_plain_option, InvalidValueError, message)
     if formula.channels:
         message = f"x has {{}} channels; expected {formula.channels}, the sum of the split's sizes."
         program.require(field("D").eq(formula.channels), InvalidValueError, message, field("D"))

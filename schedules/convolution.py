@@ -2,6 +2,11 @@
 
 A template holds samples, weights and operands in registers, and passes them in. The arithmetic on
 them is traced from the definition. `assumed/convolution.py` says which elements they must be.
+
+u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
+over the taps. The formula is the user's element-wise arithmetic around the convolution, and its
+operands are its tensors other than x. A `Reader` evaluates the definition's blocks by name,
+taking those that are `known` as given.
 """
 
 from __future__ import annotations
@@ -232,7 +237,11 @@ class Convolution:
         return self.over_taps("z", taps, bias, weight=weight, window=sample, **more)
 
     def results(self, z: Value, at: Elements, **known: Known) -> list[tuple[Tensor, Value]]:
-        """Each output with its values. Those of a part count only on its own channels."""
+        """Each output with its values, of which only those on its own channels count.
+
+        A *tail* is an expression of z, the block `result{number}`, that one or more outputs
+        take.
+        """
         tails = self.spec.formula.tails
 
         def read(precision: Precision, **more: Known) -> list[Value]:
@@ -240,6 +249,8 @@ class Convolution:
             return [reader.read(f"result{number}").like(z) for number in range(len(tails))]
 
         if is_rough_without_residual(self.spec):
+            # A plain kernel has one output. It takes the cheaper exponential unless the call has a
+            # residual, which could cancel the leading bits.
             only = choose(
                 self.residual[0].given,
                 lambda: read(self.precision, has_residual=True)[0],

@@ -1,4 +1,9 @@
-"""Draft trees and saved windows: their tensors, and the conditions on them."""
+"""Draft trees and saved windows: their tensors, and the conditions on them.
+
+Drafts are a request's speculative tokens. In a tree, each names its first child and its next
+sibling, or -1. A token's saved window is the state that the request would have if it ended
+there; the windows are (slots, tokens, channels, columns).
+"""
 
 from __future__ import annotations
 
@@ -32,10 +37,12 @@ class Drafts:
     def check(self) -> None:
         x, out = Tensor(self.program, "x"), Tensor(self.program, "out")
         self.program.require(
+            # Empty tensors may both have a null address.
             ~self.given | out.address.ne(x.address) | x.address.eq(0),
             InvalidValueError,
             "out is x; expected separate memory, because drafts read their ancestors from x.",
         )
+        # Equal strides for tokens and columns make each window a shifted view of the one before.
         slides = self.windows.stride(1).eq(self.windows.stride(3)) & self.windows.stride(1).ne(0)
         self.program.require(
             ~(self.children.given & slides),
@@ -45,6 +52,7 @@ class Drafts:
         )
 
     def expect(self, request: Request, rules: Rules) -> None:
+        """State what a request must satisfy. `rules` raises on the host, and skips it on a GPU."""
         number, length, given = request.number, request.length, request.reader.given
         for tensor in self.tensors:
             with when(given(tensor.name)):
@@ -64,12 +72,13 @@ class Drafts:
                 *(number, slot, slots),
             )
         is_tree = constant(given(self.children.name), "bool")
+        # The links are read only if the tables have proved large enough.
         for t in loop(select(is_tree & rules.all_hold, length, 0)):
             for tensor in (self.children, self.siblings):
-                named = request.read(tensor.name, t)
+                linked_token = request.read(tensor.name, t)
                 rules.expect(
-                    named.eq(-1) | ((named > t) & (named < length)),
+                    linked_token.eq(-1) | ((linked_token > t) & (linked_token < length)),
                     OutOfRangeError,
                     f"{tensor.name}[{{}}, {{}}] is {{}}; expected -1, or a later token below {{}}.",
-                    *(number, t, named, length),
+                    *(number, t, linked_token, length),
                 )

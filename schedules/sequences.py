@@ -69,6 +69,7 @@ class Batch:
             program.require(~(a.given & b.given), InvalidValueError, message)
         check_offsets(program, offsets)
         check_tables_have_rows(program, self.count, one_for_each="sequence")
+        # The rest reads the index tensors, which the host cannot do if they are on a GPU.
         if not program.host_memory:
             return
         check_offset_values(program, offsets)

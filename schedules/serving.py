@@ -1,4 +1,10 @@
-"""The serving step's tensors, the conditions on them, and its drafts."""
+"""The serving step's tensors, the conditions on them, and its drafts.
+
+A request's states lie in slots of the pool, which its row of cache_indices lists; a *block* is a
+column of that table. Write 0 is its new state, and write i is a snapshot for the prefix cache, i
+blocks earlier. The pool has C columns, and the filter needs `history` of them. `rules.expect`
+raises on the host, and on a GPU marks the request to be skipped.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +22,9 @@ from .checks import check_offset_values, check_offsets, check_tables_have_rows
 from .drafts import Drafts
 from .sequences import offsets_passed
 from .steps import Request, Rules, Step, Write
+
+# With offsets, the padding before the first and after the last count as requests too.
+_PADDING_REQUESTS = 2
 
 
 class Serving(Step):
@@ -53,7 +62,9 @@ class Serving(Step):
         program, drafts = self.program, self.drafts
         check_offsets(program, self.offsets)
         check_tables_have_rows(
-            program, self.count - select(self.offsets.given, 2, 0), one_for_each="request"
+            program,
+            self.count - select(self.offsets.given, _PADDING_REQUESTS, 0),
+            one_for_each="request",
         )
         for given, cause, needed in (
             (self.last.given, self.last.name, self.slots),
@@ -108,8 +119,10 @@ class Serving(Step):
     def _expect_counts(
         self, rules: Rules, number: Value, computed: Value, accepted: Value, count: Value
     ) -> None:
+        """`count` is how many columns the request's new state has."""
         columns = self.program.field("C")
-        limit = columns - self.history + 1
+        # A step resumes from the history that begins at column accepted - 1, which must fit.
+        most_accepted = columns - self.history + 1
         rules.expect(
             computed >= 0,
             OutOfRangeError,
@@ -117,10 +130,10 @@ class Serving(Step):
             *(number, computed),
         )
         rules.expect(
-            (accepted >= 1) & (accepted <= limit),
+            (accepted >= 1) & (accepted <= most_accepted),
             OutOfRangeError,
             "num_accepted_tokens[{}] is {}; expected 1 to {}, for a state of {} columns.",
-            *(number, accepted, limit, columns),
+            *(number, accepted, most_accepted, columns),
         )
         rules.expect(
             count <= columns,

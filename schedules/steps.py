@@ -1,4 +1,11 @@
-"""A step's requests, as templates read them from the definition, and the rules that they keep."""
+"""A step's requests, as templates read them from the definition, and the rules that they keep.
+
+A request is one sequence's new tokens. Its old state ends before column `past` of the pool's
+slot `source`. Each of its writes fills the `count` columns before column `stop` of the slot
+`target` with the samples before position `upto`. Positions count from its first token, so
+negative ones lie in the old state. `ring` is the oldest column of a circular state, or -1. The
+samples are of u, the convolution's input.
+"""
 
 from __future__ import annotations
 
@@ -206,11 +213,11 @@ class Step(Operation):
     def _write(self, request: Request, write: Write, each_vector: EachVector) -> None:
         # Within one slot, go in the direction that reads each column before it is overwritten.
         rightward = (request.past + write.upto < write.stop).let()
-        turn = select(request.ring >= 0, request.length, 0)
+        ring_advance = select(request.ring >= 0, request.length, 0)
         count = minimum(write.count, self.program.field("C")).let()
         for number in loop(count):
             back = (write.count - select(rightward, count - 1 - number, number)).let()
-            column = request.read("column", (write.stop - back + turn).let())
+            column = request.read("column", (write.stop - back + ring_advance).let())
 
             def store(channels: Channels, u: Value) -> None:
                 for destination in self.destinations():

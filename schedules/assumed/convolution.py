@@ -7,6 +7,10 @@ a block's arithmetic free, and check only what it reads. `f["name"]` is an argum
     u        what the formula convolves: x, or some function of it
     window   the sample of u that each tap of each token sees
     z        the bias, plus the sum over the taps
+
+Indices are b (row), d (channel), t (token) and k (tap). The formula is the user's element-wise
+arithmetic around the convolution. A *tail* is one expression of it after z. Each output takes a
+tail on all channels, or on a range of them, which is a *part*.
 """
 
 from __future__ import annotations
@@ -40,7 +44,7 @@ def offsets_are_counted(f: Assumptions, name: str) -> None:
 
 
 def results(f: Assumptions) -> Iterator[tuple[Result, Callable[..., Expr]]]:
-    """Each result, and its element (b, c, t): a part is its tail, from its first channel on."""
+    """Each output, and what gives its element (b, c, t). A part counts c from its own start."""
     for number, tail in enumerate(f.spec.formula.tails):
         for result in tail.results:
             first = result.channels.start if result.channels else 0
@@ -61,10 +65,15 @@ def _group_sum(f: Assumptions, name: str, each: GroupSum) -> None:
 
 
 def elementwise(f: Assumptions, name: str, held: tuple[str, ...] = ()) -> None:
-    """The block reads operands, and the blocks `held`, at its own element alone."""
+    """Check that the block `name` reads everything at its own element (b, d, t) alone.
+
+    So must the blocks that it depends on. The check stops at the blocks `held`, whose values the
+    template supplies from registers.
+    """
 
     def index(source: str, axes: list[Expr]) -> list[Expr]:
         b, d, t = axes
+        # By rank: a buffer has a value for each channel, for each token, or for both.
         return {1: [d], 2: [b, t], 3: axes}.get(len(f[source].shape), axes)
 
     sums = [each for each in f.needed([name], given=held) if each in f.group_sums]
@@ -81,6 +90,7 @@ def assume_convolution(f: Assumptions, seen: Callable[..., Expr]) -> None:
     each_tap = [*f.shape("x"), spec.width]
     for name, each in f.group_sums.items():
         _group_sum(f, name, each)
+    # These blocks say whether a channel lies in any of some ranges.
     for name, parts in f.parts.items():
         f.compute(
             name,
@@ -106,7 +116,7 @@ def assume_convolution(f: Assumptions, seen: Callable[..., Expr]) -> None:
         return [f["weight"][d, k], f["window"][b, d, t, k], f["bias"][d], *token_tap]
 
     f.traced("z", each_tap, z_reads)
-    # The bias is held for all tokens, and only the sum's start reads it.
+    # Templates compute the sum's start once for all tokens, and give the taps' terms no bias.
     for part, allowed in ((f.blocks["z"].init, True), (f.blocks["z"].body, False)):
         for load in loads_in(part):
             if (load.source.name == "bias") != allowed:

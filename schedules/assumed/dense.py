@@ -5,6 +5,11 @@ as the templates take it to be, and raise unless it is just that. `f.traced` and
 a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
 
 They follow the blocks that say where the weight keeps each factor and each gradient.
+
+Indices are n (image), m or o (produced channel), c (channel within a group), p and q (row and
+column), and ky and kx (tap). `input_row[p, ky]` is the input row that output row p meets through
+a tap, and `window` is the element there, or 0 in the padding. A *factor* is a weight, indexed by
+group, produced channel, summed channel and tap.
 """
 
 from __future__ import annotations
@@ -60,33 +65,34 @@ def _window_is_padded_with_zeros(
 
 
 def assume_gather(f: Assumptions) -> None:
-    """For `conv` and `conv-backward-data`."""
+    """For `conv` and `conv-backward-data`: each element is a weighted sum of a window."""
     g = f.spec.geometry
     assert g
     inputs, outputs = g.in_channels // g.groups, g.out_channels // g.groups
     if f.spec.op == "conv":
-        produced, own, gathered = "out", outputs, inputs
+        produced, produced_per_group, summed_per_group = "out", outputs, inputs
         _taps_meet_evenly_spaced_inputs(f, "out")
         _window_is_padded_with_zeros(f, "x", _shape(f, "out")[2:], "input")
     else:
-        produced, own, gathered = "dx", inputs, outputs
+        produced, produced_per_group, summed_per_group = "dx", inputs, outputs
         _taps_meet_evenly_spaced_inputs(f, "dout")
         for a, name in enumerate(_AXES):
             shape, stride = [_shape(f, "dx")[2 + a], _kernel(f)[a]], (1, *g.stride)[-2:][a]
-            first = f[f"input_{name}"]
-            f.compute(f"output_{name}", shape, lambda i, k: (i - first[0, k]) // stride)
-            f.compute(f"meets_{name}", shape, lambda i, k: (i - first[0, k]) % stride == 0)
+            input_at = f[f"input_{name}"]
+            # Invert i = p * stride + input_at[0, k]. Only an exact quotient is an output.
+            f.compute(f"output_{name}", shape, lambda i, k: (i - input_at[0, k]) // stride)
+            f.compute(f"meets_{name}", shape, lambda i, k: (i - input_at[0, k]) % stride == 0)
         _window_is_padded_with_zeros(f, "dout", _shape(f, "dx")[2:], "output", is_strided=True)
     shape = _shape(f, produced)
 
     def term(n: Expr, m: Expr, p: Expr, q: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
-        sample = f["window"][n, m // own * gathered + c, p, q, ky, kx]
-        return f["factor"][m // own, m % own, c, ky, kx] * sample
+        sample = f["window"][n, m // produced_per_group * summed_per_group + c, p, q, ky, kx]
+        return f["factor"][m // produced_per_group, m % produced_per_group, c, ky, kx] * sample
 
     def result_reads(n: Expr, m: Expr, p: Expr, q: Expr) -> list[Expr]:
         return [f["total"][n, m, p, q], *([f["bias"][m]] if produced == "out" else [])]
 
-    f.sum("total", shape, [*_kernel(f), gathered], term)
+    f.sum("total", shape, [*_kernel(f), summed_per_group], term)
     # Tensor cores take the factors in the weight's own type.
     f.copied("factor", "weight")
     f.traced("result", shape, result_reads)
@@ -106,8 +112,10 @@ def assume_weight_gradient(f: Assumptions) -> None:
     def term(o: Expr, c: Expr, ky: Expr, kx: Expr, n: Expr, p: Expr, q: Expr) -> Expr:
         return f["window"][n, o // outputs * inputs + c, p, q, ky, kx] * f["g"][n, o, p, q]
 
+    # g is dout, with two spatial axes.
     f.compute("g", result, lambda n, o, p, q: f.load("dout", *_index(f, n, o, p, q)))
     f.sum("total", _shape(f, "dweight"), [batch, *positions], term)
     f.sum("bias_total", [channels], [batch, *positions], lambda o, n, p, q: f["g"][n, o, p, q])
+    # These may store at any index, but read only their own element of the sum.
     f.traced_store("dweight", _shape(f, "dweight"), "total")
     f.traced_store("dbias", [channels], "bias_total")

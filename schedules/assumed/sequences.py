@@ -3,6 +3,25 @@
 Nothing is built here. `f.compute`, `f.sum` and `f.scatter` each describe a block of the definition
 as the templates take it to be, and raise unless it is just that. `f.traced` and `elementwise` leave
 a block's arithmetic free, and check only what it reads. `f["name"]` is an argument or a block.
+
+`elementwise(f, name, held)` checks that a block reads only its own element, back as far as the
+blocks `held`, which the template has in registers. `f.optional(name, default, i)` is `name[i]`,
+or the default if that argument is not given.
+
+Indices are b (row), d (channel), t (token), k (tap) and n (sequence). A state has `history`
+columns, the samples before a sequence or at its end. The blocks are:
+
+    row, start, end   where sequence n lies
+    passed[t]         how many entries of cu_seqlens are at or before t
+    label[b, t]       the token's id in seq_idx, or else 0; negative for padding
+    u                 the convolution's input: x, or an element-wise formula of it
+    window            the sample of u that tap k of token t sees, `delay(f, k)` tokens back
+    token_tap         a per-token addition to the weight, shared by a *head* of adjacent channels
+    z                 the bias, plus the sum over the taps
+    result{i}         the formula's *tail* i: an expression of z, which one or more outputs take
+    upstream{i}       the gradient at result{i}
+    dz, g             the gradient at z, and the same with zeros in padding
+    du, dpast         the gradient at u, and at the samples before a sequence's first token
 """
 
 from __future__ import annotations
@@ -106,8 +125,9 @@ def assume_backward(f: Assumptions) -> None:
     )
     f.compute("dinitial_states", states, lambda n, d, j: f["dpast"][n, d, j])
     _filter_gradients(f)
-    learned = {"x": TOKENS} | {o.name: o.axes for o in f.spec.formula.operands if o.axes != TAPS}
-    for name, axes in learned.items():
+    # x and the formula's other tensors. `_filter_gradients` has covered the per-token taps.
+    input_axes = {"x": TOKENS} | {o.name: o.axes for o in f.spec.formula.operands if o.axes != TAPS}
+    for name, axes in input_axes.items():
         if f"d{name}" in f.arguments:
             elementwise(f, f"d{name}_each", held=("z", "du", *upstream))
             _zero_in_padding(f, f"d{name}_terms", lambda b, d, t: f[f"d{name}_each"][b, d, t])
@@ -145,6 +165,7 @@ def _summed(f: Assumptions, name: str, terms: str, axes: tuple[str, ...]) -> Non
 
 
 def _filter_gradients(f: Assumptions) -> None:
+    """The gradients of the weight, the bias and any per-token taps."""
     rows, channels, length = f.shape("x")
     g, window, weights = f["g"], f["window"], f.shape("dweight")
     f.sum(
@@ -160,16 +181,22 @@ def _filter_gradients(f: Assumptions) -> None:
             return where(d < channels, g[b, d, t] * window[b, d, t, k], 0)
 
         by_head = f.sum("dtoken_tap", shape, [size], term)
+        # `tap_column` reverses the taps if the caller stores the newest first.
         f.compute(f"d{taps.name}", shape, lambda b, t, h, k: by_head[b, t, h, tap_column(f, k)])
 
 
 def _signal_gradient(
     f: Assumptions, name: str, shape: list[Expr], at: Callable[..., tuple[Expr, Expr, Expr]]
 ) -> None:
-    """`at(i, j)` gives the sequence, the label and the position of the element (i, ·, j)."""
+    """The block `name` is the gradient at samples of u: weight times g, summed over the taps,
+    plus dfinal_states for a sample that is in the final state.
+
+    `at(i, j)` gives the sequence, the label and the position of the element (i, ·, j).
+    """
     each_tap = [*shape, f.spec.width]
 
     def of_viewer(i: Expr, j: Expr, k: Expr, value: Callable[[Expr, Expr], Expr]) -> Expr:
+        """`value(row, t)` of the token whose tap k sees this sample, or 0 if there is none."""
         n, label, position = at(i, j)
         row, t = f["row"][n], position + delay(f, k)
         inside = tirx.all(t >= f["start"][n], t < f["end"][n])

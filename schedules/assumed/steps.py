@@ -14,6 +14,12 @@ The templates evaluate these blocks as they stand, for request r and its new sta
     target[r, i], stop[r, i]    the slot that gets it, and the column after its newest sample
     count[r, i], upto[r, i]     how many samples it has, and the position after its last
     previous, climbed           in a tree of drafts, a token's parent and its further ancestors
+
+Request r has `length[r]` tokens of `row[r]`, from `start[r]` on. A *position* counts from its
+first token, and negative ones lie in its old state. A pool of states is (slots, D channels, C
+columns). u is the convolution's input, z its output, and `result{i}` an element-wise expression
+of z that outputs take. `elementwise` stops checking at the blocks `held`, which the template
+supplies. `f.optional(name, default, i)` is `name[i]`, or the default without that argument.
 """
 
 from __future__ import annotations
@@ -47,24 +53,35 @@ def assume_serving(f: Assumptions) -> None:
 
 
 def _requests_cover_the_tokens(f: Assumptions) -> None:
+    """Each row is a request, unless query_start_loc divides one row into requests.
+
+    Then two more follow the real ones: the padding after the last offset, and the padding before
+    the first. `passed[t]` is how many offsets are at or before t.
+    """
     rows, _, length = f.shape("x")
     name = "query_start_loc"
     ragged, passed = f.given(name), f["passed"]
-    real = select(ragged, f.number("offsets") - 1, rows)
-    each = [real + select(ragged, 2, 0)]
+    real_count = select(ragged, f.number("offsets") - 1, rows)
+    per_request = [real_count + select(ragged, 2, 0)]
 
     def request(b: Expr, t: Expr) -> Expr:
-        return where(ragged, select(passed[t] > 0, passed[t] - 1, real + 1), b)
+        return where(ragged, select(passed[t] > 0, passed[t] - 1, real_count + 1), b)
 
     def end(r: Expr) -> Expr:
-        return where(r == real, length, f.optional(name, length, select(r > real, 0, r + 1)))
+        return where(
+            r == real_count, length, f.optional(name, length, select(r > real_count, 0, r + 1))
+        )
 
     offsets_are_counted(f, name)
     f.compute("request", [rows, length], request)
-    f.compute("real", each, lambda r: r < real)
-    f.compute("row", each, lambda r: select(ragged, 0, r))
-    f.compute("start", each, lambda r: clamp(where(r > real, 0, f.optional(name, 0, r)), 0, length))
-    f.compute("length", each, lambda r: clamp(end(r), f["start"][r], length) - f["start"][r])
+    f.compute("real", per_request, lambda r: r < real_count)
+    f.compute("row", per_request, lambda r: select(ragged, 0, r))
+    f.compute(
+        "start",
+        per_request,
+        lambda r: clamp(where(r > real_count, 0, f.optional(name, 0, r)), 0, length),
+    )
+    f.compute("length", per_request, lambda r: clamp(end(r), f["start"][r], length) - f["start"][r])
 
 
 def _sample(f: Assumptions, r: Expr, d: Expr, position: Expr) -> Expr:
@@ -73,7 +90,10 @@ def _sample(f: Assumptions, r: Expr, d: Expr, position: Expr) -> Expr:
 
 
 def _outputs(f: Assumptions, pool: str, earlier: Callable[..., Expr]) -> None:
-    """A window starts from the request's state, and slides over its tokens."""
+    """A window starts from the request's state, and slides over its tokens.
+
+    `earlier(r, position, back)` is the position that lies `back` tokens before another.
+    """
     rows, channels, length = f.shape("x")
     requests, columns, ring = f["target"].shape[0], f.number("C"), f["ring"]
 
@@ -117,7 +137,10 @@ def _outputs(f: Assumptions, pool: str, earlier: Callable[..., Expr]) -> None:
 
 
 def _states(f: Assumptions, pools: dict[str, Expr]) -> None:
-    """A new state is a range of the request's samples, copied to a range of columns."""
+    """A new state is a range of the request's samples, copied to a range of columns.
+
+    `pools` gives each argument that may receive it, and the condition on which it does.
+    """
     shape = [*f["target"].shape, f.number("D"), f.number("C")]
     count = f["count"]
 
@@ -132,8 +155,12 @@ def _states(f: Assumptions, pools: dict[str, Expr]) -> None:
     for pool, condition in pools.items():
 
         def store(r: Expr, i: Expr, d: Expr, j: Expr) -> Any:
-            turn = select(f["ring"][r] >= 0, f["length"][r], 0)
-            at = f["target"][r, i], d, f["column"][r, f["stop"][r, i] - count[r, i] + j + turn]
+            ring_advance = select(f["ring"][r] >= 0, f["length"][r], 0)
+            at = (
+                f["target"][r, i],
+                d,
+                f["column"][r, f["stop"][r, i] - count[r, i] + j + ring_advance],
+            )
             return tirx.all(condition, written(r, i, j)), at, f["new_state"][r, i, d, j]
 
         f.scatter(pool, shape, store)
@@ -151,6 +178,7 @@ def _drafts(f: Assumptions) -> None:
 
     slots = "intermediate_state_indices"
 
+    # The state that the request would have if it ended at token t, oldest column first.
     def window(r: Expr, t: Expr, d: Expr, j: Expr) -> Any:
         slot = where(f.given(slots), f[slots][r], r)
         return exists(r, t), (slot, t, d, j), _sample(f, r, d, f["ancestor"][r, t, history - 1 - j])

@@ -14,6 +14,20 @@ The sizes alone decide the chunks, so the results are the same on any number of 
 
 Special cases:
     an id that returns within the history, or heads that cut a vector      unscheduled
+
+u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
+over the taps. g and du are the gradients at z and at u. Operands are the formula's other
+tensors. The history is (width - 1) * dilation tokens. A channel tile is the channels that a
+thread takes along the tokens together, and a register tile is a few vectors of it. A segment is
+adjacent tokens of one sequence, or of padding. A head is the adjacent channels that share
+per-token taps. An id is a value of seq_idx.
+
+Each channel has `sum_count` sums over its tokens: one for each tap, then dbias, then one for
+each per-channel operand.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
+range that falls to thread `part` of `parts`.
 """
 
 from __future__ import annotations
@@ -55,9 +69,14 @@ _CARRY_AFTER = 64
 # The chunks give about this many threads a task each, if none gets shorter than so many histories.
 _TASKS = 128
 _SHORTEST_CHUNK = 24
+# For that bound, a history counts as at least so many vectors.
+_SHORTEST_HISTORY = 3
 # Channel-last, threads had better share long rows than each take a narrow part of all of them.
 _LONG_CHUNK = 1024
+# A chunk's tokens are a multiple of this, which keeps its vectors aligned.
 _TOKEN_MULTIPLE = 32
+# A guess at the work of adding up one sum, in multiply-adds. It decides when threads pay.
+_ADDING_COST = 8
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -66,18 +85,21 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(backward: Backward, knobs: Knobs) -> None:
     program, spec, settings = backward.program, backward.spec, Settings.of(knobs)
-    # Of u and of dz, and of z if an operand's gradient needs it.
+    # There is a window of u and one of g, and one of z if an operand's gradient needs it.
     windows = 3 if backward.operands_need_z else 2
-    # An estimate, which only bounds a tile's width: about two more for each sum over the tokens.
-    vectors = windows * scratch_vectors(spec) + 2 * (backward.sum_count - 1)
-    tiles = Tiling(backward.convolution, settings, spec.layout == LAST, vectors)
+    # Scratch vectors for each vector of channels, with about two for each sum over the tokens.
+    # It is an estimate, which only bounds a tile's width.
+    scratch_per_vector = windows * scratch_vectors(spec) + 2 * (backward.sum_count - 1)
+    tiles = Tiling(backward.convolution, settings, spec.layout == LAST, scratch_per_vector)
     segments = Segments(backward.batch)
     rows, channels, length = backward.batch.tokens()
     with when(segments.list_if_no_id_returns() & tiles.heads_fit):
         chunks = _chunk_count(tiles, rows * length, channels)
         program.share("chunks", chunks)
-        size = select(chunks > 1, chunks * backward.sum_count * channels, 0)
-        program.scratch("partials", "float64", size + cpu().lanes)
+        partial_count = select(chunks > 1, chunks * backward.sum_count * channels, 0)
+        # One spare vector lets `_adding_chunks` load whole vectors up to the end.
+        program.scratch("partials", "float64", partial_count + cpu().lanes)
+        # `grain` is the fewest elements that are worth a thread.
         threads = rows * channels * length // settings.grain
         run_workers(tiles, "backward", threads, functools.partial(_worker, backward, segments))
         run_stage(program, _adding_chunks(backward), cpu().lanes)
@@ -90,7 +112,7 @@ def _chunk_count(tiles: Tiling, tokens: Value, channels: Value) -> Value:
     wanted = ceil_div(_TASKS, channel_parts)
     if tiles.channel_last:
         wanted = maximum(wanted, minimum(tokens // _LONG_CHUNK, _TASKS // 2))
-    history = max(tiles.window, 3) * tiles.tokens_per_vector
+    history = max(tiles.window, _SHORTEST_HISTORY) * tiles.tokens_per_vector
     return clamp(tokens // (_SHORTEST_CHUNK * history), 1, wanted).let()
 
 
@@ -116,7 +138,7 @@ def _adding_chunks(backward: Backward) -> Stage:
         extents=lambda: (backward.sum_count, field("D"), 1),
         body=add_up,
         wanted=lambda: field("chunks") > 1,
-        cost=8,
+        cost=_ADDING_COST,
     )
 
 
@@ -159,12 +181,12 @@ class _Gradients:
     def compute(self, tile: ChannelTile, first_token: Value, last_token: Value) -> None:
         """The tile's gradients for a range of tokens, which are counted through all rows."""
         length = self.backward.program.field("L")
-        pending = Variable(0)
+        vectors_since_carry = Variable(0)
 
         def progress(vectors: Value) -> None:
-            pending.add(vectors)
-            with when(pending.get() >= _CARRY_AFTER):
-                pending.set(0)
+            vectors_since_carry.add(vectors)
+            with when(vectors_since_carry.get() >= _CARRY_AFTER):
+                vectors_since_carry.set(0)
                 self._carry(tile)
 
         self.filter.load(tile)
@@ -173,11 +195,12 @@ class _Gradients:
             self.totals.clear(vector)
         for number in loop(self.segments.count):
             segment = self.segments[number]
-            low = (first_token - segment.row * length).let()
-            high = (last_token - segment.row * length).let()
-            begin = maximum(segment.start, low).let("begin")
-            stop = minimum(segment.end, high).let("stop")
-            starts_here = (segment.start >= low) & (segment.start < high)
+            first_in_row = (first_token - segment.row * length).let()
+            last_in_row = (last_token - segment.row * length).let()
+            begin = maximum(segment.start, first_in_row).let("begin")
+            stop = minimum(segment.end, last_in_row).let("stop")
+            starts_here = (segment.start >= first_in_row) & (segment.start < last_in_row)
+            # An empty segment still passes dfinal_states on to dinitial_states.
             with when((begin < stop) | starts_here):
                 self._span(tile, segment, begin, stop, progress)
         self._carry(tile)
@@ -190,6 +213,12 @@ class _Gradients:
         stop: Value,
         progress: Callable[[Value], None],
     ) -> None:
+        """The gradients for the segment's tokens from `begin` to `stop`.
+
+        du at a token needs g of all the tokens that see it. So the loop starts `lookahead`
+        tokens early, for taps that look ahead, and runs `lag` tokens late. It needs no guards
+        once the g window is full, for as long as all that it loads is in the segment.
+        """
         backward, lookahead = self.backward, self.spec.lookahead
         self.segments.fill_window(self.scratch, self.filter, tile, segment, begin)
         for vector in tile.numbers():
@@ -244,25 +273,32 @@ class _Gradients:
                 partials.store(offset + lane, staging.load(lane))
 
     def _step(self, tile: RegisterTile, segment: Segment) -> None:
+        """Add this tile's terms to the sums, and store the gradients `lag` tokens earlier."""
         backward, filter_, vector = self.backward, self.filter, tile.vector
-        at = filter_.elements(vector, tile.load, [*backward.convolution.per_token, *backward.douts])
-        inputs = filter_.push(tile, at)
+        elements = filter_.elements(
+            vector, tile.load, [*backward.convolution.per_token, *backward.douts]
+        )
+        recent_u = filter_.push(tile, elements)
 
         def preactivation() -> Value:
-            return filter_.preactivation(vector, inputs.seen_by, filter_.token_taps(tile))
+            return filter_.preactivation(vector, recent_u.seen_by, filter_.token_taps(tile))
 
         # A plain kernel needs z only inside the branch for SiLU.
         z = preactivation() if self.z_window else None
-        g = tile.in_sequence(backward.g(preactivation if z is None else z, at))
-        g = g.like(inputs.seen_by(Tap(self.spec, 0, self.spec.width - 1)))
-        self._add_to_filter(tile, tile.in_span(g), inputs)
-        viewers = self.g_window.push(vector.number, g).viewers
+        g = tile.in_sequence(backward.g(preactivation if z is None else z, elements))
+        # Broadcast g to the shape of a tile of samples. Any tap would give that shape.
+        g = g.like(recent_u.seen_by(Tap(self.spec, 0, self.spec.width - 1)))
+        self._add_to_filter(tile, tile.in_span(g), recent_u)
+        # For each tap, g of the tokens that see the lagging ones through it.
+        viewer_g = self.g_window.push(vector.number, g).viewers
         viewer_taps = filter_.token_taps(tile, -self.lag, of_viewers=True)
-        du = backward.du(self.tiles.taps, g, filter_.weights(vector), viewers, viewer_taps)
+        du = backward.du(self.tiles.taps, g, filter_.weights(vector), viewer_g, viewer_taps)
         if self.z_window and z is not None:
+            # The tap with no delay picks z of the lagging tokens themselves.
             own_tap = Tap(self.spec, 0, self.spec.width - 1 - self.spec.formula.ahead)
             z = self.z_window.push(vector.number, z).viewers(own_tap)
         behind = tile.shifted(-self.lag)
+        # Only a guarded tile, at an end of the span, can overlap a state.
         if isinstance(behind, Edge):
             du = self._through_states(behind, segment, du)
         self._store(behind, du, z)
@@ -275,6 +311,8 @@ class _Gradients:
             self._add(tile, tap.index, backward.add_to_weight, g, u)
             if backward.dtaps and not self.tiles.settings.window_is_in_memory:
                 self._add_to_token_tap(tile, tap, g * u)
+        # With the window in memory the loop above is a run-time one. A sum over a head cannot be
+        # inside that, so these taps are unrolled.
         for k in (
             range(self.spec.width)
             if backward.dtaps and self.tiles.settings.window_is_in_memory

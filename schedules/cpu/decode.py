@@ -4,6 +4,14 @@ for each full vector of the channel tile:
     load the token and the state's columns
     store the columns one place on, with the token as the newest
     sum the taps, finish, store
+
+u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
+over the taps. A pool holds the states, as (slots, channels, columns), oldest column first. A
+request reads `past` columns of the slot `source`, and writes the slot `target`. The history is
+(width - 1) * dilation tokens.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -55,6 +63,7 @@ def decode(
         # It takes only full vectors, and those that share something must be taken together.
         is_usual &= constant(tile.count % tile.lanes).eq(0)
     # A single column is the same in both layouts.
+    # States usually have width - 1 or width columns. Each layout gets its own code.
     layouts = [
         _StateLayout(columns, is_packed)
         for columns in (step.history, step.history + 1)
@@ -111,10 +120,11 @@ class _Shift:
         """Write the new state, and return the columns of the old one."""
         step, pool, columns, lanes = self.step, self.step.pool, self.layout.columns, u.lanes
         sources = self.layout.offsets(pool, self.request.source, first)
-        size = lanes * columns if self.layout.is_packed else lanes
-        if ahead := self.filter.tiling.settings.prefetch_state:
+        run_length = lanes * columns if self.layout.is_packed else lanes
+        if vectors_ahead := self.filter.tiling.settings.prefetch_state:
             for offset in sources:
-                cpu().prefetch(pool.memory, offset + ahead * size, size)
+                cpu().prefetch(pool.memory, offset + vectors_ahead * run_length, run_length)
+        # If u is x, in the state's own type, copy its bits with no conversion.
         if pool.dtype == step.x.dtype and step.convolution.input_is_x:
             newest = step.x.memory.load(self._at_token(step.x, first), lanes)
         else:
@@ -123,7 +133,10 @@ class _Shift:
             old = load_registers(pool.memory, sources[0], columns, lanes)
             past = split_columns(old, columns)
             # Each element takes its right neighbour, and a channel's last takes the token.
-            picks = (size + i // columns if (i + 1) % columns == 0 else i + 1 for i in range(size))
+            picks = (
+                run_length + i // columns if (i + 1) % columns == 0 else i + 1
+                for i in range(run_length)
+            )
             new = [permute(bundle([old, registers(newest, lanes)]), picks)]
         else:
             past = [pool.memory.load(offset, lanes) for offset in sources]

@@ -20,6 +20,7 @@ from .windows import Recent, new_window
 
 def scratch_vectors(spec: Spec) -> int:
     """At most how many vectors the weights and one window take, for each vector of channels."""
+    # The taps, the bias, the operands, the window, and its room to append (see `windows.py`).
     return spec.width + 1 + len(spec.formula.operands) + spec.history + min(spec.history, 256)
 
 
@@ -70,8 +71,12 @@ class Filter:
         return lambda row, token: self.elements(vector, vector.channels.at(row, token))
 
     def token_taps(self, tile: RegisterTile, shift: Int = 0, of_viewers: bool = False) -> ByTap:
-        """The per-token taps of the tokens `shift` after the tile's or, with `of_viewers`, of the
-        tokens that see those through each tap."""
+        """Gives, for each tap, the weights that vary by token. Adjacent channels, a *head*,
+        share them.
+
+        They are those of the tokens `shift` after the tile's. With `of_viewers`, they are those
+        of the tokens `tap.delay` later still, which see the former through that tap.
+        """
         convolution = self.convolution
 
         def load(tap: Tap, channel: Value) -> Value:

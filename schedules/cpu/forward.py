@@ -12,6 +12,16 @@
 Special cases:
     an id that returns within the history, or heads that cut a vector      unscheduled
     short channel-first rows                                               `short_rows.py`
+
+u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
+over the taps. The history is (width - 1) * dilation tokens. A channel tile is the channels that
+a thread takes along the tokens together, and a register tile is a few vectors of it. A segment
+is adjacent tokens of one sequence, or of padding. A head is the adjacent channels that share
+per-token taps. An id is a value of seq_idx.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
+range that falls to thread `part` of `parts`.
 """
 
 from __future__ import annotations
@@ -36,6 +46,10 @@ from .tiling import Settings, Tiling
 
 # A thread's share of tokens is a multiple of this, which keeps its vectors aligned.
 _TOKEN_MULTIPLE = 32
+# A thread reloads the history before its tokens, so it must get at least so many histories.
+_HISTORIES_PER_THREAD = 4
+# Channel-first, threads share the channels if each gets so many of the smallest shares.
+_CHANNEL_SHARES_PER_THREAD = 4
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -51,8 +65,10 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
     tiles = Tiling(forward.convolution, settings, spec.layout == LAST, scratch_vectors(spec))
     segments = Segments(forward.batch)
     rows, channels, length = forward.batch.tokens()
+    # `grain` is the fewest elements that are worth a thread.
     threads = rows * channels * length // settings.grain
     with when(segments.list_if_no_id_returns() & tiles.heads_fit):
+        # `short` is the longest row that counts as short, or 0 for none.
         is_short = settings.short > 0 and (length <= settings.short) & tiles.is_dense(
             forward.per_token
         )
@@ -63,6 +79,7 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
                 )
             else:
                 run_workers(tiles, "forward", threads, partial(_worker, forward, segments))
+        # Whether u needs a sum over channels, such as a norm.
         if forward.convolution.input_has_sums:
             with when(forward.final.given):
                 work = segments.count * channels * spec.history // settings.grain
@@ -79,10 +96,13 @@ def _worker(
     tiles, spec, x = scratch.tiling, forward.spec, forward.convolution.x
     rows, channels, length = forward.batch.tokens()
     # Share the axis that is further apart in memory, if it is long enough.
-    shares_tokens = rows * length >= parts * max(_TOKEN_MULTIPLE, 4 * spec.history)
+    shares_tokens = rows * length >= parts * max(
+        _TOKEN_MULTIPLE, _HISTORIES_PER_THREAD * spec.history
+    )
     if not tiles.channel_last:
-        shares_tokens &= channels < 4 * parts * tiles.thread_channels
+        shares_tokens &= channels < _CHANNEL_SHARES_PER_THREAD * parts * tiles.thread_channels
     shares_tokens = shares_tokens.let()
+    # Along the axis that is not shared, this thread is part 0 of 1 and takes everything.
     first_token, last_token = share(
         rows * length,
         select(shares_tokens, part, 0),
@@ -98,18 +118,20 @@ def _worker(
     filter_ = Filter(scratch)
     # Channel-first rows are finished one by one, unless they are interleaved by channel.
     row_by_row = False if tiles.channel_last else x.stride(0) > x.stride(1)
-    position = Variable(0)
-    with until(position, segments.count) as first:
-        _advance(segments, position, row_by_row)
-        last = position.get()
+    next_segment = Variable(0)
+    with until(next_segment, segments.count) as first_segment:
+        _advance(segments, next_segment, row_by_row)
+        stop_segment = next_segment.get()
         for tile in tiles.channel_tiles(*own_channels):
             filter_.load(tile)
-            for number in loop(first, last):
+            for number in loop(first_segment, stop_segment):
                 segment = segments[number]
                 begin = maximum(segment.start, first_token - segment.row * length).let("begin")
                 stop = minimum(segment.end, last_token - segment.row * length).let("stop")
                 with when(begin < stop):
                     segments.fill_window(scratch, filter_, tile, segment, begin + spec.lookahead)
+                    # The window runs `lookahead` tokens ahead of the outputs, so the unguarded main
+                    # loop ends that far before the segment does.
                     TokenLoop(
                         segment.span(begin, stop),
                         first=begin,
@@ -138,7 +160,11 @@ def _advance(segments: Segments, position: Variable, one_row: Condition) -> None
 def _final_states(
     forward: Forward, segments: Segments, scratch: Scratch, part: Value, parts: Value
 ) -> None:
-    """For an input with sums, which a stage would add up again for every vector."""
+    """Store each sequence's last `history` samples of u, where u has sums over channels.
+
+    The plain loop of `run_stage` would add those up again for every vector. `segment.final` is
+    the segment's row of the final states, or -1 if it has none.
+    """
     tiles, filter_ = scratch.tiling, Filter(scratch)
     own_channels = share(forward.program.field("D"), part, parts, tiles.thread_channels)
     for tile in tiles.channel_tiles(*own_channels):

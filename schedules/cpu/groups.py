@@ -15,6 +15,13 @@ known until every vector of the group has been seen. So the loop is cut there, i
 
 A formula may have groups of several sizes, and heads. The largest group is the fewest channels that
 hold a whole number of each. The smallest is the most that lie within one of each.
+
+A head is the adjacent channels that share per-token taps. A `Value` is a bundle of unrolled
+*items*, each a scalar or a vector. `Trace.current().scopes` is the stack of statement lists that
+are being written, and `__chandle__()` is a TVM variable's identity.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -134,58 +141,69 @@ class _Passes:
         return ceil_div(self.largest, size)
 
     def sum(self, vector: Vector, value: Value, size: Int) -> Value:
+        """End the current pass, and give the next one each item's sum over `size` channels."""
         assert Trace.current().scopes[-1] is self.statements, "A sum cannot be inside a branch."
         # A size that is not known while tracing is that of the whole row.
-        outside = size if isinstance(size, int) else self.largest
-        lanes, count = self.tiling.tokens_per_vector, len(value)
+        group_size = size if isinstance(size, int) else self.largest
+        lanes, items = self.tiling.tokens_per_vector, len(value)
         sums = self._outside(
-            lambda: self.scratch.per_vector(value.dtype, count * lanes, self._groups(outside))
+            lambda: self.scratch.per_vector(value.dtype, items * lanes, self._groups(group_size))
         )
 
         def places(channel: Value) -> list[Value]:
-            first = (self._group_number(channel, outside) * (count * lanes)).let()
-            return [first + item * lanes for item in range(count)]
+            first = (self._group_number(channel, group_size) * (items * lanes)).let()
+            return [first + item * lanes for item in range(items)]
 
         def store(channel: Value, found: Value) -> None:
             for place, item in zip(places(channel), found, strict=True):
                 sums.store(place, item)
 
-        self.accumulate(vector, value, lambda: outside, store)
+        self.accumulate(vector, value, lambda: group_size, store)
         self.passes.append(_Pass(len(self.statements)))
         return self.share(lambda channel: bundle(sums.load(at, lanes) for at in places(channel)))
 
     def accumulate(
         self, vector: Vector, value: Value, size_of: Callable[[], Int], take: TakeSums
     ) -> None:
-        """Channel-last, a vector's lanes are the partial sums. Channel-first, each is a vector."""
-        tiling, lanes, count = self.tiling, self.tiling.lanes, len(value)
-        each = 1 if tiling.channel_last else arithmetic().sum_order.partials
-        per_group = each * count * lanes
+        """Add `value` to its group's partial sums, and give `take` the totals after the pass.
+
+        Channel-last, a vector's lanes are the partial sums. Channel-first, each is a whole
+        vector, and a channel adds to the one that its low bits pick. Their memory is laid out as
+        (group, partial, item, lane).
+        """
+        tiling, lanes, items = self.tiling, self.tiling.lanes, len(value)
+        partial_vectors = 1 if tiling.channel_last else arithmetic().sum_order.partials
+        per_group = partial_vectors * items * lanes
         partials = self._outside(
             lambda: self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
         )
         value = self._without_missing_channels(vector, value.spread(lanes))
         first = self.share(lambda channel: self._group_number(channel, size_of()) * per_group)
-        if each > 1:
-            first = (first + (vector.channels.first & (each - 1)) * (count * lanes)).let()
+        if partial_vectors > 1:
+            first = (
+                first + (vector.channels.first & (partial_vectors - 1)) * (items * lanes)
+            ).let()
         for number, item in enumerate(value):
             partials.store(
                 first + number * lanes, partials.load(first + number * lanes, lanes) + item
             )
 
         def clear(_: Value) -> None:
-            for i in loop(self._groups(size_of()) * (each * count)):
+            for i in loop(self._groups(size_of()) * (partial_vectors * items)):
                 partials.store(i * lanes, arithmetic().zero().spread(lanes))
 
         def finish(first_channel: Value) -> None:
             for group in loop(self._groups(size_of())):
 
                 def total(item: int) -> Value:
-                    places = (group * per_group + (i * count + item) * lanes for i in range(each))
+                    places = (
+                        group * per_group + (i * items + item) * lanes
+                        for i in range(partial_vectors)
+                    )
                     found = add_halves([partials.load(place, lanes) for place in places])
                     return add_lanes(cpu().to_memory_order(found)) if tiling.channel_last else found
 
-                take((first_channel + group * size_of()).let(), bundle(map(total, range(count))))
+                take((first_channel + group * size_of()).let(), bundle(map(total, range(items))))
 
         self.passes[-1].before.append(clear)
         self.passes[-1].after.append(finish)
@@ -206,31 +224,36 @@ class _Passes:
         return cpu().from_memory_order(select(present, cpu().to_memory_order(value), 0.0))
 
     def run(self, body: Callable[[Vector], None], start: Int, stop: Int) -> None:
+        """Trace `body` once with placeholders, cut it into passes, and emit each in its loops."""
         number = Value([tirx.Var("vector", "int64")], "int64")
         scopes = Trace.current().scopes
         scopes.append(self.statements)
         body(Vector(number, self.tile.channels(number), self))
         scopes.pop()
-        edges = [*(each.start for each in self.passes), len(self.statements)]
-        parts = [self.statements[a:b] for a, b in itertools.pairwise(edges)]
-        largest = self.tiling.vectors_in(self.largest)
-        saved = _SavedValues(self.scratch, parts, largest)
-        smallest = self.tiling.vectors_in(self.tiling.smallest_group)
-        for group in loop(ceil_div(constant(stop) - start, largest)):
-            first = (group * largest + start).let()
+        cuts = [*(each.start for each in self.passes), len(self.statements)]
+        pass_statements = [self.statements[a:b] for a, b in itertools.pairwise(cuts)]
+        largest_vectors = self.tiling.vectors_in(self.largest)
+        saved = _SavedValues(self.scratch, pass_statements, largest_vectors)
+        smallest_vectors = self.tiling.vectors_in(self.tiling.smallest_group)
+        for group in loop(ceil_div(constant(stop) - start, largest_vectors)):
+            first = (group * largest_vectors + start).let()
             first_channel = (self.tile.first + first * self.tile.lanes).let()
-            for turn, (each, statements) in enumerate(zip(self.passes, parts, strict=True)):
+            for pass_number, (this_pass, statements) in enumerate(
+                zip(self.passes, pass_statements, strict=True)
+            ):
                 used = _variables_in(statements)
-                for step in each.before:
+                for step in this_pass.before:
                     step(first_channel)
-                for inner in loop(ceil_div(largest, smallest)):
-                    offset = (inner * smallest).let()
-                    values = self._shared_values(used, first_channel + offset * self.tile.lanes)
-                    for place in loop(offset, minimum(offset + smallest, largest)):
-                        values[number.expr.__chandle__()] = (first + place).let().expr
-                        _replay(statements, values | saved.load(turn, place))
-                        saved.store(turn, place)
-                for step in each.after:
+                for inner in loop(ceil_div(largest_vectors, smallest_vectors)):
+                    offset = (inner * smallest_vectors).let()
+                    substitutes = self._shared_values(
+                        used, first_channel + offset * self.tile.lanes
+                    )
+                    for place in loop(offset, minimum(offset + smallest_vectors, largest_vectors)):
+                        substitutes[number.expr.__chandle__()] = (first + place).let().expr
+                        _replay(statements, substitutes | saved.load(pass_number, place))
+                        saved.store(pass_number, place)
+                for step in this_pass.after:
                     step(first_channel)
 
     def _shared_values(self, used: set[int], channel: Value) -> dict[int, Any]:
@@ -259,6 +282,7 @@ class _SavedValues:
             later = set[int]().union(*self.used[turn + 1 :])
             for statement in statements:
                 if isinstance(statement, tirx.Bind) and statement.var.__chandle__() in later:
+                    # A vector type is spelled like "float32x16".
                     dtype, _, lanes = str(statement.var.ty.dtype).partition("x")
                     value = Value([statement.var], dtype, int(lanes or 1))
                     stored = "uint8" if dtype == "bool" else dtype

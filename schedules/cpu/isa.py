@@ -23,6 +23,10 @@ from ...tracing.values import Int, Operand, Value, bundle, constant, emit, selec
 from ..convolution import widest_vector
 
 CACHE_LINE = 64
+# AVX-512's rounding operand for "as MXCSR says".
+_CURRENT_ROUNDING = 4
+# vreduce's immediates: round to nearest or down, with the precision exception suppressed.
+_REDUCE_NEAREST, _REDUCE_FLOOR = 8, 9
 _LLVM_TYPES = {"float32": "float", "float64": "double", "uint16": "i16"}
 # LLVM would refuse the intrinsic for a target that does not require the instruction.
 _CONVERT = """
@@ -98,6 +102,7 @@ class Cpu(Arithmetic):
         return self._sum_order
 
     def _wide(self, value: Value) -> bool:
+        """Whether it is whole AVX-512 registers, of 16 float32 lanes each."""
         return self.avx512 and value.dtype == "float32" and value.lanes % 16 == 0
 
     def _has_own_functions(self, value: Value) -> bool:
@@ -105,18 +110,23 @@ class Cpu(Arithmetic):
         return self.avx512 and value.dtype == "float32"
 
     def exp_negative(self, z: Value, precision: Precision) -> Value:
+        """exp(-z) as 2**t: a polynomial in the fraction of t, scaled by its integer part."""
         if not self._has_own_functions(z):
             return super().exp_negative(z, precision)
-        every, current = tirx.const(-1, "int16"), tirx.const(4)
+        all_lanes, rounding = tirx.const(-1, "int16"), tirx.const(_CURRENT_ROUNDING)
         # vreduce subtracts an integer from t, and its flags say which: the nearest, or the floor.
-        flags, low = (tirx.const(8), -0.5) if precision is Precision.EXACT else (tirx.const(9), 0.0)
+        flags, least_fraction = (
+            (tirx.const(_REDUCE_NEAREST), -0.5)
+            if precision is Precision.EXACT
+            else (tirx.const(_REDUCE_FLOOR), 0.0)
+        )
         t = z * -LOG2_E
-        fraction = _avx512("mask.reduce.ps.512", [t], lambda a: [a, flags, a, every, current])
-        mantissa = self.polynomial(exp2_coefficients(precision, low), fraction)
+        fraction = _avx512("mask.reduce.ps.512", [t], lambda a: [a, flags, a, all_lanes, rounding])
+        mantissa = self.polynomial(exp2_coefficients(precision, least_fraction), fraction)
         # vscalef multiplies by 2**floor(power) and saturates, so t needs no clamp.
         power = self.fma(fraction, -1.0, t) if precision is Precision.EXACT else t
         return _avx512(
-            "mask.scalef.ps.512", [mantissa, power], lambda a, b: [a, b, a, every, current]
+            "mask.scalef.ps.512", [mantissa, power], lambda a, b: [a, b, a, all_lanes, rounding]
         )
 
     def exp(self, v: Value, precision: Precision) -> Value:
@@ -171,6 +181,7 @@ class Cpu(Arithmetic):
             (first | second).bits_as("uint16", value.lanes).let()
             for first, second in ((even >> 16, odd & 0xFFFF0000), (even & 0xFFFF, odd << 16))
         )
+        # To nearest, ties to even: 0x8000 is half a step, and an odd high half tips a tie up.
         return select((low | (high & 1)) > 0x8000, high + 1, high)
 
     def narrow_by_instruction(self, value: Value, dtype: str) -> Value:
@@ -202,6 +213,7 @@ class Cpu(Arithmetic):
         # Without F16C, LLVM would call a library function for each lane.
         bits = stored.cast("uint32")
         magnitude = (bits & 0x7FFF) << 13
+        # 2**112 corrects the exponent's bias. From 0x0F800000 on, it is an infinity or a NaN.
         finite = (magnitude.bits_as("float32") * 2.0**112).bits_as("uint32")
         result = select(magnitude >= 0x0F800000, magnitude | 0x7F800000, finite)
         return (result | ((bits & 0x8000) << 16)).bits_as("float32")
@@ -211,6 +223,9 @@ class Cpu(Arithmetic):
             return super().to_float16(value)
         bits = value.bits_as("uint32")
         magnitude = bits & 0x7FFFFFFF
+        # As float32 bits: 0x38000000 is the difference of the exponent biases, 0x38800000 the least
+        # normal float16, 0x47800000 is 65536, and 0x3F000000 is 0.5. The 13 bits that are dropped
+        # round to nearest even. 0x7E00 and 0x7C00 are float16's NaN and infinity.
         normal = (magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13
         # Adding 0.5 makes the hardware round a subnormal at its last bit.
         subnormal = (magnitude.bits_as("float32") + 0.5).bits_as("uint32") - 0x3F000000
@@ -224,6 +239,8 @@ class Cpu(Arithmetic):
         if lane in (0, low.lanes):
             return high if lane else low
         if self._is_split(low):
+            # The halves hold the even and the odd lanes. Each moves half as far, and an odd shift
+            # swaps them.
             even, odd = zip(self._halves(low), self._halves(high), strict=True)
             one, other = (odd, even) if lane % 2 else (even, odd)
             return self._joined(self.align(*one, lane // 2), self.align(*other, (lane + 1) // 2))
@@ -254,6 +271,7 @@ class Cpu(Arithmetic):
     def prefetch(self, memory: Memory, offset: Int, size: int, level: int = 1) -> None:
         """Start loading `size` elements into the cache of that level."""
         for line in range(0, size, CACHE_LINE // itemsize(memory.dtype)):
+            # A read, its locality (3 for L1, 2 for L2), and the data cache.
             flags = map(tirx.const, (0, 4 - level, 1))
             call = tirx.call_llvm_intrin(
                 "void", "llvm.prefetch", memory.pointer(offset + line), *flags

@@ -8,6 +8,15 @@ while t is before the last:
     else:                                                           an edge
         for each vector of the channel tile:
             step(one vector at t, with every guard)
+
+A channel tile is the channels that a thread takes along the tokens together. Channel-last, a
+vector is `lanes` channels of one token. Channel-first, it is `lanes` tokens of one channel. A
+tensor is *dense* if a vector's elements are adjacent in it. `bundle` makes one `Value` of a
+tile's rows. Lanes may be computed in another order than memory's, which `to_memory_order`
+undoes.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -39,6 +48,8 @@ from .vectors import first_lanes, load_some, store_some
 # Channel-first, the main loop reports its progress at least this often, in vectors.
 _REPORT_EVERY = 64
 _PAGE = 4096
+# Rows whose pitch is a multiple of this come back to one place in a page within four rows.
+_ALIASING_PITCH = _PAGE // 4
 # About how many bytes of x are loaded while a streaming store is under way.
 _LOADS_AHEAD = 512
 
@@ -191,14 +202,16 @@ class _Main(RegisterTile):
         streaming store waits for that to reach memory, which can make a kernel six times slower.
         """
         x, address = self.tiling.convolution.x, tensor.memory.address(first)
-        misalignment = min(CACHE_LINE, lanes * tensor.itemsize) - 1
-        past_x = (address - x.memory.address(self._offsets(x, 0)[0])) & (_PAGE - 1)
-        is_clear = (address & misalignment).eq(0) & (past_x.eq(0) | (past_x >= _LOADS_AHEAD))
+        alignment_mask = min(CACHE_LINE, lanes * tensor.itemsize) - 1
+        bytes_past_x = (address - x.memory.address(self._offsets(x, 0)[0])) & (_PAGE - 1)
+        is_clear = (address & alignment_mask).eq(0) & (
+            bytes_past_x.eq(0) | (bytes_past_x >= _LOADS_AHEAD)
+        )
         if not self.tiling.channel_last:
             return is_clear
         pitch = _token_stride(tensor) * tensor.itemsize
-        rows_share_places = (pitch & (_PAGE // 4 - 1)).eq(0)
-        return is_clear & (pitch & misalignment).eq(0) & ~rows_share_places
+        rows_share_places = (pitch & (_ALIASING_PITCH - 1)).eq(0)
+        return is_clear & (pitch & alignment_mask).eq(0) & ~rows_share_places
 
     def _between(self, value: Value, low: Value, high: Value) -> Value:
         return value
@@ -340,22 +353,25 @@ class TokenLoop:
     progress: Callable[[Value], None] = lambda vectors: None
 
     def run(self, scratch: Scratch, tile: ChannelTile, first_vector: Int = 0) -> None:
+        """Emit the loop, for the channel tile's vectors from `first_vector` on."""
         tiling = scratch.tiling
-        tokens = tiling.rows * tiling.tokens_per_vector
-        is_plain = tiling.is_dense(self.tensors) & self.span.live
+        tile_tokens = tiling.rows * tiling.tokens_per_vector
+        allows_main = tiling.is_dense(self.tensors) & self.span.live
         if tiling.channels_share_sums_or_taps and tiling.channel_last:
             # A group's vectors go through the same code, so one that is not full makes all edges.
-            is_plain &= constant(tile.count % tile.lanes).eq(0)
-        is_plain, main_from, main_until = (
-            is_plain.let(),
+            allows_main &= constant(tile.count % tile.lanes).eq(0)
+        allows_main, main_from, main_until = (
+            allows_main.let(),
             self.main_from.let(),
             self.main_until.let(),
         )
         position = Variable(self.first)
         with until(position, self.last) as t:
-            fitting = select(is_plain & (t >= main_from), maximum(main_until - t, 0) // tokens, 0)
+            whole_tiles = select(
+                allows_main & (t >= main_from), maximum(main_until - t, 0) // tile_tokens, 0
+            )
             advance = self._channel_last if tiling.channel_last else self._channel_first
-            vectors = advance(scratch, tile, first_vector, t, fitting.let())
+            vectors = advance(scratch, tile, first_vector, t, whole_tiles.let())
             position.set(t + vectors * tiling.tokens_per_vector)
             self.progress(vectors)
 
@@ -363,30 +379,31 @@ class TokenLoop:
         return lambda vector: self.step(kind(tiling, self.span, vector, t))
 
     def _channel_last(
-        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, fitting: Value
+        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, whole_tiles: Value
     ) -> Value:
         """One register tile of each full vector, and edges for the rest. Gives the tokens done."""
         tiling = scratch.tiling
-        full = select(fitting > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
-        rows = select(fitting > 0, tiling.rows, 1).let()
+        full = select(whole_tiles > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
+        rows = select(whole_tiles > 0, tiling.rows, 1).let()
         each_vector(scratch, tile, self._at(_Main, tiling, t), first_vector, full, are_full=True)
         for row in loop(select(full < tile.vectors, rows, 0)):
             each_vector(scratch, tile, self._at(ChannelLastEdge, tiling, (t + row).let()), full)
         return rows
 
     def _channel_first(
-        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, fitting: Value
+        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, whole_tiles: Value
     ) -> Value:
         """Some register tiles, or one edge. Returns the vectors done."""
         tiling = scratch.tiling
+        # Backward moves its float32 sums to float64 when it is told of progress.
         if tiling.spec.op == "backward":
-            fitting = minimum(fitting, _REPORT_EVERY // tiling.rows).let()
-        for i in loop(fitting):
+            whole_tiles = minimum(whole_tiles, _REPORT_EVERY // tiling.rows).let()
+        for i in loop(whole_tiles):
             here = (t + i * (tiling.rows * tiling.lanes)).let()
             each_vector(scratch, tile, self._at(_Main, tiling, here))
-        with when(fitting.eq(0)):
+        with when(whole_tiles.eq(0)):
             each_vector(scratch, tile, self._at(_ChannelFirstEdge, tiling, t))
-        return maximum(fitting * tiling.rows, 1).let()
+        return maximum(whole_tiles * tiling.rows, 1).let()
 
 
 def finish_stores(tiling: Tiling) -> None:

@@ -44,7 +44,12 @@ class Scratch:
 def run_workers(
     tiling: Tiling, name: str, parts: Int, body: Callable[[Scratch, Value, Value], None]
 ) -> None:
-    """On the host: run `body(scratch, part, parts)` on at most `parts` threads."""
+    """On the host: run `body(scratch, part, parts)` on at most `parts` threads.
+
+    Scratch on the heap has a known size only once `body` has been traced. So `reserve` is traced
+    after it, though it runs before it. The workers find that memory in the call's fields
+    `scratch` (its address) and `scratch_bytes` (each thread's share).
+    """
     program, made = tiling.program, list[Scratch]()
     needs_heap = not isinstance(tiling.most_vectors, int)
     if needs_heap:

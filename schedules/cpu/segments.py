@@ -1,6 +1,12 @@
 """A batch as a table of *segments*: consecutive tokens of one sequence, or of padding.
 
 Within a segment no tap needs a test of its own.
+
+A label is a token's id in seq_idx, or else 0. u is the convolution's input, and the history is
+the (width - 1) * dilation samples of it that a state holds.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -41,6 +47,9 @@ class Segment:
 
 
 _FIELDS = len(dataclasses.fields(Segment))
+# The label of padding, and the state's row for a segment that has none.
+_PADDING = -1
+_NO_STATE = -1
 
 
 class Segments:
@@ -61,30 +70,38 @@ class Segments:
         filter after another id, as in 0 1 0. Segments cannot express that."""
         batch, program = self.batch, self.program
         # Each sequence may have padding after it, and so may a row that has none.
-        count = Variable(2 * batch.count + 1)
-        irregular = Variable(0)
+        capacity = Variable(2 * batch.count + 1)
+        id_returns = Variable(0)
 
         def survey(row: Value, start: Value, _: Value, label: Value) -> None:
-            count.add(1)
+            """Count a segment, and look for its id within a history before it."""
+            capacity.add(1)
             for t in loop(maximum(start - batch.history, 0), start):
                 with when((label >= 0) & batch.seq_idx.index(row, t).eq(label)):
-                    irregular.set(1)
+                    id_returns.set(1)
 
         with when(batch.labelled):
-            count.set(0)
+            capacity.set(0)
             self._each_label(survey)
-        program.scratch("segments", "int64", count.get() * _FIELDS)
+        program.scratch("segments", "int64", capacity.get() * _FIELDS)
         table = program.memory("segments", "int64")
-        number = Variable(0)
+        listed = Variable(0)
 
         def append(*fields: Int) -> None:
             for field, value in enumerate(fields):
-                table.store(number.get() * _FIELDS + field, value)
-            number.add(1)
+                table.store(listed.get() * _FIELDS + field, value)
+            listed.add(1)
 
         def labelled(row: Value, start: Value, end: Value, label: Value) -> None:
             initial, final = start.eq(0), end.eq(program.field("L"))
-            append(row, start, end, label, select(initial, row, -1), select(final, row, -1))
+            append(
+                row,
+                start,
+                end,
+                label,
+                select(initial, row, _NO_STATE),
+                select(final, row, _NO_STATE),
+            )
 
         with when(batch.labelled):
             self._each_label(labelled)
@@ -95,14 +112,16 @@ class Segments:
             for n in loop(batch.count):
                 reader = batch.reader()
                 row, start, end = (reader.read(name, n) for name in ("row", "start", "end"))
+                # Its label is 0, and it has row n of both states.
                 append(row, start, end, 0, n, n)
                 covered.set(end)
+                # Padding follows each row's `lengths`, or else the last of the packed sequences.
                 with when(~packed & (end < length)):
-                    append(row, end, length, -1, -1, -1)
+                    append(row, end, length, _PADDING, _NO_STATE, _NO_STATE)
             with when(packed & (covered.get() < length)):
-                append(0, covered.get(), length, -1, -1, -1)
-        program.share("segment_count", number.get())
-        return irregular.get().eq(0)
+                append(0, covered.get(), length, _PADDING, _NO_STATE, _NO_STATE)
+        program.share("segment_count", listed.get())
+        return id_returns.get().eq(0)
 
     def _each_label(self, visit: Callable[[Value, Value, Value, Value], None]) -> None:
         """Call `visit(row, start, end, label)` for each stretch of equal ids in seq_idx."""

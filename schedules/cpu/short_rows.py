@@ -9,6 +9,13 @@ A row of a few vectors cannot repay converting its own weights, nor fill a pipel
             for each four channels:
                 for each vector of tokens:
                     convolve that vector of all four rows together
+
+u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
+over the taps. A segment is adjacent tokens of one sequence, or of padding. A row here is one
+channel's tokens, and a `Filter` holds converted weights.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -49,9 +56,11 @@ def worker(forward: Forward, segments: Segments, part: Value, parts: Value) -> N
             for vector in tile.numbers():
                 first = (tile.first + vector * lanes).let("d")
                 count = minimum(tile.count - vector * lanes, lanes).let()
-                for turn in loop(ceil_div(count, _ROWS)):
+                for row_group in loop(ceil_div(count, _ROWS)):
                     # The last channel stands in for those that are missing.
-                    own_lanes = [minimum(turn * _ROWS + i, count - 1).let() for i in range(_ROWS)]
+                    own_lanes = [
+                        minimum(row_group * _ROWS + i, count - 1).let() for i in range(_ROWS)
+                    ]
                     rows = _Rows(forward, filter_, windows, vector, first, own_lanes)
                     for window, channel in zip(windows, rows.channels, strict=True):
                         segments.start_window(window, ChannelTile(channel, 1, 1), segment)
@@ -107,8 +116,8 @@ class _Rows:
                 return self._held(filter_.entries[tensor.name])
             return loaded[tensor.name] if tensor.name in loaded else load(tensor)
 
-        at = Elements(operand, self.channels[0])
-        u = convolution.input(at)
+        elements = Elements(operand, self.channels[0])
+        u = convolution.input(elements)
         recent = [
             window.push(only_vector, row) for window, row in zip(self.windows, u, strict=True)
         ]
@@ -119,7 +128,7 @@ class _Rows:
             sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
             token_tap=None,
         )
-        for output, values in convolution.results(z, at):
+        for output, values in convolution.results(z, elements):
             for channel, value in zip(self.channels, values, strict=True):
                 value = select(segment.is_not_padding, value, 0.0)
                 store_some(output, offset(output, channel), unit_stride, count, value)

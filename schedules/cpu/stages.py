@@ -26,11 +26,15 @@ def share(total: Int, part: Value, parts: Value, multiple: Int = 1) -> tuple[Val
 
 
 def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
-    """Threads share the channels, which are taken `lanes` at a time."""
+    """Call `stage.body` at each (row, channels, column) of its extents, in x's memory order.
+
+    Threads share the channels, which are taken `lanes` at a time. `stage.cost` is the
+    multiply-adds at one point.
+    """
 
     def worker(part: Value, parts: Value) -> None:
-        rows, count, columns = stage.extents()
-        begin, end = share(count, part, parts, lanes)
+        rows, channel_count, columns = stage.extents()
+        begin, end = share(channel_count, part, parts, lanes)
 
         def vectors() -> Iterator[Channels]:
             for i in loop(ceil_div(end - begin, lanes)):
@@ -51,8 +55,8 @@ def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
                         stage.body(row, channels, column)
 
     with when(stage.wanted()):
-        rows, count, columns = stage.extents()
-        work = constant(rows) * count * columns * stage.cost
+        rows, channel_count, columns = stage.extents()
+        work = constant(rows) * channel_count * columns * stage.cost
         program.parallel(stage.name, work // (_GRAIN * lanes), worker)
 
 

@@ -14,6 +14,16 @@ Special cases:
     one token, whose state moves by one column      `decode.py`, for the vectors that are full
     drafts                                          the window is filled anew for each token
     heads that cut a vector                         unscheduled
+
+A request is one sequence's new tokens, with its state: the `history` samples of u, the
+convolution's input, before them. One that is not `live` is skipped. Drafts are speculative
+tokens, which may form a tree; a draft's window holds its ancestors. A channel tile is the
+channels that a thread takes along the tokens together, and a register tile is a few vectors of
+it. A head is the adjacent channels that share per-token taps.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
+range that falls to thread `part` of `parts`.
 """
 
 from __future__ import annotations
@@ -42,6 +52,8 @@ from .tiling import ChannelTile, Settings, Tiling
 
 # These only matter for long inputs, which are not `update`'s job.
 _FOR_LONG_INPUTS = ("rows", "prefetch", "prefetch_level", "prefetch_output", "stream", "convert")
+# A request is short if so many of its length fit in one thread's share of the tokens.
+_SHORT_PER_THREAD = 4
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -77,6 +89,8 @@ def _worker(
     """`parents` is there for a call with drafts."""
     field, tiles, filter_ = step.program.field, scratch.tiling, Filter(scratch)
     tokens = (field("B") * field("L")).let()
+    # A short request belongs to the thread that has its first token. An empty one may start just
+    # after the last token, hence the 1.
     first_token, last_token = share(tokens + 1, part, parts)
     # First the long requests, on this thread's channels. Then its own short ones, on all channels.
     for turn in loop(select(parts > 1, 2, 1)):
@@ -93,7 +107,9 @@ def _worker(
                 reader = step.reader(indexed={"parent": parents.load} if parents else None)
                 request = step.request(number, reader)
                 # Threads cannot share the channels of a sum.
-                is_short = (request.length * parts * 4 <= tokens) | tiles.sums_whole_rows
+                is_short = (
+                    request.length * parts * _SHORT_PER_THREAD <= tokens
+                ) | tiles.sums_whole_rows
                 is_short &= parts > 1
                 first = request.row * field("L") + request.start
                 is_own = is_short & (first >= first_token) & (first < last_token)
@@ -134,15 +150,16 @@ class _Server:
 
     def serve(self) -> None:
         step, request, tile, span = self.step, self.request, self.tile, self.span
-        done = decode(step, self.scratch, self.filter, tile, request)
-        with when(tile.count > done * tile.lanes):
+        decoded_vectors = decode(step, self.scratch, self.filter, tile, request)
+        with when(tile.count > decoded_vectors * tile.lanes):
             with self.filter.window.filling(tile) as put:
-                for vector in tile.numbers(done):
+                for vector in tile.numbers(decoded_vectors):
                     channels = tile.channels(vector)
                     for j in loop(step.history):
                         put(vector, j, step.remembered(request, channels, j - step.history))
             # Before the outputs, which may overwrite x.
-            step.write_states(request, partial(self._each_vector, done))
+            step.write_states(request, partial(self._each_vector, decoded_vectors))
+            # The first `leading_zeros` outputs are masked, which only guarded tiles do.
             TokenLoop(
                 span,
                 first=span.begin,
@@ -151,9 +168,14 @@ class _Server:
                 main_until=span.stop,
                 tensors=step.per_token,
                 step=self._convolve,
-            ).run(self.scratch, tile, first_vector=done)
+            ).run(self.scratch, tile, first_vector=decoded_vectors)
 
     def serve_drafts(self, step: Serving) -> None:
+        """Convolve each token with its ancestors, and save its window and parent if asked.
+
+        `back` counts generations, from 0 for the token itself. The filter's window takes 1 to
+        `history`. The saved window, the state after this token, takes 0 to `history` - 1.
+        """
         request, tile, drafts, history = self.request, self.tile, step.drafts, step.history
         every_vector = partial(self._each_vector, 0)
         for t in loop(request.length):
@@ -174,6 +196,7 @@ class _Server:
                 self._convolve(ChannelLastEdge(self.scratch.tiling, self.span, vector, token))
 
             each_vector(self.scratch, tile, convolve)
+            # Parents have no channels, so only the first tile writes them.
             with when(drafts.parents.given & tile.first.eq(0)):
                 request.reader.write(drafts.parents.name, request.number, t)
         step.write_states(request, every_vector)

@@ -5,6 +5,11 @@ A *register tile* is `rows` vectors of it that are computed together:
 
     channel-last    a vector has one token of `lanes` channels, and the rows are successive tokens
     channel-first   a vector has `lanes` tokens of one channel, and the rows follow one another
+
+The history is (width - 1) * dilation tokens. A window holds it. A *group* is adjacent channels
+that the formula sums over, a *head* is those that share per-token taps, and a *part* is a range
+of channels with an output of its own. `widest_vector(spec, n)` is the largest divisor of n that
+cuts no part or fixed group.
 """
 
 from __future__ import annotations
@@ -50,6 +55,7 @@ def obstacle(spec: Spec, target: Target) -> str | None:
 
 
 def _lane_choices(spec: Spec, target: Target) -> tuple[int, ...]:
+    """One register or two for a vector, the default first. Two are one load of 16-bit data."""
     native = native_lanes(spec, target)
     if not window_fits_in_registers(spec, target):
         wanted = [native]
@@ -66,6 +72,7 @@ def _lane_choices(spec: Spec, target: Target) -> tuple[int, ...]:
 
 
 def space(spec: Spec, target: Target) -> Space:
+    """Each knob's choices, the default first. `Settings` says what the knobs mean."""
     channel_last = is_channel_last(spec)
     found: Space = {"lanes": _lane_choices(spec, target)}
     if not window_fits_in_registers(spec, target):
@@ -175,10 +182,12 @@ class Tiling:
         self.window = -(-spec.history // self.tokens_per_vector)
         self.taps = TapLoop(spec, min(settings.taps or spec.width, spec.width))
         vector_bytes = self.lanes * DTYPES[spec.compute_dtype].itemsize
-        fitting = _TILE_BYTES // (scratch_vectors * vector_bytes)
-        self._wanted_vectors = max(1, min(settings.strip // self.lanes, fitting))
+        vectors_that_fit = _TILE_BYTES // (scratch_vectors * vector_bytes)
+        self._wanted_vectors = max(1, min(settings.strip // self.lanes, vectors_that_fit))
         groups = summed_groups(spec)
         self._group_sizes = [group.size for group in groups if group.size]
+        # A group with no size is all channels. The gradient of an operand with one value for each
+        # token (`position_gradients`) is a sum over all of them too.
         self.sums_whole_rows = len(self._group_sizes) < len(groups) or spec.position_gradients
         self.channels_share_sums_or_taps = bool(
             groups or spec.formula.taps or spec.position_gradients

@@ -1,4 +1,13 @@
-"""Vectors over tensors of any stride and length."""
+"""Vectors over tensors of any stride and length.
+
+`Channels` loads and stores the channels that are computed together. A *column* is an index on
+the axis after the channels': a token, a tap or a state's sample. `tensor.packed(n)` says that
+each channel's n columns are followed at once by the next channel's. `widen` and `narrow` convert
+from and to the stored type.
+
+This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
+control flow, and `.let()` binds a value there.
+"""
 
 from __future__ import annotations
 
@@ -162,6 +171,7 @@ class ChannelVector(Channels):
     def store_columns(
         self, tensor: Tensor, row: Int, count: int, give: Callable[[Int], Value]
     ) -> None:
+        """Store `give(j)` in each column j below `count`, transposed in registers if packed."""
         if not 1 < count <= MAX_TRANSPOSE:
             super().store_columns(tensor, row, count, give)
             return
@@ -173,6 +183,7 @@ class ChannelVector(Channels):
             stored = arithmetic().narrow(
                 bundle(columns.load(j * lanes, lanes) for j in range(count)), tensor.dtype
             )
+            # Element i in memory is column i % count of channel i // count.
             picks = (i % count * lanes + i // count for i in range(count * lanes))
             store_registers(
                 tensor.memory,

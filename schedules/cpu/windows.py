@@ -17,6 +17,11 @@ from .isa import cpu
 from .scratch import Scratch, VectorTable
 from .tiling import ChannelTile
 
+# A window in memory has room to append its own length, up to so many vectors, and in any case so
+# many register tiles. The more room, the more rarely it moves to the front.
+_MOST_ROOM = 256
+_FEWEST_TILES_OF_ROOM = 4
+
 # For a vector of the tile, sets column j of its history, oldest first.
 Put = Callable[[Int, Int, Value], None]
 
@@ -73,9 +78,9 @@ class _InRegisters(SlidingWindow):
         staging = self._new_table()
         for vector in tile.numbers():
             staging.clear(vector)
-        skipped = self.tokens - self.history
+        unused_lanes = self.tokens - self.history
         yield lambda vector, j, value: staging.memory.store(
-            staging.offset(vector, 0) + j + skipped, value
+            staging.offset(vector, 0) + j + unused_lanes, value
         )
         for vector in tile.numbers():
             for i in range(self.tiling.window):
@@ -116,7 +121,9 @@ class _InMemory(SlidingWindow):
     def __init__(self, scratch: Scratch) -> None:
         super().__init__(scratch)
         tiling = self.tiling
-        self.capacity = tiling.window + max(min(tiling.window, 256), 4 * tiling.rows)
+        self.capacity = tiling.window + max(
+            min(tiling.window, _MOST_ROOM), _FEWEST_TILES_OF_ROOM * tiling.rows
+        )
         self.memory = scratch.per_vector(arithmetic().dtype, self.capacity * tiling.lanes)
         # The entry of each buffer at which its window begins.
         self.oldest = scratch.per_vector("int64", 1)
