@@ -36,13 +36,13 @@ def backward(f: Blocks) -> None:
     inward = derive([(formula.before, block("du"))])
     through_silu = derive([(formula.silu, upstream[0])])[CONV] if formula.silu else None
     # The gradient at each element of x and of the operands, before any sum.
-    learned = {"x": TOKENS} | {o.name: o.axes for o in f.spec.formula.operands if o.axes != TAPS}
+    input_axes = {"x": TOKENS} | {o.name: o.axes for o in f.spec.formula.operands if o.axes != TAPS}
     gradients = {
         name: total(
             [found[operand(name)] for found in (inward, outward) if operand(name) in found]
             or [number(0)]
         )
-        for name in learned
+        for name in input_axes
         if f"d{name}" in f.arguments
     }
     dz = outward.get(CONV, number(0))
@@ -68,7 +68,7 @@ def backward(f: Blocks) -> None:
     for name, gradient in gradients.items():
         each = f.compute(f"d{name}_each", tokens, lambda b, d, t: terms.at(gradient, b, d, t))
         f.compute(f"d{name}_terms", tokens, lambda b, d, t: live(each[b, d, t], b, t))
-        _operand_gradient(f, f"d{name}", f"d{name}_terms", learned[name])
+        _operand_gradient(f, f"d{name}", f"d{name}_terms", input_axes[name])
 
 
 def _upstream(f: Blocks, number: int, tail: Tail) -> Term:

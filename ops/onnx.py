@@ -166,7 +166,10 @@ class _Formula:
     def results(
         self, tensors: Tensors, served: Tensor | None = None
     ) -> tuple[Tensors, Tensor | None]:
-        """And the final states. Where `served` is false, the results are zeros."""
+        """The results, and the final states.
+
+        A step has no padding. Its `served` says which rows have a slot, and the others get zeros.
+        """
         formula = self.formula
         z, final, real = self._convolved(tensors)
         if formula.taps:

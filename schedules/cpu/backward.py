@@ -56,7 +56,7 @@ from ..space import Knobs, Space
 from . import tiling
 from .filters import Filter, scratch_vectors
 from .isa import cpu
-from .register_tiles import Edge, RegisterTile, TokenLoop, finish_stores
+from .register_tiles import Edge, RegisterTile, TokenLoop, fence_streaming_stores
 from .scratch import Scratch, VectorTable, run_workers
 from .segments import Segment, Segments
 from .stages import run_stage, run_unscheduled, share
@@ -160,7 +160,7 @@ def _worker(
         for tile in tiles.channel_tiles(begin, end):
             gradients.compute(tile, first_token, last_token)
             gradients.leave_sums(tile, chunk)
-    finish_stores(tiles)
+    fence_streaming_stores(tiles)
 
 
 class _Gradients:

@@ -104,7 +104,7 @@ class _Shift:
         def token_tap(tap: Tap) -> Value:
             taps = convolution.token_taps
             assert taps
-            return vector.shared(
+            return vector.once_for_group(
                 lambda d: taps.load(self._at_token(taps, 0) + convolution.tap_offset(taps, d, tap))
             )
 

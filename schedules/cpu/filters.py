@@ -88,7 +88,7 @@ class Filter:
         def of(tap: Tap) -> Value:
             if tap.is_unrolled:
                 # One load then serves all the vectors of a head, before the loop over them.
-                return tile.vector.shared(functools.partial(load, tap))
+                return tile.vector.once_for_group(functools.partial(load, tap))
             return load(tap, tile.vector.channels.first)
 
         return of

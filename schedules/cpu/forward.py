@@ -38,7 +38,7 @@ from . import short_rows, tiling
 from .filters import Filter, scratch_vectors
 from .groups import Vector
 from .isa import cpu
-from .register_tiles import TokenLoop, finish_stores
+from .register_tiles import TokenLoop, fence_streaming_stores
 from .scratch import Scratch, run_workers
 from .segments import Segments
 from .stages import run_stage, run_unscheduled, share
@@ -141,7 +141,7 @@ def _worker(
                         tensors=forward.per_token,
                         step=filter_.convolve,
                     ).run(scratch, tile)
-    finish_stores(tiles)
+    fence_streaming_stores(tiles)
 
 
 def _advance(segments: Segments, position: Variable, one_row: Condition) -> None:

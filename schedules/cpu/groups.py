@@ -55,7 +55,7 @@ class Vector:
         self.channels = channels
         self._passes = passes
 
-    def shared(self, make: Callable[[Value], Value]) -> Value:
+    def once_for_group(self, make: Callable[[Value], Value]) -> Value:
         """`make(channel)`, which must be the same for all channels of a smallest group. It is
         evaluated once for each, outside the body, so it may use no value that the body traced."""
         assert self._passes

@@ -406,7 +406,7 @@ class TokenLoop:
         return maximum(whole_tiles * tiling.rows, 1).let()
 
 
-def finish_stores(tiling: Tiling) -> None:
+def fence_streaming_stores(tiling: Tiling) -> None:
     """At the end of a worker."""
     if tiling.settings.stream:
         cpu().fence()

@@ -116,6 +116,7 @@ class _Rows:
                 return self._held(filter_.entries[tensor.name])
             return loaded[tensor.name] if tensor.name in loaded else load(tensor)
 
+        # The channel only tells which part of a split these are in, and here there is no split.
         elements = Elements(operand, self.channels[0])
         u = convolution.input(elements)
         recent = [

@@ -45,7 +45,14 @@ from . import tiling
 from .decode import decode
 from .filters import Filter, scratch_vectors
 from .groups import Vector, each_vector
-from .register_tiles import ChannelLastEdge, Edge, RegisterTile, Span, TokenLoop, finish_stores
+from .register_tiles import (
+    ChannelLastEdge,
+    Edge,
+    RegisterTile,
+    Span,
+    TokenLoop,
+    fence_streaming_stores,
+)
 from .scratch import Scratch, run_workers
 from .stages import run_stage, run_unscheduled, share
 from .tiling import ChannelTile, Settings, Tiling
@@ -122,7 +129,7 @@ def _worker(
                             server.serve()
                     with otherwise():
                         server.skip()
-    finish_stores(tiles)
+    fence_streaming_stores(tiles)
 
 
 class _Server:

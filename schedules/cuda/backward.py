@@ -64,6 +64,7 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
     def kernel(block: Value, number: Value) -> None:
         place = grid.place(block, number)
         batch = None if grid.is_plain else backward.batch
+        # The whole row may be read, from `start`, and is to be computed, from `begin`.
         thread = Thread(place, Tokens(start=0, begin=0, end=field("L")), batch)
         sums = [Variable(thread.channels.zero()) for _ in range(backward.sum_count)]
         for tile in thread.visits(inputs, backward.token_gradients, Halo(history, history)):
@@ -82,7 +83,8 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
         k, t = unravel(column, backward.spec.width)
         backward.dtaps.store(backward.dtaps.offset(row, t, head.first, k), head.zero())
 
-    partials.reserve(field("B") * grid.plan())
+    chunks_per_row = grid.share_chunk_sizes()
+    partials.reserve(field("B") * chunks_per_row)
     if backward.dtaps and not grid.is_plain:
         # Visits skip padding, so its dtaps are zeroed beforehand.
         size = backward.spec.width

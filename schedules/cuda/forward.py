@@ -75,7 +75,7 @@ def _launch(forward: Forward, grid: Grid) -> None:
                 number = ((block - grid.blocks) * grid.threads + thread).let()
                 run_point(program, forward.final_states, number)
 
-    grid.plan()
+    grid.share_chunk_sizes()
     # Tiles read the initial states until the launch ends.
     overwrites = final.given & final.address.eq(initial.address)
     state_blocks = select(

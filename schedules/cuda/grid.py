@@ -199,7 +199,7 @@ class Grid:
         registers = next((bound for bound in _REGISTER_BOUNDS if needed <= bound), _ALL_REGISTERS)
         return max(_REGISTERS_PER_SM // (registers * self.threads), 1)
 
-    def plan(self) -> Value:
+    def share_chunk_sizes(self) -> Value:
         """On the host: cut each row into chunks, one for each block, and say how many."""
         program = self.program
         length = program.field("L")

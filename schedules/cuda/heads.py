@@ -108,7 +108,8 @@ class Heads:
         # The first new state: the `count` samples before the position `upto` go to the columns
         # before `stop`. `ring` is negative unless the columns are a ring buffer.
         state = Write(request, number=0)
-        # Whether there is one new state, and all its samples pass through this thread's registers.
+        # Whether there is one new state, and all its samples pass through this thread's registers
+        # and fit in the pool's C columns.
         is_at_hand = request.writes.eq(1) & (request.ring < 0) & (state.upto <= tokens)
         is_at_hand &= (state.upto - state.count >= -step.history) & (
             state.count <= step.program.field("C")

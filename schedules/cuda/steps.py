@@ -189,7 +189,7 @@ class _Long:
         program, field, grid = self.step.program, self.step.program.field, self.grid
         with when(_is_in_place(self.step)):
             self._read_a_copy_of_x()
-        grid.plan()
+        grid.share_chunk_sizes()
         may_align = grid.alignment is Alignment.WIDE and self.wide.size > 1
         is_aligned = all_of([may_align and _is_aligned(self.wide)]).let()
         program.share("heads_are_aligned", is_aligned.cast("int64"))

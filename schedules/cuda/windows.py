@@ -40,6 +40,7 @@ class Window:
         self.channels = tile.grid.vector_size if tensor.is_like_x else 1
         self.origin = tile.thread.address(tensor, tile.t) + skipped * tensor.itemsize
         self.pitch = tile.thread.pitch(tensor)
+        # False where the tensor is a part of a split, and the thread's channels are not in it.
         self.covered = tile.thread.covered_by(tensor)
         self.in_flight = (
             _PLAIN_TOKENS_IN_FLIGHT if tile.grid.is_plain else _TOKENS_IN_FLIGHT[self.alignment]
