@@ -43,7 +43,7 @@ def artifact(tmp_path_factory):
 
 @pytest.fixture
 def own_artifact(artifact, tmp_path):
-    return shutil.copytree(artifact, tmp_path / "artifact")
+    return shutil.copytree(artifact, tmp_path / "artifact", symlinks=True)
 
 
 def pytest_addoption(parser):

@@ -195,6 +195,8 @@ class Grid:
         for_loads = loaded_tokens * -(-self.vector_size * self.output.itemsize // 4)
         for_filter = self.vector_size * (spec.width + spec.history + 2) * (2 if is_backward else 1)
         for_indices = 12 if self.is_plain else 34 if self.alignment is Alignment.WIDE else 72
+        if is_backward and not self.is_plain:
+            for_indices *= 2
         needed = for_loads + for_filter + for_indices
         registers = next((bound for bound in _REGISTER_BOUNDS if needed <= bound), _ALL_REGISTERS)
         return max(_REGISTERS_PER_SM // (registers * self.threads), 1)

@@ -106,7 +106,9 @@ def _is_aligned(heads: Heads) -> Value:
 
 def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
     program, spec = wide.step.program, wide.step.spec
-    resident = _HEAD_BLOCKS if spec.history <= 3 and not spec.fuse else 1
+    # The engines' usual call fits in the registers that this leaves. Any other would spill.
+    is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"} and not wide.has_drafts
+    resident = _HEAD_BLOCKS if is_usual and spec.history <= 3 and not spec.fuse else 1
     for is_aligned in branches(wide.size > 1 and _is_aligned(wide)):
         heads = wide if is_aligned else narrow
         kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"

@@ -249,7 +249,7 @@ SERVED = sorted(
 )
 
 # A name that is not its folder's, and sizes that have no defaults.
-INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 64, "budget": 64, "compress_ratio": 4}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 256, "budget": 64, "compress_ratio": 4}
 NEEDED = {
     "inkling": {"model_type": "inkling_text"},
     "qwen4_exp": {"text_config": {f"indexer_{name}": size for name, size in INDEXER.items()}},

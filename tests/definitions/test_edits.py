@@ -11,6 +11,7 @@ import tvm_ffi
 from support import CHECKER
 from tvm import ir, tirx
 
+import convsmith
 from convsmith.codegen.library import build_library
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
@@ -27,7 +28,7 @@ OPTIONS = {
     "forward": ["silu bias residual initial final", "silu bias lengths"],
     "backward": ["silu bias initial final", "silu bias lengths"],
     "update": ["silu bias residual slots", "silu ring"],
-    "serving": ["silu bias residual ragged slots resumes drafts", "slots tree windows"],
+    "serving": ["silu bias residual ragged slots all_live drafts", "slots all_live tree windows"],
 }
 ADD_BLOCK = Blocks.add_block
 
@@ -106,6 +107,14 @@ def built(spec, target, variants, folder):
     return Subject(spec, folder / "kernel.so", target.backend, target.backend == CUDA)
 
 
+def outcome(kernel, case, arguments, names):
+    """An edit may make the kernel refuse the call."""
+    try:
+        return CHECKER.call(outputs, kernel, case, arguments, names)[0]
+    except convsmith.Error as error:
+        return str(error)
+
+
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 @pytest.mark.parametrize("op", OPS)
 def test_each_edit_is_followed_or_named(op, target, monkeypatch, tmp_path):
@@ -128,13 +137,17 @@ def test_each_edit_is_followed_or_named(op, target, monkeypatch, tmp_path):
         _, size = size_for(number, spec)
         for options in OPTIONS.get(op, ["bias"]):
             length = 37 if op in ("forward", "backward") else 3
-            sizes = (size, 4, 9) if spec.geometry else (3, size, length)
+            # A step has one request: edits can make several share a slot, which is unspecified.
+            rows = 3 if op in ("forward", "backward") else 1
+            sizes = (size, 4, 9) if spec.geometry else (rows, size, length)
             case = Case(*sizes, frozenset(options.split()))
             arguments = make_arguments(spec, case)
             unedited = expected(spec, arguments)
-            got, want = (
-                CHECKER.call(outputs, k, case, arguments, [*unedited])[0] for k in (fast, plain)
-            )
+            got, want = (outcome(kernel, case, arguments, [*unedited]) for kernel in (fast, plain))
+            if isinstance(want, str):
+                assert got == want
+                changed.add((block, edit))
+                continue
             for name in unedited:
                 message = f"{edit.__name__} in {block}, with {options}: {name}"
                 np.testing.assert_allclose(got[name], want[name], 1e-3, 1e-3, err_msg=message)

@@ -59,7 +59,7 @@ def formula_with_no_operands(x, weight, bias, state, gate, mask):
 
 
 def formula_of_parts(x, weight, bias, state, gate, mask):
-    taps = gate.mT.unflatten(-1, (-1, 4))
+    taps = gate.transpose(1, 2).unflatten(2, (2, 4))
     return parted(x, weight, bias, initial_states=state, w=taps, m=mask)
 
 
@@ -97,7 +97,7 @@ def formula_step(x, weight, bias, state, gate, mask):
 
 
 def step_of_parts(x, weight, bias, state, gate, mask):
-    return parted.update(x, state, weight, w=gate.mT.unflatten(-1, (-1, 4)), m=mask)
+    return parted.update(x, state, weight, w=gate.transpose(1, 2).unflatten(2, (2, 4)), m=mask)
 
 
 def vllm_step(x, weight, bias, state, gate, mask):

@@ -246,7 +246,7 @@ def test_cuda_12_kernels_run_where_cuda_13_kernels_are_refused(tmp_path):
         from convsmith import Error
         from convsmith.artifacts.manifest import open_artifact
         from convsmith.core.backends import CUDA
-        from convsmith.emulator import driver as emulation
+        from convsmith.emulator import driver
         from convsmith.verify import cases, check
 
         driver.activate(driver_version=12090)

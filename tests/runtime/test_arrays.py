@@ -116,7 +116,7 @@ def test_gpu_arrays_of_cupy_and_of_other_libraries(tmp_path):
         import ctypes, sys, types
         import ml_dtypes, numpy as np, convsmith
         from convsmith.runtime.dlpack import describe
-        from convsmith.emulator import driver as emulation
+        from convsmith.emulator import driver
 
         driver, current = driver.activate(), [0]
 

@@ -42,6 +42,10 @@ def test_default_schedules_move_a_threads_elements_in_one_access(op, layout):
     artifact = assert_correct(Spec.of(op, "bfloat16", 4, layout), "h100")
     wide = assert_well_compiled(artifact)
     lanes = artifact.kernels[0].schedules[0].knobs.get("lanes", 8)
+    if op in ("update", "serving"):
+        # The knob is the plain decode step's.
+        ptx = artifact.path(artifact.kernels[0], "ptx").read_text()
+        wide = "".join(text for text in ptx.split(".entry ") if text.startswith("cs_decode"))
     shape = {2: "b32", 4: r"v2\.b32", 8: r"v4\.b32"}[lanes]
     assert re.search(rf"ld\.global(\.nc)?\.{shape}", wide)
     assert re.search(rf"st\.global\.{shape}", wide)
@@ -171,7 +175,7 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         import ctypes, mmap, pathlib, sys
         import ml_dtypes, numpy as np, tvm_ffi, convsmith
         from convsmith.runtime.dlpack import describe
-        from convsmith.emulator import driver as emulation
+        from convsmith.emulator import driver
 
         folder = pathlib.Path(sys.argv[1])
         driver = driver.activate()
@@ -317,7 +321,7 @@ def test_candidates_are_measured_through_the_driver():
         from convsmith.core import targets
         from convsmith.core.spec import Spec
         from convsmith.tuning import measure
-        from convsmith.emulator import driver as emulation
+        from convsmith.emulator import driver
 
         driver.activate()
         measure._ROTATION_BYTES = 1 << 17
