@@ -13,7 +13,7 @@ The templates evaluate these blocks as they stand, for request r and its new sta
     writes[r], wanted[r, i]     how many states it may write, and whether it does write this one
     target[r, i], stop[r, i]    the slot that gets it, and the column after its newest sample
     count[r, i], upto[r, i]     how many samples it has, and the position after its last
-    previous, climbed           in a tree of drafts, a token's parent and its further ancestors
+    previous[r, t]              in a tree of drafts, a token's parent
 
 Request r has `length[r]` tokens of `row[r]`, from `start[r]` on. A *position* counts from its
 first token, and negative ones lie in its old state. A pool of states is (slots, D channels, C
@@ -183,6 +183,14 @@ def _drafts(f: Assumptions) -> None:
         slot = where(f.given(slots), f[slots][r], r)
         return exists(r, t), (slot, t, d, j), _sample(f, r, d, f["ancestor"][r, t, history - 1 - j])
 
+    # A token's newest sample is its own: no generations back is the token itself.
+    f.scan(
+        "climbed",
+        [requests, f.number("L"), history + 1],
+        max(history, 1),
+        lambda r, t, back: t,
+        lambda at, r, t, back, i: where(i < back, where(at > 0, f["previous"][r, at], at - 1), at),
+    )
     f.compute(
         "ancestor",
         [requests, f.number("L"), history + 1],

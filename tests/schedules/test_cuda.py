@@ -27,10 +27,12 @@ no_driver = pytest.mark.skipif(
 )
 
 
-def assert_well_compiled(artifact):
+def assert_well_compiled(artifact, is_default=True):
     (entry,) = artifact.kernels
     ptx, log = (artifact.path(entry, role).read_text() for role in ("ptx", "log"))
-    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+    # At 255 registers there are no more to give. The search counts that against a schedule.
+    usage = re.findall(r"(\d+) bytes spill stores.*?Used (\d+) reg", log, re.DOTALL)
+    assert {spilled for spilled, used in usage if is_default or used != "255"} == {"0"}
     assert not re.search(r"\b(atom|red)\.", ptx)
     wide = next(text for text in ptx.split(".entry ") if re.match(r"cs_\w+_wide", text))
     assert ".local" not in wide
@@ -60,7 +62,8 @@ def test_default_schedules_move_a_threads_elements_in_one_access(op, layout):
 )
 def test_a_sample_of_each_search_space(op, layout, dtype, width, target, point):
     spec = Spec.of(op, dtype, width, layout)
-    assert_well_compiled(assert_correct(spec, target, sample_space(spec, target, 2)[point]))
+    artifact = assert_correct(spec, target, sample_space(spec, target, 2)[point])
+    assert_well_compiled(artifact, is_default=False)
 
 
 @pytest.mark.parametrize(
@@ -175,10 +178,10 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         import ctypes, mmap, pathlib, sys
         import ml_dtypes, numpy as np, tvm_ffi, convsmith
         from convsmith.runtime.dlpack import describe
-        from convsmith.emulator import driver
+        from convsmith.emulator.driver import activate
 
         folder = pathlib.Path(sys.argv[1])
-        driver = driver.activate()
+        driver = activate()
         kernels = convsmith.load(folder / "built")
         # Tokens 2**30 elements apart.
         x = np.ndarray((1, 8, 3), "bfloat16", mmap.mmap(-1, 2**32 + 16, mmap.MAP_PRIVATE), 0, (0, 2, 2**31))
@@ -197,7 +200,7 @@ def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):
         print(out[0, 7].tolist(), *words)
         forward(1, 0, 1)
         forward(None, None, None)
-        driver.activate(sm=80)
+        activate(sm=80)
         forward(0, 0, 0)
     """
     lines = python(program, tmp_path).splitlines()
@@ -321,14 +324,14 @@ def test_candidates_are_measured_through_the_driver():
         from convsmith.core import targets
         from convsmith.core.spec import Spec
         from convsmith.tuning import measure
-        from convsmith.emulator import driver
+        from convsmith.emulator.driver import activate
 
-        driver.activate()
+        activate()
         measure._ROTATION_BYTES = 1 << 17
         spec, target = Spec.from_json({spec.to_json()}), targets.resolve("h100")
         candidate = measure.Candidate(Path("{tested.library}"), {{}})
         print(measure.describe(target), measure.rejection(spec, target, candidate, candidate))
-        print(measure.times(spec, target, [candidate], 1)[0][0] > 0)
+        print(measure.times(spec, target, None, [candidate], 1)[0][0].us > 0)
     """
     assert python(program).splitlines() == ["{'device': 'emulated GPU'} None", "True"]
 
