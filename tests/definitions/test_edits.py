@@ -28,7 +28,14 @@ OPTIONS = {
     "forward": ["silu bias residual initial final", "silu bias lengths"],
     "backward": ["silu bias initial final", "silu bias lengths"],
     "update": ["silu bias residual slots", "silu ring"],
-    "serving": ["silu bias residual ragged slots all_live drafts", "slots all_live tree windows"],
+    "serving": [
+        "silu bias residual ragged slots all_live drafts",
+        "slots all_live tree windows",
+        "ragged prefix resumes all_live",
+        "right drafts prefix all_live",
+        "right ragged slots pangu long all_live",
+        "right prefix pangu all_live",
+    ],
 }
 ADD_BLOCK = Blocks.add_block
 
@@ -97,8 +104,8 @@ def all_edits(spec):
     for name, block in definition.blocks.items():
         for edit in (another_constant, another_index, another_condition) if name in used else ():
             changed = edited(block.body, edit, definition.number("B") == 1)
-            # A state that stops at column 0 lies outside the pool, so that edit has no meaning.
-            is_valid = (name, edit) != ("stop", another_constant)
+            # A state that ends before column 0 lies outside the pool, so that edit has no meaning.
+            is_valid = name not in ("past", "stop") or edit is not another_constant
             if is_valid and not tvm_ffi.structural_equal(changed, block.body):
                 yield name, edit
 
