@@ -145,6 +145,9 @@ def test_each_edit_is_followed_or_named(op, target, monkeypatch, tmp_path):
     for number, (block, edit) in enumerate(accepted):
         _, size = size_for(number, spec)
         for options in OPTIONS.get(op, ["bias"]):
+            if block == "target" and "prefix" in options:
+                # A request's snapshots would share a slot, which leaves it unspecified.
+                continue
             length = 37 if op in ("forward", "backward") else 3
             # A step has one request: edits can make several share a slot, which is unspecified.
             rows = 3 if op in ("forward", "backward") else 1
