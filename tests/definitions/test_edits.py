@@ -145,6 +145,9 @@ def test_each_edit_is_followed_or_named(op, target, monkeypatch, tmp_path):
     for number, (block, edit) in enumerate(accepted):
         _, size = size_for(number, spec)
         for options in OPTIONS.get(op, ["bias"]):
+            if block == "upto" and "right" in options and "drafts" in options:
+                # After a rollback, so many samples before position 0 begin outside the pool.
+                continue
             if block == "target" and "prefix" in options:
                 # A request's snapshots would share a slot, which leaves it unspecified.
                 continue
