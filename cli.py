@@ -84,8 +84,8 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  convsmith {line}" for line in lines)
 
 
-def _read_model(config: Path) -> Any:
-    return _module("compat._model_layers").read_model(config)
+def _read_model(config: Path, settings: dict[str, Any]) -> Any:
+    return _module("compat._model_layers").read_model(config, settings)
 
 
 def _selects(command: Command) -> Command:

@@ -123,12 +123,15 @@ def installed_kernels(on_gpu: bool) -> dict[str, Any]:
 
 
 def flash_linear_attention(activation: str | None, on_gpu: bool) -> dict[str, Form]:
+    if not _is_installed("fla", on_gpu):
+        return {}
+    theirs = importlib.import_module("fla.modules.causal_conv1d.ops")
+
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        module = importlib.import_module("fla.modules.causal_conv1d.ops")
-        y: Tensor = module.causal_conv1d(x.mT, weight, bias, activation=activation)[0]
+        y: Tensor = theirs.causal_conv1d(x.mT, weight, bias, activation=activation)[0]
         return y.mT
 
-    return {"fla": convolve} if _is_installed("fla", on_gpu) else {}
+    return {"fla": convolve}
 
 
 def vllm(

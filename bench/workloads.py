@@ -12,7 +12,7 @@ from ..core.backends import CPU, CUDA, Backend
 from ..core.parser import parse
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
-from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, Geometry, Spec
+from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, STEP_OPS, Geometry, Spec
 
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -41,7 +41,7 @@ class Workload:
     @property
     def name(self) -> str:
         shape = "x".join(map(str, (self.batch, self.model.channels, *self.size)))
-        layout = self.spec.layout if self.spec.op not in ("update", "serving") else ""
+        layout = self.spec.layout if self.spec.op not in STEP_OPS else ""
         # The rest of a kernel's name tells apart other dtypes, dilations and formulas.
         rest = self.spec.name.partition(self.spec.layout)[2].strip("-")
         digest = re.search(r"fused-\w+", rest)

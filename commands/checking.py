@@ -100,15 +100,18 @@ def bench(
     if not (chosen := workloads.workloads(suite, selection, specs, found.backend)):
         raise InvalidValueError(f"The selection matches no workload of the suite {suite}.")
     if not artifact:
-        needed = [w.spec for w in chosen] + [
-            replace(w.spec, op="forward") for w in chosen if w.spec.op in ("backward", "serving")
-        ]
-        needed += [
-            Spec.of("forward", "float32", s.width, s.layout)
-            for s in needed
-            if s.op == "forward" and not s.fuse and found.backend == CPU
-        ]
-        needed = [w.spec for w in chosen] if suite == "sweep" else needed
+        needed = [w.spec for w in chosen]
+        if suite != "sweep":
+            needed += [
+                replace(w.spec, op="forward")
+                for w in chosen
+                if w.spec.op in ("backward", "serving")
+            ]
+            needed += [
+                Spec.of("forward", "float32", s.width, s.layout)
+                for s in needed
+                if s.op == "forward" and not s.fuse and found.backend == CPU
+            ]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found)
     counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite in ("quick", "headline") else counts

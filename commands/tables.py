@@ -166,10 +166,6 @@ def tune(report: Report) -> None:
 Column = Callable[[Any], float | None]
 
 
-def _nothing(case: Report) -> None:
-    return None
-
-
 def _time_of(contender: str, clock: str = "us") -> Column:
     return lambda case: case[clock].get(contender)
 
@@ -241,18 +237,17 @@ def bench(report: Report) -> None:
         _sweep(report)
         return
     on_gpu = any("eager_us" in case for case in report["cases"])
-    _cases(
-        report,
-        {
-            "device µs" if on_gpu else "call µs": _time_of("convsmith"),
-            "kernel / copy": goals.to_copy,
-            "eager / call": goals.over_torch,
-            "best peer / call": goals.over_peers,
-            "stock TVM / kernel": goals.over_tvm,
-            "unfused / call": goals.over_unfused,
-            "kernel / baseline": goals.to_baseline if report.get("suite") == "quick" else _nothing,
-        },
-    )
+    columns = {
+        "device µs" if on_gpu else "call µs": _time_of("convsmith"),
+        "kernel / copy": goals.to_copy,
+        "eager / call": goals.over_torch,
+        "best peer / call": goals.over_peers,
+        "stock TVM / kernel": goals.over_tvm,
+        "unfused / call": goals.over_unfused,
+    }
+    if report.get("suite") == "quick":
+        columns["kernel / baseline"] = goals.to_baseline
+    _cases(report, columns)
     if on_gpu:
         _cases(
             report,

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from ..core.documents import read_json
 from ..core.errors import InvalidValueError
 from ..core.presets import Model
 from . import _depthwise
 
 
-def _without_weights(path: Path) -> torch.nn.Module:
+def _without_weights(path: Path, settings: dict[str, Any]) -> torch.nn.Module:
     """Only transformers' own classes are used: no code that came with the model is run."""
-    settings = read_json(path, "model config")
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise InvalidValueError(
@@ -31,10 +30,9 @@ def _without_weights(path: Path) -> torch.nn.Module:
     return model
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path, settings: dict[str, Any]) -> Model:
     """The widest of its depthwise layers stands for the model."""
-    settings = read_json(path, "model config")
-    model = _without_weights(path)
+    model = _without_weights(path, settings)
     layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv1d)]
     layers = [layer for layer in layers if _depthwise.is_depthwise(layer)]
     if not layers:
@@ -50,7 +48,6 @@ def read_model(path: Path) -> Model:
         widest.kernel_size[0],
         silu=getattr(owner, "activation", None) in ("silu", "swish"),
         bias=widest.bias is not None,
-        dtype=settings.get("dtype") or settings.get("torch_dtype"),
         other_widths=tuple(
             sorted({layer.kernel_size[0] for layer in layers} - {*widest.kernel_size})
         ),

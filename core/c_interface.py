@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from .backends import Backend
 from .signatures import FLAGS, INDEX, NUMBER, Argument, signature
-from .spec import Spec
+from .spec import STEP_OPS, Spec
 
 HEADER = "convsmith.h"
 BANNER = "/* Written by `convsmith build`: the C interface of the libraries in this folder."
@@ -71,7 +71,7 @@ def _hash(value: object) -> str:
 
 def _readable(spec: Spec, backend: Backend) -> str:
     # A step takes any strides, so its layout says nothing.
-    stepping = spec.op in ("update", "serving")
+    stepping = spec.op in STEP_OPS
     name = spec.name.replace(f"-{spec.layout}", "") if stepping else spec.name
     return f"convsmith_{backend.name}_{name.replace('-', '_')}"
 

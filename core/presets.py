@@ -25,13 +25,12 @@ class Model:
     row: int | None = None
     # mamba_ssm passes this model's x channel-first.
     channel_first: bool = False
-    dtype: str | None = None
     # Of its other convolutions.
     other_widths: tuple[int, ...] = ()
 
 
 # Describes the model of a config.json whose family has no row here.
-ReadModel = Callable[[Path], Model]
+ReadModel = Callable[[Path, dict[str, Any]], Model]
 
 
 PRESETS = {
@@ -133,7 +132,7 @@ def _from_config(path: Path, read_model: ReadModel | None) -> Model:
     config: Mapping[str, Any] = outer | nested if isinstance(nested, dict) else outer
     kind = config.get("model_type")
     if isinstance(kind, str) and kind not in _FAMILIES and read_model:
-        return read_model(path)
+        return read_model(path, outer)
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise InvalidValueError(
             f"{path} has model_type {kind!r}; expected one of {', '.join(_FAMILIES)}."
@@ -156,7 +155,6 @@ def _from_config(path: Path, read_model: ReadModel | None) -> Model:
         size(*family.width, MAX_WIDTH),
         silu,
         bool(config.get(*family.bias)),
-        dtype=config.get("dtype") or config.get("torch_dtype"),
     )
 
 

@@ -19,6 +19,7 @@ from .spec import (
     LAYOUTS,
     MAX_WIDTH,
     OPS,
+    STEP_OPS,
     Geometry,
     Spec,
     canonical,
@@ -27,7 +28,6 @@ from .spec import (
 from .targets import Target
 
 _MODEL_DTYPES = ("float32", "bfloat16", "float16")
-_STEPS = ("update", "serving")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Selection:
             ops = self.ops or ((*CAUSAL_OPS, "serving") if is_whole_model else CAUSAL_OPS)
             axes = ops, dtypes, self.widths or (4,), self.layouts or LAYOUTS
             for op, dtype, width, layout, fuse in itertools.product(*axes, self.formulas or [None]):
-                if op in _STEPS and not self.ops and fuse and parse(fuse).ahead:
+                if op in STEP_OPS and not self.ops and fuse and parse(fuse).ahead:
                     continue
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
                 specs.append(Spec.of(op, dtype, width, layout, geometry=geometry, fuse=fuse))

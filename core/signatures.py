@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from .formula import POSITIONS, TAPS, TOKENS
-from .spec import DTYPES, Spec
+from .spec import DTYPES, STEP_OPS, Spec
 
 # Kinds of argument that are not a floating-point dtype.
 INDEX, FLAGS, NUMBER = "index", "flags", "number"
@@ -74,7 +74,7 @@ def _operands(spec: Spec) -> list[Argument]:
     operands, gradients = [], []
     for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
         axes = (*TAPS[:-1], spec.width) if operand.axes == TAPS else operand.axes
-        may_drop = spec.op in ("update", "serving") and axes[-1] == "L"
+        may_drop = spec.op in STEP_OPS and axes[-1] == "L"
         argument = Argument(
             operand.name, dtype, axes, optional=False, may_drop_axis=may_drop, label=operand.label
         )
@@ -98,7 +98,7 @@ def _results(spec: Spec) -> list[Argument]:
                 ("B", len(result.channels), "L") if result.channels else TOKENS,
                 optional=False,
                 written=not is_backward,
-                may_drop_axis=spec.op in ("update", "serving"),
+                may_drop_axis=spec.op in STEP_OPS,
                 label=f"{prefix}out[{number}]" if is_tuple else None,
                 channels=result.channels,
             )

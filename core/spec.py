@@ -21,6 +21,8 @@ MAX_HISTORY = 4096
 MAX_EXTENT, MAX_PADDING = 1 << 24, 1 << 31
 
 CAUSAL_OPS = ("forward", "update", "backward")
+# These continue from a state that they change in place.
+STEP_OPS = ("update", "serving")
 DENSE_OPS = ("conv", "conv-backward-data", "conv-backward-weight")
 OPS = (*CAUSAL_OPS, "serving", *DENSE_OPS)
 FIRST, LAST = LAYOUTS = ("channel-first", "channel-last")
@@ -195,7 +197,7 @@ def _operand_dtypes(
 
 
 def _check_lookahead(ahead: int, op: str, width: int) -> None:
-    if op in ("update", "serving"):
+    if op in STEP_OPS:
         raise InvalidValueError(
             f"The formula has ahead={ahead}, for op {op}; expected none, since a step has no later "
             "tokens to see."
@@ -321,7 +323,7 @@ class Spec:
     @property
     def tuned_as(self) -> Spec:
         """Steps take any strides, and their two layouts are one kernel."""
-        return replace(self, layout=LAST) if self.op in ("update", "serving") else self
+        return replace(self, layout=LAST) if self.op in STEP_OPS else self
 
     @property
     def history(self) -> int:

@@ -16,6 +16,7 @@ from ..core.spec import (
     DENSE_OPS,
     FIRST,
     MAX_WIDTH,
+    STEP_OPS,
     Geometry,
     Spec,
     truth,
@@ -111,7 +112,7 @@ def _width(call: Call) -> int:
 
 def _causal_need(op: str, call: Call, state_dtype: str | None, final_dtype: str | None) -> Need:
     x = call["x"]
-    if op in ("update", "serving"):
+    if op in STEP_OPS:
         shape_of("x", x, (2, 3), "(batch, channels) or (batch, channels, length)")
         layout = None
     else:

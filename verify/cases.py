@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core.errors import InvalidValueError
-from ..core.spec import DTYPES, LAST, Spec
+from ..core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ..records.format import Schedule
 
 
@@ -131,7 +131,7 @@ def _sizes(spec: Spec, knobs: dict[str, int]) -> tuple[list[int], list[int]]:
     """Channel counts and lengths on both sides of the schedule's tiles."""
     lanes, rows = knobs.get("lanes", 8), knobs.get("rows", 8)
     team = rows * knobs.get("team", 1) * knobs.get("repeat", 1)
-    if spec.layout == LAST or spec.op in ("update", "serving"):
+    if spec.layout == LAST or spec.op in STEP_OPS:
         channels, tiles = [3, *_around(lanes), 4 * lanes, 5 * lanes + 3], [rows, 3 * rows, team]
     else:
         channels, tiles = [1, 2, 3, 5], [lanes, lanes * rows, 3 * lanes * rows, team]
@@ -166,7 +166,7 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         # Short rows have a schedule of their own.
         cases += [replace(c, length=c.length + short) for c in cases if c.length <= short]
         cases += [Case(2, 515, 21, options[4]), Case(1, 19, short, options[2], "sliced")]
-    if spec.op in ("update", "serving"):
+    if spec.op in STEP_OPS:
         cases += [
             Case(3, channels[-1 - i % 2], 1, option, seed=i) for i, option in enumerate(options)
         ]

@@ -18,7 +18,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...core.spec import DTYPES, LAST, Spec
+from ...core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ...core.targets import Target
 from ...tracing.statements import loop
 from ...tracing.tensors import Channels, Tensor
@@ -40,7 +40,7 @@ NEXT_ROWS = -1
 
 def is_channel_last(spec: Spec) -> bool:
     """A step has few tokens, so its vectors lie along the channels in either layout."""
-    return spec.layout == LAST or spec.op in ("update", "serving")
+    return spec.layout == LAST or spec.op in STEP_OPS
 
 
 def window_fits_in_registers(spec: Spec, target: Target) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ...core.spec import STEP_OPS
 from ...tracing.statements import Variable, branches, choose, otherwise, when
 from ...tracing.tensors import Channels, Row, Tensor
 from ...tracing.values import Condition, Int, Value, bundle, constant, select
@@ -33,7 +34,7 @@ def access_bytes(tensor: Tensor, count: int) -> int:
 
 def _load_instruction() -> str:
     """A step's output may be its input, which the read-only cache would not see."""
-    return "ld.global" if gpu().spec.op in ("update", "serving") else "ld.global.nc"
+    return "ld.global" if gpu().spec.op in STEP_OPS else "ld.global.nc"
 
 
 def _of_words(count: int) -> str:
