@@ -110,8 +110,9 @@ def records_remove(
 ) -> Report:
     if selection == Selection() and not target and not everything:
         raise InvalidValueError("Nothing is selected; expected flags such as --op, or --all.")
+    is_chosen = _chooser(selection, target)
     path = records or lookup.user_file()
     if records:
         read_records(records)
-    removed = remove_records(path, _chooser(selection, target)) if path.exists() else 0
+    removed = remove_records(path, is_chosen) if path.exists() else 0
     return {"path": str(path), "removed": removed}

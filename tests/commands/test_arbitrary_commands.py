@@ -7,8 +7,6 @@ import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
 from support import cli
 
 from convsmith.cli import main
@@ -53,33 +51,38 @@ def commands(group, path=()):
             yield pytest.param((*path, name), command, id=" ".join((*path, name)))
 
 
+def wrong_words(parameter):
+    if parameter == "host":
+        return [""]
+    # Most of the words are good paths to write to, and some are good names.
+    if parameter in ("out", "records"):
+        return ["", "a" * 300, "/dev/null/x"]
+    return [word for word in WORDS if parameter != "name" or not word.isalpha()]
+
+
 @pytest.mark.parametrize(("path", "command"), list(commands(main)))
-@settings(max_examples=75, suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_commands(path, command, artifact, tmp_path, monkeypatch, data):
-    """Every word is wrong for the flag that it is given to, or is a new path for it to write."""
+def test_commands(path, command, artifact, tmp_path, monkeypatch):
+    """Every word is wrong for the flag that it is given to."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_text("not what was meant")
+    # With no record file, as on a new machine.
+    monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path.parent / f"{tmp_path.name}-cache"))
     valued = [p for p in command.params if not getattr(p, "is_flag", False)]
-    parameter = data.draw(st.sampled_from(valued))
-    writes = parameter.name in ("out", "records", "host") or path == ("snapshot",)
-    word = data.draw(st.sampled_from(["", "a" * 300, "/dev/null/x"] if writes else WORDS))
-    if parameter.name == "host":
-        word = ""
-    # Some of the words are good names.
-    assume(parameter.name != "name" or not word.isalpha())
     needed = {
         "folder": [artifact],
         "source": ["file"],
         "out": ["--out", "kit"],
         "rpc": ["--rpc", "nowhere"],
     }
-    words = [w for p in valued if p.required and p is not parameter for w in needed[p.name]]
-    flag = parameter.opts[:1] if isinstance(parameter, click.Option) else ["--"]
-    quick = ["--op", "update"] if path == ("build",) and parameter.name != "op" else []
-    result = CliRunner().invoke(main, [*path, *map(str, words), *quick, *flag, word])
-    assert result.exit_code == 2, (result.output, result.exception)
-    assert [entry.name for entry in tmp_path.iterdir()] == ["file"]
+    for parameter in valued:
+        words = [w for p in valued if p.required and p is not parameter for w in needed[p.name]]
+        flag = parameter.opts[:1] if isinstance(parameter, click.Option) else ["--"]
+        quick = ["--op", "update"] if path == ("build",) and parameter.name != "op" else []
+        for word in wrong_words(parameter.name):
+            arguments = [*path, *map(str, words), *quick, *flag, word]
+            result = CliRunner().invoke(main, arguments)
+            assert result.exit_code == 2, (arguments, result.output, result.exception)
+            assert [entry.name for entry in tmp_path.iterdir()] == ["file"], arguments
 
 
 @pytest.mark.parametrize(
