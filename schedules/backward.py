@@ -65,7 +65,9 @@ class Backward(Operation):
         """`at.load` must give zeros for a part's dout on other channels."""
 
         def upstream(names: list[str]) -> Value:
-            return functools.reduce(operator.add, (at.load(Tensor(self.program, n)) for n in names))
+            douts = filter(at.may_be_in, (Tensor(self.program, name) for name in names))
+            loaded = [at.load(dout) for dout in douts]
+            return functools.reduce(operator.add, loaded) if loaded else arithmetic().zero()
 
         for number, tail in enumerate(self.spec.formula.tails):
             names = [f"d{result.name}" for result in tail.results]

@@ -102,6 +102,11 @@ class Elements:
     first_channel: Value
     # Gives the sum of a value over each group of so many channels. The template does the adding.
     group_sum: Callable[[Value, Int], Value] = _no_sums
+    # A range that holds these channels and that no part cuts, if one is known while tracing.
+    among: range | None = None
+
+    def may_be_in(self, tensor: Tensor) -> bool:
+        return tensor.covers(self.first_channel, self.among) is not False
 
 
 # Gives some channels' elements at a row and a token.
@@ -195,10 +200,10 @@ class Convolution:
 
         for name, each in definition.group_sums.items():
             reader.known[name] = functools.partial(spread_sum, each.summand, each.group)
+        # The blocks that say whether a channel is within some parts.
+        channel = at.among.start if at.among else at.first_channel
         for name in definition.parts:
-            reader.known[name] = functools.partial(
-                Reader(self.program).read, name, at.first_channel
-            )
+            reader.known[name] = functools.partial(Reader(self.program).evaluate, name, channel)
         return reader
 
     def input(self, at: Elements) -> Value:
@@ -242,11 +247,15 @@ class Convolution:
         A *tail* is an expression of z, the block `result{number}`, that one or more outputs
         take.
         """
-        tails = self.spec.formula.tails
+        outputs = {
+            number: [Tensor(self.program, result.name) for result in tail.results]
+            for number, tail in enumerate(self.spec.formula.tails)
+        }
+        tails = [number for number in outputs if any(map(at.may_be_in, outputs[number]))]
 
         def read(precision: Precision, **more: Known) -> list[Value]:
             reader = self.reader(at, precision, z=z, **(known | more))
-            return [reader.read(f"result{number}").like(z) for number in range(len(tails))]
+            return [reader.read(f"result{number}").like(z) for number in tails]
 
         if is_rough_without_residual(self.spec):
             # A plain kernel has one output. It takes the cheaper exponential unless the call has a
@@ -260,7 +269,8 @@ class Convolution:
         else:
             values = read(self.precision)
         return [
-            (Tensor(self.program, result.name), value)
-            for tail, value in zip(tails, values, strict=True)
-            for result in tail.results
+            (output, value)
+            for number, value in zip(tails, values, strict=True)
+            for output in outputs[number]
+            if at.may_be_in(output)
         ]

@@ -21,7 +21,7 @@ from .values import Condition, Int, Trace, Value, constant, maximum, minimum, se
 Load = Callable[[Tensor], Value]
 # A block's index. Where it is the channel, several may be read together.
 Index = Value | int | Channels
-Known = Value | int | Callable[[], Value]
+Known = Value | int | Callable[[], Value | int]
 # The most terms that are summed in float32. A longer sum would break the accuracy rule.
 _SHORT_SUM = 128
 

@@ -74,8 +74,14 @@ class Tensor:
     def channel_axis(self) -> int:
         return 1 if self.part else self.axes.index("D")
 
-    def covers(self, channel: Value) -> Condition:
-        return (channel >= self.part.start) & (channel < self.part.stop) if self.part else True
+    def covers(self, channel: Value, among: range | None = None) -> Condition:
+        """Whether it has the channel. That is known while tracing if the channel is `among` some
+        that lie between two edges of parts."""
+        if not self.part:
+            return True
+        if among:
+            return among.start in self.part
+        return (channel >= self.part.start) & (channel < self.part.stop)
 
     def locate(self, row: Row, channel: Int, column: Int) -> Value:
         """The offset of an element of (rows, D, columns), (D, columns), (D,) or (rows, columns)."""

@@ -109,7 +109,9 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
 
 def _chunk_count(tiles: Tiling, tokens: Value, channels: Value) -> Value:
     channel_parts = maximum(ceil_div(channels, tiles.thread_channels), 1)
-    wanted = ceil_div(_TASKS, channel_parts)
+    # Each chunk has guarded edges, so short ones are made only for half as many tasks.
+    fewest, most = (ceil_div(tasks, channel_parts) for tasks in (_TASKS // 2, _TASKS))
+    wanted = clamp(tokens // _LONG_CHUNK, fewest, most)
     if tiles.channel_last:
         wanted = maximum(wanted, minimum(tokens // _LONG_CHUNK, _TASKS // 2))
     history = max(tiles.window, _SHORTEST_HISTORY) * tiles.tokens_per_vector

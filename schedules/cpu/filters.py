@@ -15,13 +15,14 @@ from .groups import Vector
 from .register_tiles import RegisterTile
 from .scratch import Scratch, VectorTable
 from .tiling import ChannelTile
-from .windows import Recent, new_window
+from .windows import MOST_ROOM, Recent, new_window
 
 
 def scratch_vectors(spec: Spec) -> int:
     """At most how many vectors the weights and one window take, for each vector of channels."""
-    # The taps, the bias, the operands, the window, and its room to append (see `windows.py`).
-    return spec.width + 1 + len(spec.formula.operands) + spec.history + min(spec.history, 256)
+    # The taps, the bias, the operands, the window, and its room to append.
+    room = min(spec.history, MOST_ROOM)
+    return spec.width + 1 + len(spec.formula.operands) + spec.history + room
 
 
 class Filter:
@@ -64,7 +65,7 @@ class Filter:
                 return self.table.get(vector.number, self.entries[tensor.name])
             return loaded[tensor.name] if tensor.name in loaded else load(tensor)
 
-        return Elements(operand, vector.channels.first, vector.group_sum)
+        return Elements(operand, vector.channels.first, vector.group_sum, vector.among)
 
     def at_token(self, vector: Vector) -> AtToken:
         """For single tokens, outside the loop over register tiles."""

@@ -36,24 +36,29 @@ from tvm import ir, tirx
 
 from ...tracing.arithmetic import add_halves, arithmetic
 from ...tracing.statements import Memory, loop
-from ...tracing.tensors import Channels
-from ...tracing.values import Int, Trace, Value, bundle, ceil_div, constant, emit, minimum, select
+from ...tracing.tensors import Channels, Tensor
+from ...tracing.values import Condition, Int, Trace, Value, bundle, ceil_div, clamp, constant, emit, minimum, select
 from .isa import cpu
 from .scratch import Scratch
 from .tiling import ChannelTile
-from .vectors import ChannelVector, add_lanes, first_lanes
+from .vectors import ChannelVector, add_lanes, first_lanes, registers
 
 # Gets a group's first channel, and its sums.
 TakeSums = Callable[[Value, Value], None]
 
 
+@dataclass(frozen=True)
 class Vector:
     """One vector of a channel tile, as the loop's body sees it."""
 
-    def __init__(self, number: Int, channels: Channels, passes: _Passes | None = None) -> None:
-        self.number = number
-        self.channels = channels
-        self._passes = passes
+    number: Int
+    channels: Channels
+    # A range that holds its channels and that no part cuts, if one is known while tracing.
+    among: range | None = None
+    _passes: _Passes | None = None
+
+    def is_in(self, tensor: Tensor) -> Condition:
+        return tensor.covers(self.channels.first, self.among)
 
     def once_for_group(self, make: Callable[[Value], Value]) -> Value:
         """`make(channel)`, which must be the same for all channels of a smallest group. It is
@@ -79,14 +84,31 @@ def each_vector(
     start: Int = 0,
     stop: Int | None = None,
     are_full: bool = False,
+    among: range | None = None,
 ) -> None:
     """`body` on the tile's vectors from `start` to `stop`, which must not cut a group. With
     `are_full`, the caller knows that none of them passes the last channel."""
     if scratch.tiling.channels_share_sums_or_taps:
-        _Passes(scratch, tile, are_full).run(body, start, tile.vectors if stop is None else stop)
+        passes = _Passes(scratch, tile, are_full, among)
+        passes.run(body, start, tile.vectors if stop is None else stop)
         return
     for number in tile.numbers(start) if stop is None else loop(start, stop):
-        body(Vector(number, tile.channels(number)))
+        body(Vector(number, tile.channels(number), among))
+
+
+def each_vector_by_part(
+    scratch: Scratch, tile: ChannelTile, body: Callable[[Vector], None], start: Int, stop: Int
+) -> None:
+    """The same for full vectors, with a loop of its own for each part of a split. So no vector
+    tests which part it is in, or pays for another part's arithmetic."""
+    parts = scratch.tiling.separate_parts
+    if not parts:
+        is_single = isinstance(tile.count, int) and tile.count == 1
+        each_vector(scratch, tile, body, start, None if is_single else stop, are_full=True)
+    for part in parts:
+        edges = ((edge - tile.first) // tile.lanes for edge in (part.start, part.stop))
+        first, last = (clamp(edge, start, stop).let() for edge in edges)
+        each_vector(scratch, tile, body, first, last, are_full=True, among=part)
 
 
 @dataclass
@@ -110,7 +132,8 @@ def _placeholder(like: Value) -> Value:
 
 
 class _Passes:
-    def __init__(self, scratch: Scratch, tile: ChannelTile, are_full: bool) -> None:
+    def __init__(self, scratch: Scratch, tile: ChannelTile, are_full: bool, among: range | None) -> None:
+        self.among = among
         self.scratch = scratch
         self.tiling = scratch.tiling
         self.tile = tile
@@ -132,10 +155,14 @@ class _Passes:
 
     def _group_number(self, channel: Value, size: Int) -> Value:
         """Counted within its largest group."""
+        if self.tiling.has_one_group_size:
+            return constant(0)
         return (channel - self.tile.first) % self.largest // size
 
     def _groups(self, size: Int) -> Int:
         """How many there are in a largest group."""
+        if self.tiling.has_one_group_size:
+            return 1
         if isinstance(size, int) and isinstance(self.largest, int):
             return self.largest // size
         return ceil_div(self.largest, size)
@@ -172,21 +199,25 @@ class _Passes:
         (group, partial, item, lane).
         """
         tiling, lanes, items = self.tiling, self.tiling.lanes, len(value)
+        value = self._without_missing_channels(vector, value.spread(lanes))
+        if tiling.channel_last and tiling.spec.op == "backward":
+            # Gradients may be added in any fixed order, so one register of partial sums will do.
+            lanes = min(lanes, cpu().lanes)
         partial_vectors = 1 if tiling.channel_last else arithmetic().sum_order.partials
         per_group = partial_vectors * items * lanes
         partials = self._outside(
             lambda: self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
         )
-        value = self._without_missing_channels(vector, value.spread(lanes))
         first = self.share(lambda channel: self._group_number(channel, size_of()) * per_group)
         if partial_vectors > 1:
             first = (
                 first + (vector.channels.first & (partial_vectors - 1)) * (items * lanes)
             ).let()
         for number, item in enumerate(value):
-            partials.store(
-                first + number * lanes, partials.load(first + number * lanes, lanes) + item
-            )
+            total = partials.load(first + number * lanes, lanes)
+            for terms in [item] if item.lanes == lanes else registers(item, lanes):
+                total += terms
+            partials.store(first + number * lanes, total)
 
         def clear(_: Value) -> None:
             for i in loop(self._groups(size_of()) * (partial_vectors * items)):
@@ -228,7 +259,7 @@ class _Passes:
         number = Value([tirx.Var("vector", "int64")], "int64")
         scopes = Trace.current().scopes
         scopes.append(self.statements)
-        body(Vector(number, self.tile.channels(number), self))
+        body(Vector(number, self.tile.channels(number), self.among, self))
         scopes.pop()
         cuts = [*(each.start for each in self.passes), len(self.statements)]
         pass_statements = [self.statements[a:b] for a, b in itertools.pairwise(cuts)]
@@ -244,13 +275,13 @@ class _Passes:
                 used = _variables_in(statements)
                 for step in this_pass.before:
                     step(first_channel)
-                for inner in loop(ceil_div(largest_vectors, smallest_vectors)):
+                for inner in loop(self._groups(self.tiling.smallest_group)):
                     offset = (inner * smallest_vectors).let()
                     substitutes = self._shared_values(
                         used, first_channel + offset * self.tile.lanes
                     )
                     for place in loop(offset, minimum(offset + smallest_vectors, largest_vectors)):
-                        substitutes[number.expr.__chandle__()] = (first + place).let().expr
+                        substitutes[number.expr.__chandle__()] = cpu().opaque(first + place).expr
                         _replay(statements, substitutes | saved.load(pass_number, place))
                         saved.store(pass_number, place)
                 for step in this_pass.after:

@@ -49,6 +49,17 @@ define <32 x i16> @cs_convert(<16 x float> %a, <16 x float> %b) alwaysinline {
     (<16 x float> %a, <16 x float> %b) nounwind memory(inaccessiblemem: readwrite)
   ret <32 x i16> %r
 }"""
+_OPAQUE = """
+define i64 @cs_opaque(i64 %v) alwaysinline {
+  %r = call i64 asm "", "=r,0"(i64 %v) nounwind memory(none)
+  ret i64 %r
+}"""
+_ALIGN_STACK = """
+define void @cs_align_stack() alwaysinline {
+  %p = alloca i8, align 64
+  call void asm sideeffect "", "r"(ptr %p)
+  ret void
+}"""
 
 
 def native_lanes(spec: Spec, target: Target) -> int:
@@ -171,6 +182,15 @@ class Cpu(Arithmetic):
         pairs = stored.bits_as("uint32", self.lanes)
         return self._joined(pairs << 16, pairs & 0xFFFF0000).bits_as("float32")
 
+    def broadcast(self, stored: Value, dtype: str, lanes: int) -> Value:
+        """Widen scalars that every lane needs. They may be left as scalars."""
+        if dtype != "bfloat16" or self.dtype != "float32":
+            return self.widen(stored, dtype)
+        # A broadcast from memory and a shift, in place of four instructions.
+        pairs = stored.spread(2 * self.lanes).bits_as("uint32", self.lanes)
+        widened = (pairs << 16).bits_as("float32")
+        return bundle(shuffle(item, [i % self.lanes for i in range(lanes)]) for item in widened)
+
     def narrow(self, value: Value, dtype: str) -> Value:
         if dtype != "bfloat16" or not self._is_split(value):
             return super().narrow(self.to_memory_order(value), dtype)
@@ -287,6 +307,17 @@ class Cpu(Arithmetic):
             f"  store {kind} %v, ptr %p, align {alignment}, !nontemporal !{{i32 1}}\n  ret void\n}}"
         )
         extern("void", name, memory.pointer(offset), value)
+
+    def align_stack(self) -> None:
+        """Unless a function has an aligned variable, LLVM spills vectors across cache lines."""
+        self.imports["cs_align_stack"] = _ALIGN_STACK
+        extern("void", "cs_align_stack")
+
+    def opaque(self, value: Value) -> Value:
+        """The same integer, which LLVM cannot see through. Where an inner loop starts from an
+        outer one's counter, it would keep a pointer for every row of every tensor, and spill."""
+        self.imports["cs_opaque"] = _OPAQUE
+        return extern("int64", "cs_opaque", value)
 
     def fence(self) -> None:
         """Order streaming stores before the stores that publish them to other threads."""

@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ...tracing.statements import Memory, Variable, choose, loop, otherwise, until, when
+from ...tracing.statements import Memory, Variable, branches, choose, loop, otherwise, until, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import (
     Condition,
@@ -39,7 +39,7 @@ from ...tracing.values import (
     minimum,
     select,
 )
-from .groups import Vector, each_vector
+from .groups import Vector, each_vector, each_vector_by_part
 from .isa import CACHE_LINE, cpu
 from .scratch import Scratch
 from .tiling import NEXT_ROWS, ChannelTile, Tiling
@@ -88,16 +88,13 @@ class RegisterTile(ABC):
 
     def load(self, tensor: Tensor, offset: Int = 0) -> Value:
         """Zeros outside the sequence, and for channels that the tensor lacks."""
-        covered = tensor.covers(self.vector.channels.first) if tensor.part else True
-        return choose(covered, lambda: self._load(tensor, offset), 0.0)
+        return choose(self.vector.is_in(tensor), lambda: self._load(tensor, offset), cpu().zero())
 
     def store(self, tensor: Tensor, value: Value, offset: Int = 0) -> None:
         """Within the span, and for the channels that the tensor has."""
-        if tensor.part:
-            with when(tensor.covers(self.vector.channels.first)):
+        for is_covered in branches(self.vector.is_in(tensor)):
+            if is_covered:
                 self._store(tensor, value, offset)
-        else:
-            self._store(tensor, value, offset)
 
     def in_sequence(self, value: Value) -> Value:
         """`value`, with zeros for padding and outside the sequence."""
@@ -161,8 +158,11 @@ class _Main(RegisterTile):
         if self._is_strided(tensor):
             stride = _token_stride(tensor)
             return bundle(load_some(tensor, at, stride, constant(lanes), lanes) for at in offsets)
+        if not tensor.has_channels and self.tiling.channel_last:
+            stored = bundle(map(tensor.memory.load, offsets))
+            return cpu().broadcast(stored, tensor.dtype, lanes)
         if not tensor.has_channels:
-            return bundle(tensor.load(at, self.tiling.tokens_per_vector) for at in offsets)
+            return bundle(tensor.load(at, lanes) for at in offsets)
         self._prefetch(tensor, offsets)
         return bundle(tensor.load(at, lanes) for at in offsets)
 
@@ -385,7 +385,7 @@ class TokenLoop:
         tiling = scratch.tiling
         full = select(whole_tiles > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
         rows = select(whole_tiles > 0, tiling.rows, 1).let()
-        each_vector(scratch, tile, self._at(_Main, tiling, t), first_vector, full, are_full=True)
+        each_vector_by_part(scratch, tile, self._at(_Main, tiling, t), first_vector, full)
         for row in loop(select(full < tile.vectors, rows, 0)):
             each_vector(scratch, tile, self._at(ChannelLastEdge, tiling, (t + row).let()), full)
         return rows
@@ -400,7 +400,7 @@ class TokenLoop:
             whole_tiles = minimum(whole_tiles, _REPORT_EVERY // tiling.rows).let()
         for i in loop(whole_tiles):
             here = (t + i * (tiling.rows * tiling.lanes)).let()
-            each_vector(scratch, tile, self._at(_Main, tiling, here))
+            each_vector_by_part(scratch, tile, self._at(_Main, tiling, here), 0, tile.vectors)
         with when(whole_tiles.eq(0)):
             each_vector(scratch, tile, self._at(_ChannelFirstEdge, tiling, t))
         return maximum(whole_tiles * tiling.rows, 1).let()

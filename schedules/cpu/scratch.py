@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...tracing.arithmetic import itemsize
 from ...tracing.statements import Memory, loop
 from ...tracing.values import Int, Value, clamp, constant
-from .isa import CACHE_LINE
+from .isa import CACHE_LINE, cpu
 from .tiling import Tiling
 
 # LLVM keeps an array of so many vectors in registers, provided that its indices are constants.
@@ -31,6 +31,8 @@ class Scratch:
     def per_vector(self, dtype: str, count: int, at_most: Int | None = None) -> Memory:
         """`count` elements for each vector of a channel tile, or for `at_most` of them."""
         vectors = self.tiling.most_vectors
+        if isinstance(at_most, int) and at_most <= _FEW_VECTORS:
+            return on_stack(dtype, count * at_most, "own")
         if isinstance(vectors, int):
             return on_stack(
                 dtype, count * (at_most if isinstance(at_most, int) else vectors), "own"
@@ -58,6 +60,7 @@ def run_workers(
         program.fields.claim("scratch_bytes")
 
     def worker(part: Value, count: Value) -> None:
+        cpu().align_stack()
         made.append(Scratch(tiling, part))
         body(made[0], part, count)
 

@@ -14,6 +14,7 @@ cuts no part or fixed group.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ _MAX_WINDOW = 12
 _TILE_BYTES = 384 << 10
 # A larger group of channels has its weights and windows on the heap.
 _MAX_GROUP_ON_STACK = 1024
+# With more parts, a loop for each would take too long to compile.
+_MAX_SEPARATE_PARTS = 4
 # As a prefetch distance: the same channels in the next register tile's rows.
 NEXT_ROWS = -1
 
@@ -194,6 +197,12 @@ class Tiling:
         )
 
     @property
+    def has_one_group_size(self) -> bool:
+        """Whether the largest group is known to be the smallest too."""
+        has_taps = self.convolution.token_taps is not None
+        return len(set(self._group_sizes)) + self.sums_whole_rows + has_taps == 1
+
+    @property
     def largest_group(self) -> Int:
         """So many adjacent channels go through each token together. Every group divides it."""
         has_taps = self.convolution.token_taps is not None
@@ -210,6 +219,18 @@ class Tiling:
                 minimum(self.convolution.head_size, fixed) if fixed else self.convolution.head_size
             )
         return fixed or self.largest_group
+
+    @property
+    def separate_parts(self) -> list[range]:
+        """The ranges between the edges of parts, if each is worth a loop and cuts no group."""
+        formula = self.spec.formula
+        edges = sorted({0, formula.channels or 0, *formula.part_edges})
+        group = self.largest_group if self.channels_share_sums_or_taps else 1
+        cuts_group = not isinstance(group, int) or any(edge % group for edge in edges)
+        is_one_channel = not (self.channel_last or self.channels_share_sums_or_taps)
+        if cuts_group or is_one_channel or not 1 < len(edges) - 1 <= _MAX_SEPARATE_PARTS:
+            return []
+        return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
     @property
     def heads_fit(self) -> Condition:

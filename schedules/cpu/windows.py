@@ -19,7 +19,7 @@ from .tiling import ChannelTile
 
 # A window in memory has room to append its own length, up to so many vectors, and in any case so
 # many register tiles. The more room, the more rarely it moves to the front.
-_MOST_ROOM = 256
+MOST_ROOM = 256
 _FEWEST_TILES_OF_ROOM = 4
 
 # For a vector of the tile, sets column j of its history, oldest first.
@@ -122,7 +122,7 @@ class _InMemory(SlidingWindow):
         super().__init__(scratch)
         tiling = self.tiling
         self.capacity = tiling.window + max(
-            min(tiling.window, _MOST_ROOM), _FEWEST_TILES_OF_ROOM * tiling.rows
+            min(tiling.window, MOST_ROOM), _FEWEST_TILES_OF_ROOM * tiling.rows
         )
         self.memory = scratch.per_vector(arithmetic().dtype, self.capacity * tiling.lanes)
         # The entry of each buffer at which its window begins.
