@@ -23,10 +23,11 @@ from ..ops.causal import causal_conv1d_fn
 from ..ops.dense import conv
 from ..ops.fused import Fused
 from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
-from ..ops.provider import PLAIN_TYPES
+from ..ops.provider import PLAIN_TYPES, eager
 
 # From a stride of 4 on, PyTorch's CPU kernel is about as fast, and faster on short inputs.
 _MAX_STRIDE = 3
+_FEW_THREADS = 2
 # All that PyTorch's step reads of a layer.
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "padding_mode", PADDING_ATTRIBUTE)
 _DTYPES = tuple(getattr(torch, name) for name in DTYPES)
@@ -127,6 +128,15 @@ class _Convolve:
         return result
 
 
+def _with_tokens_adjacent(x: Tensor) -> Tensor:
+    """Channel-last x or the result must be transposed. PyTorch transposes a matrix several times
+    as fast as it copies three axes, but on one thread."""
+    is_channel_last = eager(x) and x.is_cpu and x.numel() and x[0].T.is_contiguous()
+    if is_channel_last and not x.is_contiguous() and torch.get_num_threads() <= _FEW_THREADS:
+        return torch.stack([row.contiguous() for row in x])
+    return x
+
+
 def _with_lookahead(
     x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, before: int, after: int
 ) -> Tensor:
@@ -138,6 +148,7 @@ def _with_lookahead(
     extra_after = after - ahead * dilation
     if extra_before > 0 or extra_after > 0:
         x = torch.nn.functional.pad(x, (max(extra_before, 0), extra_after))
+    x = _with_tokens_adjacent(x)
     if ahead:
         y = Fused(f"conv(x, ahead={ahead})")(x, weight, bias, dilation=dilation)
     else:

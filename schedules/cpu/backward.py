@@ -291,14 +291,17 @@ class _Gradients:
         # Broadcast g to the shape of a tile of samples. Any tap would give that shape.
         g = g.like(recent_u.seen_by(Tap(self.spec, 0, self.spec.width - 1)))
         self._add_to_filter(tile, tile.in_span(g), recent_u)
-        # For each tap, g of the tokens that see the lagging ones through it.
-        viewer_g = self.g_window.push(vector.number, g).viewers
+        recent_u.slide()
+        recent_g = self.g_window.push(vector.number, g)
         viewer_taps = filter_.token_taps(tile, -self.lag, of_viewers=True)
-        du = backward.du(self.tiles.taps, g, filter_.weights(vector), viewer_g, viewer_taps)
+        du = backward.du(self.tiles.taps, g, filter_.weights(vector), recent_g.viewers, viewer_taps)
+        recent_g.slide()
         if self.z_window and z is not None:
             # The tap with no delay picks z of the lagging tokens themselves.
             own_tap = Tap(self.spec, 0, self.spec.width - 1 - self.spec.formula.ahead)
-            z = self.z_window.push(vector.number, z).viewers(own_tap)
+            recent_z = self.z_window.push(vector.number, z)
+            z = recent_z.viewers(own_tap)
+            recent_z.slide()
         behind = tile.shifted(-self.lag)
         # Only a guarded tile, at an end of the span, can overlap a state.
         if isinstance(behind, Edge):

@@ -112,6 +112,8 @@ class Filter:
     def convolve(self, tile: RegisterTile, **known: Known) -> None:
         """Compute and store the outputs of the next tokens."""
         at = self.elements(tile.vector, tile.load, self.convolution.per_token)
-        z = self.preactivation(tile.vector, self.push(tile, at).seen_by, self.token_taps(tile))
+        recent = self.push(tile, at)
+        z = self.preactivation(tile.vector, recent.seen_by, self.token_taps(tile))
+        recent.slide()
         for output, value in self.convolution.results(z, at, **known):
             tile.store(output, value)

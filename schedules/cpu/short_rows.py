@@ -129,6 +129,8 @@ class _Rows:
             sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
             token_tap=None,
         )
+        for each in recent:
+            each.slide()
         for output, values in convolution.results(z, elements):
             for channel, value in zip(self.channels, values, strict=True):
                 value = select(segment.is_not_padding, value, 0.0)

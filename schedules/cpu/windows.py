@@ -37,6 +37,9 @@ class Recent(ABC):
     def viewers(self, tap: Tap) -> Value:
         """The values of the tokens that see the window's oldest ones through this tap."""
 
+    def slide(self) -> None:
+        """After the last read. Until then the old vectors stay in memory, and take no registers."""
+
 
 class SlidingWindow(ABC):
     def __init__(self, scratch: Scratch) -> None:
@@ -87,26 +90,30 @@ class _InRegisters(SlidingWindow):
                 self.table.set(vector, i, cpu().from_memory_order(staging.get(vector, i)))
 
     def push(self, vector: Int, fresh: Value) -> Recent:
-        size = self.tiling.window
-        vectors = [*(self.table.get(vector, i) for i in range(size)), *fresh]
-        for i in range(size):
-            self.table.set(vector, i, vectors[len(fresh) + i])
-        return _RecentInRegisters(self, vectors, len(fresh))
+        return _RecentInRegisters(self, vector, list(fresh))
 
 
 class _RecentInRegisters(Recent):
-    def __init__(self, window: SlidingWindow, vectors: list[Value], rows: int) -> None:
+    def __init__(self, window: _InRegisters, vector: Int, fresh: list[Value]) -> None:
         self.window = window
-        self.vectors = vectors
-        self.rows = rows
+        self.vector = vector
+        self.fresh = fresh
+        self.size = window.tiling.window
         self.lookahead = window.tiling.spec.lookahead
+
+    def _entry(self, i: int) -> Value:
+        return self.window.table.get(self.vector, i) if i < self.size else self.fresh[i - self.size]
 
     def _from(self, token: int) -> Value:
         first, lane = divmod(token, self.window.tiling.tokens_per_vector)
-        rows = range(first, first + self.rows)
+        rows = range(first, first + len(self.fresh))
         if lane == 0:
-            return bundle(self.vectors[i] for i in rows)
-        return bundle(cpu().align(self.vectors[i], self.vectors[i + 1], lane) for i in rows)
+            return bundle(map(self._entry, rows))
+        return bundle(cpu().align(self._entry(i), self._entry(i + 1), lane) for i in rows)
+
+    def slide(self) -> None:
+        for i in range(self.size):
+            self.window.table.set(self.vector, i, self._entry(len(self.fresh) + i))
 
     def seen_by(self, tap: Tap) -> Value:
         return self._from(self.window.tokens - self.lookahead - tap.fixed_delay)
