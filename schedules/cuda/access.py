@@ -121,6 +121,12 @@ def aligned(tensor: Tensor, axis: int, count: int) -> Value:
     return tensor.dense_along(axis) & (bits & (access_bytes(tensor, count) - 1)).eq(0)
 
 
+def has_short_steps(tensor: Tensor, axis: int) -> Value:
+    """On the host: whether the bytes of a step along `axis` fit in 32 bits."""
+    step = tensor.stride(axis) * tensor.itemsize
+    return (step < 1 << 31) & (step > -(1 << 31))
+
+
 def packed(tensor: Tensor, columns: int, count: int) -> Value:
     """Whether the `columns` of every `count` channels can be accessed together."""
     bits = tensor.address | (tensor.stride(0) * tensor.itemsize if tensor.channel_axis else 0)

@@ -2,9 +2,10 @@
 
     each thread holds its channels' weights, and their sums
     for each visit to one of its tiles:
-        start the loads of the tile and its halo
-        for each token of the tile and of the halo after it: compute z and g
-        for each token of the tile: add to the sums; compute du; store the gradients
+        compute z and g for its first `history` tokens, unless the visit before has left them
+        for each further token, up to the end of the halo after the tile:
+            compute z and g, and add to the sums
+            compute du for the token `history` earlier, and store the gradients there
     the block adds up its threads' sums, and leaves them
     a second launch adds up the blocks' sums, and a third gives dinitial_states
 
@@ -22,14 +23,15 @@ in that order. A call has B rows of D channels and L tokens.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...tracing.statements import Memory, Variable, branches, loop, when
+from ...tracing.statements import Memory, Variable, branches, when
 from ...tracing.tensors import Channels, Stage, Tensor
-from ...tracing.values import Value, bundle, constant, select, unravel
+from ...tracing.values import Value, all_of, bundle, constant, select, unravel
 from ..backward import Backward
 from ..convolution import Tap
 from ..space import Knobs, Space
@@ -67,8 +69,9 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
         # The whole row may be read, from `start`, and is to be computed, from `begin`.
         thread = Thread(place, Tokens(start=0, begin=0, end=field("L")), batch)
         sums = [Variable(thread.channels.zero()) for _ in range(backward.sum_count)]
+        carried = _Carried() if grid.tiles_adjoin and 0 < history <= grid.rows else None
         for tile in thread.visits(inputs, backward.token_gradients, Halo(history, history)):
-            _Gradients(backward, tile, sums).compute()
+            _Gradients(backward, tile, sums, carried).compute()
         _leave_sums(place, sums, partials)
 
     def store_total(column: Value, total: Value) -> None:
@@ -108,34 +111,89 @@ def _by_offset(span: range, value: Value) -> dict[int, Value]:
     return {span[0]: value} if len(span) == 1 else dict(zip(span, value, strict=True))
 
 
-class _Gradients:
-    """One visit to a tile. Its tokens need g in its halo, which the next tile computes too."""
+class _Carried:
+    """What a visit leaves to the next one, if that `continues` the same sequence: u, g and z at the
+    offsets that they share, by the next one's count."""
 
-    def __init__(self, backward: Backward, tile: Tile, sums: list[Variable]) -> None:
+    def __init__(self) -> None:
+        self.continues = Variable(constant(False, "bool"))
+        self.u: dict[int, Variable] = defaultdict(Variable)
+        self.g: dict[int, Variable] = defaultdict(Variable)
+        self.z: dict[int, Variable] = defaultdict(Variable)
+
+
+class _Gradients:
+    """One visit to a tile. Its tokens need g in its halo. Without `carried`, the next tile computes
+    that again."""
+
+    def __init__(
+        self, backward: Backward, tile: Tile, sums: list[Variable], carried: _Carried | None
+    ) -> None:
         self.backward = backward
         self.tile = tile
         self.sums = sums
+        self.carried = carried
         self.weights = tile.thread.weights
-        spec = backward.spec
+        self.history = history = backward.spec.history
+        lookahead = backward.spec.lookahead
         # The tokens whose g reaches the tile's du.
-        self.viewers = range(-spec.lookahead, tile.grid.rows + spec.history - spec.lookahead)
-        self.windows = Windows(
-            tile, self.viewers, [*backward.douts, *backward.convolution.per_token]
-        )
+        self.viewers = range(-lookahead, tile.grid.rows + history - lookahead)
+        self.tensors = [*backward.douts, *backward.convolution.per_token]
         self.g: dict[int, Value] = {}
         self.z: dict[range, Value] = {}
-        ends_within_reach = tile.high < tile.grid.rows + spec.history
+        ends_within_reach = tile.high < tile.grid.rows + history
         self.reaches_final = (backward.dfinal.given & ends_within_reach).let()
 
     def compute(self) -> None:
-        tile, rows = self.tile, self.tile.grid.rows
+        tile, rows, carried = self.tile, self.tile.grid.rows, self.carried
+        if carried:
+            self._resume(carried)
+        else:
+            self.windows = Windows(tile, self.viewers, self.tensors)
         waiting = tile.spans(0, rows)
         for span in [*tile.spans(self.viewers.start, 0), *tile.spans(0, self.viewers.stop)]:
+            if span[0] in self.g:
+                continue
             self._compute_g(span)
-            if 0 <= span[0] < rows:
+            if span[0] >= 0 and (carried or span[0] < rows):
                 self._add_to_filter(span)
             while waiting and waiting[0][-1] + (self.viewers.stop - rows) <= span[-1]:
                 self._compute_du(waiting.pop(0))
+        if carried:
+            self._leave(carried, rows)
+            carried.continues.set(self._goes_on_to(rows))
+
+    def _resume(self, carried: _Carried) -> None:
+        """Take the first viewers from the visit before, or else compute them."""
+        tile, history = self.tile, self.history
+        first, others = self.viewers[:history], self.viewers[history:]
+        with when(~carried.continues.get()):
+            self.windows = Windows(tile, first, self.tensors, samples=range(-history, history))
+            for span in tile.spans(first.start, first.stop):
+                self._compute_g(span)
+                if span[0] >= 0:
+                    self._add_to_filter(span)
+            self._leave(carried, 0)
+        self.g = {offset: g.get() for offset, g in carried.g.items()}
+        self.z = {range(offset, offset + 1): z.get() for offset, z in carried.z.items()}
+        u = {offset: u.get() for offset, u in carried.u.items()}
+        self.windows = Windows(tile, others, self.tensors, tile.offsets[2 * history :], u)
+
+    def _leave(self, carried: _Carried, start: int) -> None:
+        """For a visit that begins at the offset `start`."""
+        for offset in range(self.history):
+            carried.u[offset].set(self.windows.u(start + offset))
+        for offset in self.viewers[: self.history]:
+            carried.g[offset].set(self.g[start + offset])
+            if self.backward.operands_need_z:
+                carried.z[offset].set(self.z[range(start + offset, start + offset + 1)])
+
+    def _goes_on_to(self, offset: int) -> Value:
+        """Whether the thread's next visit begins where this tile ends, in the same sequence, and
+        owns the token at `offset`."""
+        tile, rows = self.tile, self.tile.grid.rows
+        is_same = all_of(tile.has(each) for each in range(rows, offset + 1))
+        return tile.owns_all & is_same & (tile.t + offset < tile.thread.stop)
 
     def _compute_g(self, span: range) -> None:
         """Put the span's g in `self.g`, as zeros for tokens of other sequences."""
@@ -156,7 +214,12 @@ class _Gradients:
         self.g |= {offset: variable.get() for offset, variable in masked.items()}
 
     def _owned(self, span: range) -> Iterator[int]:
-        """Each offset, in a branch for where the visit owns it. A whole tile needs only one."""
+        """Each offset, in a branch for where the visit owns it. A whole tile needs only one. A
+        visit also adds up the tokens whose g it leaves to the next."""
+        if span[0] >= self.tile.grid.rows:
+            with when(self._goes_on_to(span[0])):
+                yield span[0]
+            return
         for owns_all in branches(len(span) > 1 and self.tile.owns_all):
             for offset in span:
                 with when(owns_all or self.tile.owns(offset)):
@@ -230,8 +293,8 @@ def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
         for j, item in enumerate(total.get()):
             shared.store(own_start + (number * block_channels + j), item)
     barrier()
-    for round_number in loop(-(-row_size // grid.threads)):
-        entry = (round_number * grid.threads + place.thread).cast("uint32").let()
+    for first_entry in range(0, row_size, grid.threads):
+        entry = (place.thread + first_entry).cast("uint32").let()
         channel_in_thread, owner, sum_number = (
             i.cast("int64") for i in unravel(entry, grid.vector_size, grid.channel_threads)
         )

@@ -25,7 +25,7 @@ from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Value, all_of, ceil_div, clamp, select, unravel
 from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
-from .access import aligned
+from .access import aligned, has_short_steps
 from .groups import ChannelLayout, obstacle_to_sums
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
 
@@ -116,11 +116,13 @@ def alignments(
         outer_stride_is_positive = (
             (tensor.stride(outer) > 0) | tensor.size(outer).eq(1) | ~tensor.given
         )
-        return tensor.dense_along(inner) & (tensor.stride(0) >= 0) & outer_stride_is_positive
+        is_forward = (tensor.stride(0) >= 0) & outer_stride_is_positive
+        return tensor.dense_along(inner) & is_forward & has_short_steps(tensor, 2)
 
     def is_on_boundary(tensor: Tensor) -> Value:
         if channel_last:
-            return aligned(tensor, 1, size) & (tensor.program.field("D") % size).eq(0)
+            whole_vectors = (tensor.program.field("D") % size).eq(0)
+            return aligned(tensor, 1, size) & whole_vectors
         # Channel-first tiles follow the first output's boundaries.
         pairs = zip(_row_offsets(tensor), _row_offsets(outputs[0]), strict=True)
         return ~tensor.given | _is_multiple_of_access([own - first for own, first in pairs])
@@ -176,6 +178,21 @@ class Grid:
         return self.threads // self.token_threads
 
     @property
+    def tiles_adjoin(self) -> bool:
+        """Whether a thread's tiles follow one another. If not, the threads along the tokens take
+        turns, as they must channel-first, and as suits requests that may be short."""
+        return self.channel_last and self.program.spec.op == "backward"
+
+    @property
+    def chunk_tokens(self) -> Value:
+        return self.program.field("repeat") * (self.token_threads * self.rows)
+
+    @property
+    def most_chunk_tokens(self) -> int:
+        """`share_chunk_sizes` may give a thread nearly twice the tiles that it aims to take."""
+        return 2 * self.knobs["repeat"] * self.token_threads * self.rows
+
+    @property
     def name(self) -> str:
         return ("plain" if self.is_plain else self.alignment.value) + self.program.variant
 
@@ -215,12 +232,14 @@ class Grid:
         ).let()
         # How many tiles each thread would take if one block had the whole row.
         tiles_along_row = ceil_div(length, self.token_threads * self.rows).let()
-        # The most tiles to a thread that still leave the grid enough threads.
+        # The most tiles to a thread that still leave the grid enough threads. Where tiles adjoin,
+        # a thread holds so much that half as many fit.
+        enough_threads = _ENOUGH_THREADS // (2 if self.tiles_adjoin else 1)
         affordable_repeat = (
             program.field("B")
             * channel_ranges
             * tiles_along_row
-            // (_ENOUGH_THREADS // self.threads)
+            // (enough_threads // self.threads)
         )
         wanted_repeat = clamp(affordable_repeat, 1, self.knobs["repeat"])
         # Round up only if the last chunk would be three quarters full. Otherwise the other chunks
@@ -237,7 +256,7 @@ class Grid:
 
     @property
     def blocks(self) -> Value:
-        """After `plan`."""
+        """After `share_chunk_sizes`."""
         field = self.program.field
         return field("B") * field("channel_ranges") * field("chunks_per_row")
 

@@ -9,23 +9,23 @@ from tvm import tirx
 from tvm.backend.cuda.ptx import PTXNamespace
 
 from ...tracing.statements import Memory
-from ...tracing.values import Condition, Value, bundle, constant, emit, matched
+from ...tracing.values import Condition, Int, Value, bundle, constant, emit, matched
 
 WARP = 32
 _INSTRUCTIONS = PTXNamespace()
 
 
-def _operand(value: Value | int) -> Any:
+def _operand(value: Value | int, signed: bool) -> Any:
     if isinstance(value, int):
         return value
     if value.dtype == "bool":
         return _INSTRUCTIONS.pred(value.expr)
-    # Every 64-bit operand here is an address in global memory.
-    return (value.cast("uint64") if value.dtype == "int64" else value).expr
+    # An instruction takes an address as an unsigned number.
+    return (value.cast("uint64") if value.dtype == "int64" and not signed else value).expr
 
 
 def ptx(
-    name: str, results: Sequence[str] = (), *operands: Value | int, wanted: Condition = True
+    name: str, results: Sequence[str] = (), *operands: Value | int, wanted: Condition = True, signed: bool = False
 ) -> list[Value]:
     """Run one instruction, whose `results` have these dtypes. A Python int is an immediate.
 
@@ -38,7 +38,8 @@ def ptx(
         for register in registers:
             register.store(0, 0)
     places = [tirx.BufferLoad(each.buffer, [tirx.const(0, "int64")]) for each in registers]
-    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *map(_operand, operands), **guard)))
+    inputs = (_operand(operand, signed) for operand in operands)
+    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *inputs, **guard)))
     return [register.load(0) for register in registers]
 
 
@@ -49,6 +50,22 @@ def each_item(name: str, dtype: str, *operands: Value) -> Value:
 
 def word(number: int) -> Value:
     return constant(number, "uint32")
+
+
+def held(value: Value) -> Value:
+    """The same integer, kept in a register. NVRTC would compute it again in each turn of a loop."""
+    bits = 64 if value.dtype == "int64" else 32
+    (copy,) = ptx(f"mov.b{bits}", [f"uint{bits}"], value.cast(f"uint{bits}"))
+    return copy.cast(value.dtype).let()
+
+
+def advanced(address: Value, count: Int, size: Int) -> Value:
+    """`count` steps of `size` bytes on, in one instruction. Both must fit in 32 bits."""
+    if isinstance(count, int) and (count == 0 or isinstance(size, int)):
+        return address + count * size
+    factors = (constant(factor, "int32").cast("int32") for factor in (count, size))
+    (found,) = ptx("mad.wide.s32", ["int64"], *factors, address, signed=True)
+    return found
 
 
 def from_lane(value: Value, lane: Value, lanes: Value) -> Value:
@@ -65,10 +82,13 @@ def from_partner(value: Value, distance: int, lanes: Value) -> Value:
     return found
 
 
+def lanes_where(condition: Value) -> Value:
+    """A bit for each lane of a whole warp."""
+    return ptx("vote_sync.ballot.b32", ["uint32"], condition, word(2**WARP - 1))[0]
+
+
 def count_lanes(condition: Value) -> Value:
-    """In how many lanes of a whole warp it holds."""
-    (votes,) = ptx("vote_sync.ballot.b32", ["uint32"], condition, word(2**WARP - 1))
-    return ptx("popc.b32", ["uint32"], votes)[0].cast("int64")
+    return ptx("popc.b32", ["uint32"], lanes_where(condition))[0].cast("int64")
 
 
 def barrier() -> None:

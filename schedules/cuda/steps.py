@@ -181,10 +181,6 @@ class _Long:
         heads = self.wide if is_aligned else self.narrow
         return replace(heads, threads=self.grid.threads, rows=2, limit=self._head_tokens)
 
-    @property
-    def _chunk_tokens(self) -> Value:
-        return self.step.program.field("repeat") * (self.grid.token_threads * self.grid.rows)
-
     def launch(self) -> None:
         """On the host. For each range of channels, the grid has a block for each request's head,
         one for its first chunk, and one for each chunk-sized range of each row."""
@@ -198,8 +194,8 @@ class _Long:
         program.share(
             "head_blocks", select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
         )
-        # `plan` has chosen a chunk's size. This counts the ranges of that size in a row.
-        program.share("chunks_per_row", ceil_div(field("L"), self._chunk_tokens))
+        # This counts the ranges of a chunk's size in a row.
+        program.share("chunks_per_row", ceil_div(field("L"), self.grid.chunk_tokens))
         chunks = self.step.count + field("B") * field("chunks_per_row")
         blocks = field("head_blocks") + chunks * field("channel_ranges")
         order = "channels" if grid.channel_last else "tokens"
@@ -259,7 +255,7 @@ class _Long:
         chunks. Each of the others is a range of a row as long as a chunk, in which only the request
         of its first token can begin a further one. Chunks cover the request from `begin`, where its
         head ends, to `end`. A whole warp runs this."""
-        step, field, chunk_tokens = self.step, self.step.program.field, self._chunk_tokens.let()
+        step, field, chunk_tokens = self.step, self.step.program.field, self.grid.chunk_tokens.let()
         is_first = (item < step.count).let()
         number, token = Variable(item), Variable(0)
         with when(~is_first):

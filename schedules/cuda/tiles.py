@@ -20,14 +20,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...tracing.statements import Variable, branches, loop, otherwise, until, when
+from ...tracing.statements import Variable, branches, choose, loop, otherwise, until, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Int, Value, clamp, constant, maximum, minimum, select
 from ..sequences import Batch
 from .access import ChannelVector, address_of, prefetch, write
+from .boundaries import Boundaries
 from .grid import Alignment, Place
 from .groups import WarpSums
 from .isa import ACCESS_BYTES
+from .ptx import advanced, held
 from .weights import weights_of_block
 
 # Bits that are used of each word of a tile's mask.
@@ -74,9 +76,9 @@ class Thread:
             WarpSums(grid.layout, place.thread, first) if grid.layout.has_sums else None
         )
         # From one of its tiles to the next.
-        self.step = grid.token_threads * grid.rows
-        origin = place.chunk * grid.program.field("repeat") * self.step + tokens.begin
-        origin += place.along_tokens * grid.rows
+        self.step = grid.rows if grid.tiles_adjoin else grid.token_threads * grid.rows
+        tiles_before = place.along_tokens * (grid.program.field("repeat") if grid.tiles_adjoin else 1)
+        origin = tokens.begin + place.chunk * grid.chunk_tokens + tiles_before * grid.rows
         if grid.accesses_tokens:
             # Move back to the boundary of an access in the output. The shift turns bytes into
             # tokens.
@@ -86,9 +88,10 @@ class Thread:
         # The row's limits and those of `tokens`, as positions.
         self.row_start = _position(0 - self.origin)
         self.row_end = _position(grid.program.field("L") - self.origin)
-        self.start = _position(tokens.start - self.origin)
-        self.begin = _position(tokens.begin - self.origin)
-        self.end = _position(tokens.end - self.origin)
+        self.start = held(_position(tokens.start - self.origin))
+        self.end = held(_position(tokens.end - self.origin))
+        # Only a tile that has moved back can start before the tokens begin.
+        self.begin = held(_position(tokens.begin - self.origin)) if grid.accesses_tokens else 0
         self._origins: dict[str, Value] = {}
 
     def _locate(self, tensor: Tensor, t: Int) -> Value:
@@ -101,18 +104,21 @@ class Thread:
             return address_of(tensor, tensor.offset(row, 0, t) + own)
         return address_of(tensor, tensor.locate(row, first, 0) + t)
 
-    def pitch(self, tensor: Tensor) -> Int:
-        """The bytes from one token to the next."""
-        is_dense = self.grid.accesses_tokens and tensor.is_like_x
-        return tensor.itemsize * (1 if is_dense else tensor.stride(tensor.axes.index("L")))
+    def after(self, tensor: Tensor, address: Value, tokens: Int) -> Value:
+        """The address in `tensor` so many tokens on."""
+        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
+        if self.grid.alignment is Alignment.ANY or not tensor.is_like_x:
+            return address + pitch * constant(tokens).cast("int64")
+        return advanced(address, tokens, pitch if self.grid.channel_last else tensor.itemsize)
 
     def address(self, tensor: Tensor, position: Value) -> Value:
         is_known = tensor.name in self._origins
         origin = self._origins[tensor.name] if is_known else self._locate(tensor, self.origin)
-        return (origin + position.cast("int64") * self.pitch(tensor)).let("at")
+        return self.after(tensor, origin, position).let("at")
 
     def token(self, position: Value) -> Value:
-        return (self.origin + position.cast("int64")).let()
+        """Only rare branches need this, and `held` stops NVRTC from hoisting it out of them."""
+        return (self.origin + held(position).cast("int64")).let()
 
     def covered_by(self, tensor: Tensor) -> Condition:
         return tensor.covers(self.channels.first)
@@ -131,14 +137,14 @@ class Thread:
             # A load that is shifted into place reads up to one access more than its own.
             is_last_row |= is_read & (row_offset + 2 * ACCESS_BYTES > last_row_offset)
         # A margin of ACCESS_BYTES tokens is at least an access. Twice _FAR is beyond any position.
-        self.safe_start = select(is_first_row, self.row_start + ACCESS_BYTES, -2 * _FAR).let()
-        self.safe_end = select(is_last_row, self.row_end - ACCESS_BYTES, 2 * _FAR).let()
+        self.safe_start = held(select(is_first_row, self.row_start + ACCESS_BYTES, -2 * _FAR))
+        self.safe_end = held(select(is_last_row, self.row_end - ACCESS_BYTES, 2 * _FAR))
 
     def _stop(self) -> Value:
         """The position at which this thread is done."""
         field = self.grid.program.field
         stop = minimum(_position(field("repeat") * self.step), self.end)
-        return select(self.channels.first < field("D"), stop, 0).let()
+        return held(select(self.channels.first < field("D"), stop, 0))
 
     def visits(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], halo: Halo
@@ -147,34 +153,55 @@ class Thread:
         body is traced as the body of a visit. `outputs` get zeros for padding. All of a block's
         threads must call this, since loading the weights may take a barrier."""
         grid, tiles_ahead = self.grid, self.grid.knobs["prefetch"]
-        always_given = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
-        self._origins = {tensor.name: self._locate(tensor, self.origin) for tensor in always_given}
+        self.tensors = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
+        self._origins = {t.name: held(self._locate(t, self.origin)) for t in self.tensors}
         # Those that take wide loads. A plain grid serves only calls with no optional tensors.
         wide_inputs = [t for t in inputs if t.is_like_x and not (grid.is_plain and t.optional)]
         if grid.alignment is Alignment.ANY:
             wide_inputs = []
-        self._find_safe_range(wide_inputs)
-        stop = self._stop()
-        position = Variable(constant(0, "int32"))
+        if grid.accesses_tokens or grid.alignment is Alignment.SHIFTED:
+            self._find_safe_range(wide_inputs)
+        self.stop = self._stop()
         # The first tiles are on their way while the weights are loaded.
         for i in range(tiles_ahead):
-            self._prefetch(wide_inputs, position.get() + i * self.step, stop)
+            self._prefetch(wide_inputs, constant(i * self.step, "int32"), halo)
         self.weights = weights_of_block(self.place, self.channels)
-        sequence = _Sequence(self)
-        with until(position, stop) as t:
-            if tiles_ahead:
-                self._prefetch(wide_inputs, t + tiles_ahead * self.step, stop)
-            yield from self._visits_of_tile(t, sequence, outputs, halo)
-            position.set(t + self.step)
+        sequence = _Sequence(self, halo)
+        # Channel-first, the lanes of a warp have different tokens, and all would wait for the one
+        # at a boundary between ids. So those tiles are left to a second sweep.
+        defers = grid.accesses_tokens and self.batch and self.batch.seq_idx.given
+        for sweep in [0] if isinstance(defers, bool | None) else loop(select(defers, 2, 1)):
+            position = Variable(constant(0, "int32"))
+            if isinstance(sweep, Value):
+                self._skip_to_boundary(position, sequence, sweep)
+            with until(position, self.stop) as t:
+                if tiles_ahead:
+                    self._prefetch(wide_inputs, t + tiles_ahead * self.step, halo)
+                is_due = isinstance(sweep, int) or sweep.ne(0) | ~sequence.has_boundary(t)
+                with when(is_due):
+                    yield from self._visits_of_tile(t, sequence, outputs, halo)
+                position.set(t + self.step)
+                if isinstance(sweep, Value):
+                    self._skip_to_boundary(position, sequence, sweep)
 
-    def _prefetch(self, tensors: Sequence[Tensor], t: Value, stop: Value) -> None:
+    def _skip_to_boundary(self, position: Variable, sequence: _Sequence, sweep: Value) -> None:
+        """In the second sweep, go on to the next tile that the first one left."""
+        is_there = Variable(select(sweep.ne(0) & (position.get() < self.stop), 0, 1))
+        with until(is_there, 1):
+            has_boundary = sequence.has_boundary(position.get())
+            position.add(select(has_boundary, constant(0, "int32"), self.step))
+            is_there.set(select(has_boundary | (position.get() >= self.stop), 1, 0))
+
+    def _prefetch(self, tensors: Sequence[Tensor], t: Value, halo: Halo) -> None:
+        grid = self.grid
         for tensor in tensors:
             is_given = tensor.given if tensor.optional else True
-            with when((t < stop) & is_given & self.covered_by(tensor)):
-                at = self.address(tensor, t)
-                tokens_per_access = 1 if self.grid.channel_last else ACCESS_BYTES // tensor.itemsize
-                for offset in range(0, self.grid.rows, tokens_per_access):
-                    prefetch(at + self.pitch(tensor) * offset)
+            with when((t < self.stop) & is_given & self.covered_by(tensor)):
+                # What adjoining tiles share, the earlier one has loaded.
+                at = self.address(tensor, t + (halo.after if grid.tiles_adjoin else 0))
+                tokens_per_access = 1 if grid.channel_last else ACCESS_BYTES // tensor.itemsize
+                for offset in range(0, grid.rows, tokens_per_access):
+                    prefetch(self.after(tensor, at, offset))
 
     def _visits_of_tile(
         self, t: Value, sequence: _Sequence, outputs: Sequence[Tensor], halo: Halo
@@ -211,16 +238,27 @@ class Thread:
 
 
 class _Sequence:
-    """The sequence that a thread is in. It is looked up anew from the position `known_until` on."""
+    """The sequence that a thread is in. It is looked up anew from the position `known_until` on,
+    and wherever an id changes."""
 
-    def __init__(self, thread: Thread) -> None:
+    def __init__(self, thread: Thread, halo: Halo) -> None:
         self.thread = thread
+        self.offsets = range(-halo.before, thread.grid.rows + halo.after)
         self.start = Variable(thread.start)
         self.end = Variable(thread.end)
         self.live = Variable(constant(True, "bool"))
         if batch := thread.batch:
             is_divided = batch.seq_idx.given | batch.offsets.given | batch.lengths.given
             self.known_until = Variable(select(is_divided, constant(-_FAR, "int32"), _FAR))
+            # A visit that begins within a tile reads as far again past its end.
+            margin = max(halo.before, halo.after + thread.grid.rows)
+            self._boundaries = Boundaries(thread.place, batch.seq_idx, margin, thread.origin)
+
+    def has_boundary(self, t: Value) -> Value:
+        """Whether the ids that a tile at `t` reads may differ, or be padding."""
+        assert self.thread.batch
+        is_labelled = self.thread.batch.seq_idx.given
+        return choose(is_labelled, lambda: self._boundaries.any_at(t, self.offsets), constant(False, "bool"))
 
     def look_up(self, batch: Batch, position: Value) -> Value:
         """Returns the label of the token at `position`."""
@@ -233,9 +271,8 @@ class _Sequence:
         with when(label >= 0):
             self.start.set(_position(reader.read("start", number) - thread.origin))
             self.end.set(_position(reader.read("end", number) - thread.origin))
-        # Ids say nothing of where they end, and neither does padding.
-        lasts = (label >= 0) & ~batch.seq_idx.given
-        self.known_until.set(select(lasts, self.end.get(), -_FAR))
+        # Padding says nothing of where it ends.
+        self.known_until.set(select(label >= 0, self.end.get(), -_FAR))
         return label
 
 
@@ -253,17 +290,19 @@ class Tile:
         self.grid = thread.grid
         self.t = t
         self.first = first
+        self._addresses = {tensor.name: thread.address(tensor, t) for tensor in thread.tensors}
         self.begin = (first - t).let() if self.grid.accesses_tokens else constant(0, "int32")
         # The offsets that are read.
-        self.offsets = range(-halo.before, self.grid.rows + halo.after)
+        self.offsets = sequence.offsets
         stop = Variable(end - t)
         # Masks have a bit for each offset, in so many words. `other_ids` marks other labels.
         words = range(-(-len(self.offsets) // _BITS))
         other_ids = [Variable(constant(0, "int32")) for _ in words]
         if batch := thread.batch:
-            with when(first >= sequence.known_until.get()):
+            has_boundary = sequence.has_boundary(t)
+            with when((first >= sequence.known_until.get()) | has_boundary):
                 label = sequence.look_up(batch, first)
-                with when(batch.seq_idx.given):
+                with when(has_boundary):
                     self._find_other_ids(batch.seq_idx, label, other_ids, stop)
         self.low = (sequence.start.get() - t).let()
         self.high = (sequence.end.get() - t).let()
@@ -284,9 +323,12 @@ class Tile:
         for word in other_ids:
             self.has_all &= word.get().eq(0)
         self.owns_all = (self.stop - self.begin).eq(self.grid.rows)
-        # Whether wide loads of the tile and its halo stay inside the tensors.
-        is_past_start = t + self.offsets.start >= thread.safe_start
-        self.is_safe = is_past_start & (t + self.offsets.stop <= thread.safe_end)
+
+    @property
+    def is_safe(self) -> Value:
+        """Whether wide loads of the tile and its halo stay inside the tensors."""
+        is_past_start = self.t + self.offsets.start >= self.thread.safe_start
+        return is_past_start & (self.t + self.offsets.stop <= self.thread.safe_end)
 
     def _find_other_ids(
         self, seq_idx: Tensor, label: Value, marks: list[Variable], stop: Variable
@@ -304,6 +346,12 @@ class Tile:
                 word.set(word.get() | select(is_here, one << (bit & 31), 0))
             ends_visit = is_other & (offset > self.begin)
             stop.set(select(ends_visit, minimum(stop.get(), offset), stop.get()))
+
+    def address(self, tensor: Tensor) -> Value:
+        """Of the thread's first channel, at offset 0."""
+        if tensor.name in self._addresses:
+            return self._addresses[tensor.name]
+        return self.thread.address(tensor, self.t)
 
     def has(self, offset: int) -> Condition:
         """Whether the token there is this sequence's."""
@@ -338,14 +386,14 @@ class Tile:
         return [range(i, min(i + size, end)) for i in range(begin, end, size)]
 
     def store(self, tensor: Tensor, span: range, value: Value) -> None:
-        at, pitch = self.thread.address(tensor, self.t), self.thread.pitch(tensor)
-        covered = self.thread.covered_by(tensor)
+        thread, at = self.thread, self.address(tensor)
+        covered = thread.covered_by(tensor)
         if self.grid.channel_last:
-            write(tensor, at + pitch * span[0], value, self.owns(span[0]) & covered)
+            write(tensor, thread.after(tensor, at, span[0]), value, self.owns(span[0]) & covered)
             return
         for is_one_access in branches(self.grid.accesses_tokens and self.owns_all):
             if is_one_access:
                 write(tensor, at, value, covered)
             else:
                 for offset, item in zip(span, value, strict=True):
-                    write(tensor, at + pitch * offset, item, self.owns(offset) & covered)
+                    write(tensor, thread.after(tensor, at, offset), item, self.owns(offset) & covered)

@@ -38,8 +38,7 @@ class Window:
         self.offsets = offsets
         self.alignment = tile.grid.alignment if tensor.is_like_x else Alignment.ANY
         self.channels = tile.grid.vector_size if tensor.is_like_x else 1
-        self.origin = tile.thread.address(tensor, tile.t) + skipped * tensor.itemsize
-        self.pitch = tile.thread.pitch(tensor)
+        self.origin = tile.address(tensor) + skipped * tensor.itemsize
         # False where the tensor is a part of a split, and the thread's channels are not in it.
         self.covered = tile.thread.covered_by(tensor)
         self.in_flight = (
@@ -54,7 +53,7 @@ class Window:
             self._start_up_to(offsets[0])
 
     def _address(self, offset: int) -> Value:
-        return self.origin + self.pitch * offset
+        return self.tile.thread.after(self.tensor, self.origin, offset)
 
     def _is_wanted(self, offset: int) -> Condition:
         return self.tile.has(offset) & self.covered
@@ -139,24 +138,33 @@ class Window:
 class Windows:
     """A tile's windows on all that it reads, and the convolution's input u, which they make.
 
-    u is there at all of `tile.offsets`, and z at `outputs`. `others` are read at `outputs` too.
+    z is there at `outputs`, where `others` are read too. u is there at `samples`, or else at all of
+    `tile.offsets`. An earlier step may have left it at other offsets, as `u`.
     """
 
-    def __init__(self, tile: Tile, outputs: range, others: list[Tensor]) -> None:
+    def __init__(
+        self,
+        tile: Tile,
+        outputs: range,
+        others: list[Tensor],
+        samples: range | None = None,
+        u: Mapping[int, Value] | None = None,
+    ) -> None:
         self.tile = tile
         self.convolution = convolution = tile.grid.convolution
         wanted: Mapping[str, tuple[Tensor, range]] = {
             **{tensor.name: (tensor, outputs) for tensor in others},
-            **{tensor.name: (tensor, tile.offsets) for tensor in convolution.inputs},
+            **{tensor.name: (tensor, samples or tile.offsets) for tensor in convolution.inputs},
         }
         self._windows = {name: Window(tile, *what) for name, what in reversed([*wanted.items()])}
         self._token_taps = []
         if taps := convolution.token_taps:
             for tap in tile.thread.weights.taps:
                 skipped = convolution.tap_offset(taps, tile.thread.channels.first, tap)
-                self._token_taps.append(Window(tile, taps, outputs, skipped))
-        self._u: dict[int, Value] = {}
-        self._start_u()
+                # The gradient at a sample needs those of earlier outputs too.
+                viewers = range(outputs.start - len(u or ()), outputs.stop)
+                self._token_taps.append(Window(tile, taps, viewers, skipped))
+        self._u = self._early_u() if u is None else dict(u)
 
     def _elements(self, ready: Mapping[str, Value], span: range) -> Elements:
         """What is not `ready` is loaded where it is needed."""
@@ -184,7 +192,7 @@ class Windows:
         ready = {t.name: self._windows[t.name].at(span) for t in self.convolution.inputs}
         return self.convolution.input(self._elements(ready, span))
 
-    def _start_u(self) -> None:
+    def _early_u(self) -> dict[int, Value]:
         """Compute u early at the offsets that may need mending: those before the tile or, where one
         access has several tokens, all of them. Other sequences' tokens become zeros, and the
         initial state supplies those just before this sequence. `seen_by` computes the rest on
@@ -207,7 +215,7 @@ class Windows:
                     reached = [offset for offset in early if offset < tile.grid.rows - 1]
                     for offset, value in tile.state(batch, batch.initial, reached, is_final=False):
                         u[offset].set(value)
-        self._u = {offset: variable.get() for offset, variable in u.items()}
+        return {offset: variable.get() for offset, variable in u.items()}
 
     def _masked_input(self, offset: int) -> Value:
         value = self._input(range(offset, offset + 1))
@@ -216,11 +224,12 @@ class Windows:
 
     def seen_by(self, tap: Tap, span: range) -> Value:
         """The samples of u that this tap multiplies, for the outputs of `span`."""
-        offsets = [offset - tap.fixed_delay for offset in span]
-        for offset in offsets:
-            if offset not in self._u:
-                self._u[offset] = self._masked_input(offset)
-        return bundle(self._u[offset] for offset in offsets)
+        return bundle(self.u(offset - tap.fixed_delay) for offset in span)
+
+    def u(self, offset: int) -> Value:
+        if offset not in self._u:
+            self._u[offset] = self._masked_input(offset)
+        return self._u[offset]
 
     def z(self, span: range) -> Value:
         return self.tile.thread.weights.preactivation(
