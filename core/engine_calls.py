@@ -18,9 +18,9 @@ class NamedCall:
     pitch: int | None = None
 
 
-def _served(requests: int, length: int, options: str) -> NamedCall:
-    """Qwen3-Next's layer, on a pool whose channels are adjacent."""
-    usual = "slots all_live transposed shortest"
+def _served(requests: int, length: int, options: str, pool: str = "transposed") -> NamedCall:
+    """Qwen3-Next's layer. vLLM's pool is transposed, so that its channels are adjacent."""
+    usual = f"slots all_live shortest {pool}"
     return NamedCall(("serving",), requests, 8192, length, f"{usual} {options}", pitch=12288)
 
 
@@ -33,7 +33,8 @@ CALLS = {
     "decode": _served(128, 1, ""),
     "ragged-decode": _served(128, 1, "ragged even"),
     "speculative": _served(128, 4, "ragged even drafts"),
-    "drafts": _served(32, 4, "tree windows"),
+    # SGLang's, whose pool and windows have each channel's columns adjacent.
+    "drafts": _served(32, 4, "tree windows", pool=""),
     "prefill": _served(1, 2048, "ragged even"),
     # 200 single tokens, and one long request.
     "mixed": _served(201, 1848, "ragged one_long"),

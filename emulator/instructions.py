@@ -13,6 +13,9 @@ from .profile import Executed
 # kernels: the assembler folds moves, parameters and predicate logic into their users, and spends
 # several instructions on 64-bit integers and on the subnormal inputs of an approximation.
 _EXPANSIONS = {
+    # The profile's name for an addition to a `mul.wide`, which becomes part of that.
+    r"add_to_product": 0.05,
+    r"mad\.wide": 3,
     r"mov.*/2|ld\.param|cvta|neg\.f|abs\.f|cvt\.[us](16|32)\.[us]|.*\.pred|bra\.uni": 0.05,
     r"cvt\.rn\.b?f16\.f32": 0.2,
     r"(ex2|lg2)\.approx\.f32": 4,

@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from .driver import activate
 
-_SAMPLED_BLOCKS = 48
-
 
 class Executed(NamedTuple):
     """One PTX instruction, and how many times a warp issued it."""
@@ -44,9 +42,9 @@ class Launch:
     waits: int
 
 
-def profile(call: Callable[[], object]) -> list[Launch]:
+def profile(call: Callable[[], object], sampled_blocks: int = 48) -> list[Launch]:
     """The launches that `call` makes. It loads the stand-in driver: use a child process."""
-    taken = activate(sample=_SAMPLED_BLOCKS).emulator_profiles
+    taken = activate(sample=sampled_blocks).emulator_profiles
     taken.restype = ctypes.c_char_p
     try:
         call()

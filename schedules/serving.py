@@ -34,6 +34,10 @@ class Serving(Step):
         *("block_idx_last_scheduled_token", "right_aligned", "start_empty", "zero_first"),
         *("retrieve_next_token", "retrieve_parent_token", "intermediate_conv_window"),
     )
+    rare_arguments = (
+        *("block_idx_first_scheduled_token", "block_idx_last_scheduled_token", "initial_state_idx"),
+        *("num_computed_tokens", "right_aligned", "zero_first"),
+    )
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)

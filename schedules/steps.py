@@ -90,6 +90,8 @@ class Step(Operation):
     shared_blocks: tuple[str, ...] = ()
     # Arguments without which a call of one token a row only shifts each state by one column.
     beyond_plain_decode: tuple[str, ...]
+    # Those of them that most of an engine's other calls lack too.
+    rare_arguments: tuple[str, ...] = ()
     # Whether such a step shifts all of the pool's columns, or only the history.
     shifts_all_columns = False
 

@@ -80,7 +80,9 @@ def profiles(spec: Spec, library: Path, cases: tuple[Case, ...]) -> list[Profile
     run, _ = Subject(spec, library, CUDA, emulated=True).open()
     found = []
     for case, (values, elements, size) in zip(cases, _calls(spec, cases), strict=True):
-        launches = profile(functools.partial(_device().prepare, spec, run, values))
+        call = functools.partial(_device().prepare, spec, run, values)
+        # A mixed batch has blocks of several kinds, and a small sample misjudges their shares.
+        launches = profile(call, 480) if "one_long" in case.options else profile(call)
         found.append(Profile(str(case), launches, elements, size))
     return found
 

@@ -55,10 +55,10 @@ class Placed:
 def _order(spec: Spec, case: Case, argument: Argument, rank: int) -> list[int]:
     axes = list(range(rank))
     if argument.name in _TOKENS or argument.is_like_x:
-        channel_last = spec.layout == LAST
-    else:
-        channel_last = "transposed" in case.options and "D" in argument.axes[1:]
-    return [0, *axes[2:], 1] if channel_last else axes
+        return [0, *axes[2:], 1] if spec.layout == LAST else axes
+    if "transposed" in case.options and "D" in argument.axes[1:]:
+        axes.append(axes.pop(argument.axes.index("D")))
+    return axes
 
 
 def place(

@@ -25,11 +25,16 @@ class Profile {
   // Sums over the blocks that ran, as the members of a JSON object.
   std::string json() const {
     std::string text = "\"executed\": [";
+    std::vector<bool> is_product(kernel.registers);
     for (const Instruction &i : kernel.code) {
+      // Each product is folded into one addition at most.
+      auto takes_product = [&](int k) { return is_product[i.at[k]] && !(is_product[i.at[k]] = false); };
+      bool folds = i.name == "add.s64" && (takes_product(1) || takes_product(2));
+      if (i.name.starts_with("mul.wide")) is_product[i.at[0]] = true;
       u64 times = executed[&i - kernel.code.data()];
       int target = i.flow == BRANCH ? kernel.code[i.target].rank : -1;
       if (!times) continue;
-      text += (text.back() == '[' ? "[\"" : ", [\"") + i.name + "\"";
+      text += (text.back() == '[' ? "[\"" : ", [\"") + (folds ? "add_to_product" : i.name) + "\"";
       for (i64 number : std::array<i64, 5>{i.count, i.line, i.rank, target, i64(times)})
         text += ", " + std::to_string(number);
       text += "]";

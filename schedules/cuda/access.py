@@ -41,8 +41,10 @@ def _of_words(count: int) -> str:
     return f"v{count}.b32" if count > 1 else "b32"
 
 
-def load_words(address: Value, count: int, wanted: Condition = True) -> list[Value]:
-    name = f"{_load_instruction()}.{_of_words(count)}"
+def load_words(
+    address: Value, count: int, wanted: Condition = True, space: str = "global"
+) -> list[Value]:
+    name = f"{_load_instruction() if space == 'global' else f'ld.{space}'}.{_of_words(count)}"
     return ptx(name, ["uint32"] * count, address, wanted=wanted)
 
 
@@ -129,7 +131,9 @@ def has_short_steps(tensor: Tensor, axis: int) -> Value:
 
 def packed(tensor: Tensor, columns: int, count: int) -> Value:
     """Whether the `columns` of every `count` channels can be accessed together."""
-    bits = tensor.address | (tensor.stride(0) * tensor.itemsize if tensor.channel_axis else 0)
+    bits = tensor.address
+    for axis in range(tensor.channel_axis):
+        bits |= tensor.stride(axis) * tensor.itemsize
     return tensor.packed(columns) & (bits & (access_bytes(tensor, columns * count) - 1)).eq(0)
 
 

@@ -241,7 +241,7 @@ class _Gradients:
         head_size = convolution.head_size
         total = thread.group_sum(products, head_size)
         within = convolution.tap_offset(dtaps, thread.channels.first, tap) * dtaps.itemsize
-        address = thread.address(dtaps, self.tile.t + offset) + within
+        address = self.tile.address(dtaps, offset) + within
         write(dtaps, address, total, thread.group_sum.is_first_in(head_size))
 
     def _compute_du(self, span: range) -> None:

@@ -32,6 +32,9 @@ from .access import (
     split_columns,
     write,
 )
+from .groups import ChannelLayout, Warp
+from .ptx import WARP
+from .runs import Runs
 from .weights import fetch_weights
 
 # The longest state that gets these kernels. A longer one has too many loads for one thread.
@@ -101,7 +104,7 @@ class Decode:
 
         return all_of(
             [
-                field("L").eq(1) & (field("B") * field("D") < 1 << 31),
+                field("L").eq(1) & (field("B") * self._threads_per_row < 1 << 31),
                 # `update` shifts all C columns of a state. `serving` leaves any spare ones alone.
                 field("C").eq(self.columns) if step.shifts_all_columns else True,
                 has_aligned_operands(step, self.size),
@@ -113,23 +116,29 @@ class Decode:
     def launch(self) -> None:
         program = self.step.program
         order = "columns" if self.is_packed else "channels"
-        blocks = ceil_div(program.field("B") * (program.field("D") // self.size), self.threads)
+        program.share("threads_per_row", self._threads_per_row)
+        blocks = ceil_div(program.field("B") * program.field("threads_per_row"), self.threads)
         name = f"decode_{self.columns}_{order}{program.variant}"
         program.launch(name, blocks, self.threads, self._thread)
 
+    @property
+    def _threads_per_row(self) -> Value:
+        """Whole warps, so that the lanes of one share a row."""
+        return ceil_div(self.step.program.field("D"), self.size * WARP) * WARP
+
     def _thread(self, block: Value, thread: Value) -> None:
         field, task = self.step.program.field, (block * self.threads + thread).cast("uint32")
-        vector, row = unravel(task, field("D").cast("uint32") // self.size)
-        with when(row < field("B").cast("uint32")):
-            first = (vector.cast("int64") * self.size).let("d")
-            self._serve(row.cast("int64").let(), ChannelVector(first, self.size))
+        vector, row = unravel(task, field("threads_per_row").cast("uint32"))
+        first = (vector.cast("int64") * self.size).let("d")
+        with when((row < field("B").cast("uint32")) & (first < field("D"))):
+            self._serve(row.cast("int64").let(), ChannelVector(first, self.size), thread)
 
     def _state(self, pool: Tensor, slot: Value, channels: ChannelVector) -> list[Value]:
         """The address of each run of adjacent elements in these channels' state."""
         columns = range(1 if self.is_packed else self.columns)
         return [address_of(pool, pool.locate(slot, channels.first, j)) for j in columns]
 
-    def _serve(self, row: Value, channels: ChannelVector) -> None:
+    def _serve(self, row: Value, channels: ChannelVector, thread: Value) -> None:
         """One row's token, for these channels. A `fetch` starts a load, and returns a function that
         waits for it. A request that is not `live` keeps its state, and `skip` zeroes its outputs
         unless the call keeps them."""
@@ -138,7 +147,8 @@ class Decode:
             t.name: channels.fetch(t, row, 0, True, t.given if t.optional else True)
             for t in (*convolution.per_token, *convolution.residual)
         }
-        started_weights = fetch_weights(convolution, channels, is_aligned=True)
+        warp = Warp(ChannelLayout(convolution, self.size), thread, channels.first)
+        started_weights = fetch_weights(convolution, channels, True, Runs(warp, self.threads))
         request = step.request(row, step.reader(self._known))
         with when(request.live):
             run_length = self.size * self.columns if self.is_packed else self.size

@@ -9,7 +9,7 @@ from ...tracing.arithmetic import arithmetic
 from ...tracing.values import Condition, Int, Value, constant, maximum, minimum, select
 from ..convolution import Convolution, summed_groups
 from .isa import vector_sizes
-from .ptx import WARP, from_lane, from_partner
+from .ptx import WARP, from_lane, from_partner, word
 
 
 def obstacle_to_sums(spec: Spec) -> str | None:
@@ -67,16 +67,22 @@ class ChannelLayout:
         return select(own < per_warp, first, self.convolution.program.field("D")).let("d")
 
 
-class WarpSums:
-    """For a thread that has channels. All such threads of its warp must ask for each sum."""
+class Warp:
+    """The threads of a warp that have channels, for one of them. They are its first `active`."""
 
     def __init__(self, layout: ChannelLayout, thread: Value, first_channel: Value) -> None:
         self.layout = layout
+        self.thread = thread
         self.lane = (thread & (WARP - 1)).cast("uint32").let()
         warp_first = first_channel - self.lane.cast("int64") * layout.size
         channels = layout.convolution.program.field("D") - warp_first
-        active = minimum(channels, layout.channels_of(WARP)) // layout.size
-        self.lanes = ((constant(1) << active) - 1).cast("uint32").let()
+        self.active = (minimum(channels, layout.channels_of(WARP)).cast("uint32") // layout.size).let()
+        # A bit for each of them.
+        self.lanes = (word(2**WARP - 1) >> (WARP - self.active)).let()
+
+
+class WarpSums(Warp):
+    """All of a warp's threads that have channels must ask for each sum."""
 
     def is_first_in(self, size: Int) -> Value:
         """Whether this thread has the first channels of its group of `size`."""

@@ -23,20 +23,46 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...tracing.reader import Known
-from ...tracing.statements import Memory, Variable, loop, otherwise, when
+from ...tracing.statements import Variable, branches, loop, otherwise, until, when
 from ...tracing.tensors import Channels, Tensor
-from ...tracing.values import Condition, Value, ceil_div, constant, minimum, select, unravel
+from ...tracing.values import (
+    Condition,
+    Int,
+    Value,
+    all_of,
+    bundle,
+    ceil_div,
+    constant,
+    minimum,
+    select,
+    unravel,
+)
 from ..convolution import AtToken, Elements, Tap
 from ..serving import Serving
 from ..steps import Request, Step, Write
-from .access import ChannelVector, Pending, address_of, fetch
+from .access import (
+    ChannelVector,
+    Pending,
+    address_of,
+    aligned,
+    fetch,
+    has_short_steps,
+    join_columns,
+    packed,
+    split_columns,
+    write,
+)
+from .decode import has_aligned_operands
 from .groups import ChannelLayout, WarpSums
-from .ptx import barrier
-from .requests import Indexed, checked_request, fetch_index, look_up
+from .ptx import advanced
+from .requests import Facts, look_up, preloading_reader
+from .runs import Runs
+from .trees import Tree
 from .weights import Weights, fetch_weights
 
-# The most tokens of a draft that a block has room for.
-MAX_DRAFT = 64
+# Aligned heads count channels, tokens and columns in 32 bits, up to this.
+_MAX_INDEX = 1 << 30
+_MAX_PACKED_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +70,7 @@ class Heads:
     """The blocks that serve every request's head."""
 
     step: Step
-    # The channels of one thread, and whether one access takes them in every tensor.
+    # The channels of one thread, and whether one access takes them in every tensor but the states.
     size: int
     is_aligned: bool
     threads: int
@@ -69,42 +95,74 @@ class Heads:
     @property
     def known(self) -> dict[str, Known]:
         if isinstance(self.step, Serving) and not self.has_drafts:
-            return self.step.absent([tensor.name for tensor in self.step.drafts.tensors])
+            drafts = self.step.drafts
+            return self.step.absent([t.name for t in (*drafts.tensors, drafts.window_slots)])
         return {}
+
+    @property
+    def index_type(self) -> str:
+        return "int32" if self.is_aligned else "int64"
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a state has just the history, with each channel's columns adjacent. SGLang, whose
+        calls have drafts, keeps them so. Other aligned heads need the channels adjacent."""
+        return self.is_aligned and self.has_drafts and 0 < self.step.history <= _MAX_PACKED_COLUMNS
+
+    @property
+    def suits_call(self) -> Value:
+        """On the host, for aligned heads."""
+        step, field = self.step, self.step.program.field
+
+        def suits(pool: Tensor) -> Value:
+            if self.is_packed:
+                return packed(pool, step.history, self.size) & field("C").eq(step.history)
+            return aligned(pool, 1, self.size) & has_short_steps(pool, 2)
+
+        return all_of(
+            [
+                *map(suits, step.pools),
+                has_aligned_operands(step, self.size),
+                self.layout.heads_fit,
+                *(field(size) < _MAX_INDEX for size in ("D", "L", "C")),
+                *(has_short_steps(t, t.axes.index("L")) for t in step.per_token),
+            ]
+        )
 
     def run(self, block: Value, thread: Value) -> None:
         """One thread of a block, which takes one range of channels of one request. `look_up` has
         the first warp compute `_facts`, and shares them with the block."""
-        ranges = self._channel_ranges.cast("uint32")
-        channel_range, number = (
-            i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges)
+
+        def place() -> list[Value]:
+            indices = unravel(block.cast("uint32"), self._channel_ranges.cast("uint32"))
+            return [index.cast("int64").let() for index in indices]
+
+        tree = None
+        if isinstance(self.step, Serving) and self.has_drafts:
+            tree = Tree(self.step, place()[1], thread, self.threads)
+        facts = look_up(
+            self.step, thread, lambda known: self._facts(*place(), known, tree), self.is_aligned
         )
-        tree = (
-            _Tree(self.step, number, thread, self.threads)
-            if isinstance(self.step, Serving) and self.has_drafts
-            else None
-        )
-        facts = look_up(thread, "request", lambda: self._facts(number, tree))
+        channel_range = facts("channel_range").cast("int64")
         if tree:
-            tree.find_ancestors(facts, writes_parents=channel_range.eq(0))
+            tokens = select(facts("live"), facts("tokens"), 0).cast("int64").let()
+            tree.find_ancestors(tokens, writes_parents=channel_range.eq(0))
         first = self.layout.first_channel(channel_range, thread, self.threads)
         with when(first < self.step.program.field("D")):
-            _Head(self, number, facts, ChannelVector(first, self.size), thread, tree).serve()
+            _Head(self, facts, ChannelVector(first, self.size), thread, tree).serve()
 
-    def _facts(self, number: Value, tree: _Tree | None) -> dict[str, Value]:
-        """What a block needs of its request. `source` is the slot of the old state, which reads as
-        zeros if `empty`, and `column{j}` has its jth oldest sample of the history. The first
+    def _facts(
+        self, channel_range: Value, number: Value, known: dict[str, Known], tree: Tree | None
+    ) -> Facts:
+        """What a block needs of its request. `source` is the address of the old state, which counts
+        if `has_state`, and `column{j}` has its jth oldest sample of the history. The first
         `leading_zeros` outputs are zeroed. The positions from `first_kept` to before `upto` are
-        stored in the slot `target` as they pass, unless the request `writes_apart`. One that is not
-        `live` is skipped."""
+        stored in the new state as they pass, unless the request `writes_apart`. One that is not
+        `live` is skipped. A tensor's name gives its address at the first token, or new state."""
         step = self.step
-        request = checked_request(step, number, self.known, tree.tables if tree else None)
+        reader = preloading_reader(step, number, self.known | known, tree.tables if tree else None)
+        request = step.request(number, reader)
         tokens = minimum(request.length, self.limit(request)) if self.limit else request.length
-        facts = {"row": request.row, "start": request.start, "tokens": tokens, "live": request.live}
-        facts |= {"source": request.source, "empty": request.empty}
-        facts["leading_zeros"] = request.leading_zeros
-        for j in range(step.history):
-            facts[f"column{j}"] = request.read("column", request.past + (j - step.history))
         # The first new state: the `count` samples before the position `upto` go to the columns
         # before `stop`. `ring` is negative unless the columns are a ring buffer.
         state = Write(request, number=0)
@@ -114,65 +172,77 @@ class Heads:
         is_at_hand &= (state.upto - state.count >= -step.history) & (
             state.count <= step.program.field("C")
         )
-        facts["writes_apart"] = ~is_at_hand
-        facts["target"] = state.target
-        facts["first_kept"] = select(
-            is_at_hand & state.wanted, state.upto - state.count, state.upto
-        )
-        facts["upto"] = state.upto
-        facts["column_of_first_token"] = state.stop - state.upto
+        if self.is_packed:
+            is_at_hand &= state.count.eq(step.history) & state.stop.eq(step.history) & state.wanted
+        indices = {
+            "channel_range": channel_range,
+            "tokens": tokens,
+            "leading_zeros": minimum(request.leading_zeros, tokens),
+            "first_kept": select(is_at_hand & state.wanted, state.upto - state.count, state.upto),
+            "upto": state.upto,
+            "column_of_first_token": state.stop - state.upto,
+        }
+        for j in range(step.history):
+            indices[f"column{j}"] = request.read("column", request.past + (j - step.history))
+        facts = {name: index.cast(self.index_type) for name, index in indices.items()}
+        facts |= {"number": number, "row": request.row, "start": request.start}
+        facts |= {"live": request.live, "has_state": ~request.empty, "writes_apart": ~is_at_hand}
+        facts["source"] = address_of(step.pool, step.pool.offset(request.source))
+        for pool in step.pools:
+            facts[pool.name] = address_of(pool, pool.offset(state.target))
+        for tensor in step.per_token:
+            facts[tensor.name] = address_of(tensor, tensor.locate(request.row, 0, request.start))
         if tree:
-            facts["window_slot"] = tree.drafts.window_slot(request)
+            windows = tree.drafts.windows
+            if self.is_packed:
+                facts["windows_are_packed"] = packed(windows, step.history, self.size)
+            facts[windows.name] = address_of(windows, windows.offset(tree.drafts.window_slot(request)))
         return facts
 
 
-class _Tree:
-    """A request's tree of drafts, in shared memory."""
+def _picked(index: Value, choices: list[Value], first: int) -> Value:
+    """The choices have the indices from `first` on. The last one serves any other index too."""
+    found = choices[-1]
+    for number, choice in enumerate(choices[:-1], first):
+        found = select(index.eq(number), choice, found)
+    return found
 
-    def __init__(self, step: Serving, number: Value, thread: Value, threads: int) -> None:
-        self.step = step
-        self.drafts = step.drafts
-        self.number = number
-        self.thread = thread
-        self.threads = threads
-        self.tables: Indexed = {
-            table.name: self._stage(table) for table in (step.drafts.children, step.drafts.siblings)
-        }
-        barrier()
-        self.ancestors = Memory.allocate("int32", MAX_DRAFT * (step.history + 1), "path", "shared")
 
-    def _stage(self, table: Tensor) -> Callable[..., Value]:
-        shared = Memory.allocate("int64", MAX_DRAFT, "table", "shared")
-        with when(self.thread < MAX_DRAFT):
-            shared.store(self.thread, fetch_index(table, [self.number, self.thread])())
-        return lambda number, t: shared.load(t)
+class _Columns:
+    """A thread's channels in one row of a tensor, by their index on its last axis: a token's
+    position, or a state's column. `row` is the address of channel 0 there."""
 
-    def find_ancestors(self, facts: Callable[[str], Value], writes_parents: Value) -> None:
-        """Fill `ancestors` with the position 0 to `history` steps above each token. Above the root,
-        positions go on into the old state: -1, -2 and so on. A thread finds each token's parent,
-        and then the threads share the entries. The block that `writes_parents` also stores the
-        parents in the caller's tensor."""
-        step, thread, depth = self.step, self.thread, self.step.history + 1
-        tokens = select(facts("live").ne(0), facts("tokens"), 0).let()
-        parents = Memory.allocate("int64", MAX_DRAFT, "parents", "shared")
-        with when(thread < tokens):
-            parents.store(
-                thread, step.reader(indexed=self.tables).read("parent", self.number, thread)
+    def __init__(
+        self, tensor: Tensor, row: Value, channels: ChannelVector, is_aligned: bool
+    ) -> None:
+        self.tensor = tensor
+        self.count = channels.count if tensor.has_channels else 1
+        self.is_aligned = is_aligned
+        self.first = row
+        if tensor.has_channels:
+            self.channel_bytes = tensor.stride(tensor.channel_axis) * tensor.itemsize
+            self.first = (
+                advanced(row, channels.first, tensor.itemsize)
+                if is_aligned
+                else (row + channels.first * self.channel_bytes).let()
             )
-        barrier()
-        indexed = {"parent": lambda number, t: parents.load(t)}
-        for round_number in loop(ceil_div(tokens * depth - thread, self.threads)):
-            entry = (round_number * self.threads + thread).let()
-            back, t = unravel(entry, depth)
-            ancestor = step.reader(indexed=indexed).read("ancestor", self.number, t, back)
-            self.ancestors.store(entry, ancestor.cast("int32"))
-        with when(writes_parents & self.drafts.parents.given & (thread < tokens)):
-            reader = step.reader({"live": True, "length": tokens}, indexed)
-            reader.write(self.drafts.parents.name, self.number, thread)
-        barrier()
 
-    def ancestor(self, t: Value, back: int) -> Value:
-        return self.ancestors.load(t * (self.step.history + 1) + back).cast("int64")
+    def _accesses(self, index: Int) -> list[tuple[Value, int]]:
+        """The address of each, and how many channels it takes."""
+        pitch = self.tensor.stride(len(self.tensor.axes) - 1) * self.tensor.itemsize
+        if self.is_aligned:
+            return [(advanced(self.first, index, pitch), self.count)]
+        at = (self.first + constant(index).cast("int64") * pitch).let()
+        return [(at + self.channel_bytes * i if i else at, 1) for i in range(self.count)]
+
+    def fetch(self, index: Int, wanted: Condition = True) -> Pending:
+        started = [fetch(self.tensor, at, count, wanted) for at, count in self._accesses(index)]
+        return lambda: bundle(pending() for pending in started)
+
+    def write(self, index: Int, value: Value, wanted: Condition = True) -> None:
+        items = list(value.spread(1, self.count))
+        for number, (at, count) in enumerate(self._accesses(index)):
+            write(self.tensor, at, bundle(items[number * count : (number + 1) * count]), wanted)
 
 
 class _Head:
@@ -181,62 +251,108 @@ class _Head:
     def __init__(
         self,
         heads: Heads,
-        number: Value,
         facts: Callable[[str], Value],
         channels: ChannelVector,
         thread: Value,
-        tree: _Tree | None,
+        tree: Tree | None,
     ) -> None:
         self.heads = heads
         self.step = heads.step
         self.convolution = heads.step.convolution
-        self.number = number
         self.facts = facts
         self.channels = channels
         self.tree = tree
-        layout = heads.layout
-        self.group_sum = WarpSums(layout, thread, channels.first) if layout.has_sums else None
-        self.row = facts("row")
-        self.start = facts("start")
+        self.warp = WarpSums(heads.layout, thread, channels.first)
+        self.runs = Runs(self.warp, heads.threads)
         self.tokens = facts("tokens")
 
     def serve(self) -> None:
-        with when(self.facts("live").ne(0)):
+        with when(self.facts("live")):
             self._serve_live()
         with otherwise():
-            for t in loop(self.tokens):
-                self.step.skip(self.row, self.channels, self.start + t)
+            for t in loop(self.tokens.cast("int64")):
+                self.step.skip(self.facts("row"), self.channels, self.facts("start") + t)
 
-    def _fetch(self, tensor: Tensor, row: Value, column: Value, wanted: Condition) -> Pending:
-        return self.channels.fetch(tensor, row, column, self.heads.is_aligned, wanted)
+    def _tokens_of(self, tensor: Tensor) -> _Columns:
+        return _Columns(tensor, self.facts(tensor.name), self.channels, self.heads.is_aligned)
+
+    def _state(self, pool: Tensor, fact: str) -> _Columns:
+        return _Columns(pool, self.facts(fact), self.channels, self.heads.is_aligned)
+
+    def _packed_address(self, tensor: Tensor, row: Value) -> Value:
+        return advanced(row, self.channels.first, self.step.history * tensor.itemsize)
 
     def _elements(self, load: Callable[[Tensor], Value]) -> Elements:
-        if self.group_sum:
-            return Elements(load, self.channels.first, self.group_sum)
-        return Elements(load, self.channels.first)
+        return Elements(load, self.channels.first, self.warp)
 
     def _serve_live(self) -> None:
         """Load the history, store what the new state keeps of it, and go through the tokens. A load
         returns a function that waits for its value, so several are in flight at once."""
-        step, facts, history = self.step, self.facts, self.step.history
-        source, has_state = facts("source"), facts("empty").eq(0).let()
-        remembered = [
-            self._fetch(step.pool, source, facts(f"column{j}"), has_state) for j in range(history)
-        ]
+        facts, history, heads = self.facts, self.step.history, self.heads
+        started_state = self._start_recall()
         # This may overwrite the old state, so it comes after the loads of the history.
-        with when(facts("writes_apart").ne(0)):
+        with when(facts("writes_apart")):
             self._write_states_apart()
-        started_weights = fetch_weights(self.convolution, self.channels, self.heads.is_aligned)
-        window = [Variable(pending()) for pending in remembered]
+        started_weights = fetch_weights(self.convolution, self.channels, heads.is_aligned, self.runs)
+        remembered = started_state()
         weights = started_weights()
-        for j, sample in enumerate(window):
-            self._keep(constant(j - history), sample.get())
-        for token_group in loop(ceil_div(self.tokens, self.heads.rows)):
-            positions = [(token_group * self.heads.rows + i).let() for i in range(self.heads.rows)]
+        if heads.is_packed:
+            with when(~facts("writes_apart")):
+                self._write_packed_state(weights, remembered)
+        oldest = constant(-history, heads.index_type)
+        self._keep([(oldest + j, sample) for j, sample in enumerate(remembered)])
+        window = list(map(Variable, remembered))
+        position = Variable(constant(0, heads.index_type))
+        with until(position, self.tokens) as first:
+            positions = [(first + i).let() for i in range(heads.rows)]
             if self.tree:
-                self._draft_tokens(self.tree, weights, [each.get() for each in window], positions)
+                self._draft_tokens(self.tree, weights, remembered, positions)
             else:
                 self._tokens(weights, window, positions)
+            position.add(heads.rows)
+
+    def _start_recall(self) -> Callable[[], list[Value]]:
+        """Start loading the old state's history. If there is none, it is zeros."""
+        facts, pool, history = self.facts, self.step.pool, self.step.history
+        columns, has_state = [facts(f"column{j}") for j in range(history)], facts("has_state")
+        if not self.heads.is_packed:
+            state = self._state(pool, "source")
+            started = [state.fetch(column, has_state) for column in columns]
+            return lambda: [pending() for pending in started]
+        address = self._packed_address(pool, facts("source"))
+        block = self.runs.fetch(pool, address, self.heads.size * history, has_state)
+        # This thread loads other lanes' channels, which they must not overwrite before it has.
+        self.runs.wait_for_lanes()
+
+        def finish() -> list[Value]:
+            stored = split_columns(block(), history)
+            return [_picked(column, stored, 0) for column in columns]
+
+        return finish
+
+    def _write_packed_state(self, weights: Weights, remembered: list[Value]) -> None:
+        """All at once, and before the outputs, which may overwrite x."""
+        pool, history = self.step.pool, self.step.history
+        positions = [(self.facts("upto") + (j - history)).let() for j in range(history)]
+        samples = self._start_samples(weights, remembered, positions, True)()
+        self.runs.write(pool, self._packed_address(pool, self.facts(pool.name)), join_columns(samples))
+
+    def _start_samples(
+        self, weights: Weights, remembered: list[Value], positions: list[Value], wanted: Condition
+    ) -> Callable[[], list[Value]]:
+        """Start loading u at `positions`, which rise from -history or later. A negative one is not
+        loaded: `remembered` has it. Entry i can only be remembered[i] or a later one."""
+        convolution, history = self.convolution, self.step.history
+        loads = [self._start_loads(convolution.inputs, p, (p >= 0) & wanted) for p in positions]
+
+        def finish() -> list[Value]:
+            samples = []
+            for i, (position, started) in enumerate(zip(positions, loads, strict=True)):
+                u = convolution.input(self._finish_loads(started, weights, position))
+                samples.append(_picked(position, [*remembered[i:], u], i - history))
+            return samples
+
+        return finish
 
     def _write_states_apart(self) -> None:
         """Snapshots, rings and long states. The request has been found to keep the rules."""
@@ -245,21 +361,23 @@ class _Head:
         def each_vector(body: Callable[[Channels, AtToken], None]) -> None:
             body(channels, lambda row, token: self._elements(channels.at(row, token)))
 
-        request = Request(step.reader(self.heads.known), self.number, step.shared_blocks)
+        request = Request(step.reader(self.heads.known), self.facts("number"), step.shared_blocks)
         step.write_states(request, each_vector)
 
-    def _keep(self, position: Value, u: Value) -> None:
-        """Store a sample in the new state, if that has it."""
-        facts = self.facts
-        is_kept = (position >= facts("first_kept")) & (position < facts("upto"))
-        column = position + facts("column_of_first_token")
+    def _keep(self, samples: list[tuple[Value, Value]]) -> None:
+        """Store those that the new state has. Each is a position and u there."""
+        if self.heads.is_packed:
+            return
+        first, upto, shift = map(self.facts, ("first_kept", "upto", "column_of_first_token"))
         for pool in self.step.destinations():
-            self.channels.write(pool, facts("target"), column, u, self.heads.is_aligned, is_kept)
+            state = self._state(pool, pool.name)
+            for position, u in samples:
+                state.write(position + shift, u, (position >= first) & (position < upto))
 
     def _start_loads(
         self, tensors: list[Tensor], position: Value, wanted: Condition
     ) -> dict[str, Pending]:
-        return {t.name: self._fetch(t, self.row, self.start + position, wanted) for t in tensors}
+        return {t.name: self._tokens_of(t).fetch(position, wanted) for t in tensors}
 
     def _finish_loads(
         self, started: dict[str, Pending], weights: Weights, position: Value
@@ -270,7 +388,7 @@ class _Head:
         def load(tensor: Tensor) -> Value:
             if tensor.name in ready:
                 return ready[tensor.name]
-            return self._fetch(tensor, self.row, self.start + position, True)()
+            return self._tokens_of(tensor).fetch(position)()
 
         return self._elements(load)
 
@@ -286,59 +404,51 @@ class _Head:
                     variable.set(sample)
 
     def _draft_tokens(
-        self, tree: _Tree, weights: Weights, remembered: list[Value], positions: list[Value]
+        self, tree: Tree, weights: Weights, remembered: list[Value], positions: list[Value]
     ) -> None:
         """Compute the outputs at `positions`, each from its ancestors. `remembered` is the history
         from the old state, oldest first, which is the positions -history to -1."""
-        convolution, history = self.convolution, self.step.history
-        # For each token, the positions of its window from the oldest on, and their loads.
-        paths = []
+        history, windows = self.step.history, []
         for t in positions:
             exists = (t < self.tokens).let()
             path = [tree.ancestor(select(exists, t, 0), history - j) for j in range(history + 1)]
-            loads = [self._start_loads(convolution.inputs, p, exists & (p >= 0)) for p in path]
-            paths.append((path, loads))
-        for t, (path, loads) in zip(positions, paths, strict=True):
+            windows.append(self._start_samples(weights, remembered, path, exists))
+        for t, window in zip(positions, windows, strict=True):
             with when(t < self.tokens):
-                samples: list[Value] = []
-                for position, started in zip(path, loads, strict=True):
-                    u = convolution.input(self._finish_loads(started, weights, position))
-                    # A negative position was not loaded, and takes its sample from the state. Each
-                    # step up lowers a negative position by one, so entry i of the path can only be
-                    # remembered[i] or a later one.
-                    for j in range(len(samples), history):
-                        u = select(position.eq(j - history), remembered[j], u)
-                    samples.append(u)
+                samples = window()
                 self._output(weights, samples, self._finish_loads({}, weights, t), t)
-                # If the caller gives this tensor, it gets the state that would follow each token:
-                # the token's window without its oldest sample.
-                saved_states, slot = tree.drafts.windows, self.facts("window_slot")
-                for j, sample in enumerate(samples[1:]):
-                    self.channels.write(
-                        saved_states,
-                        (slot, t),
-                        j,
-                        sample,
-                        self.heads.is_aligned,
-                        saved_states.given,
-                    )
+                self._save_window(tree.drafts.windows, t, samples[1:])
+
+    def _save_window(self, windows: Tensor, t: Value, samples: list[Value]) -> None:
+        """If the caller gives `windows`, they get the state that would follow each token."""
+        if not samples:
+            return
+        with when(windows.given):
+            token_bytes = windows.stride(1) * windows.itemsize
+            row = (self.facts(windows.name) + t.cast("int64") * token_bytes).let()
+            are_packed = self.heads.is_packed and self.facts("windows_are_packed")
+            for is_packed in branches(are_packed):
+                if is_packed:
+                    self.runs.write(windows, self._packed_address(windows, row), join_columns(samples))
+                else:
+                    columns = _Columns(windows, row, self.channels, is_aligned=False)
+                    for j, sample in enumerate(samples):
+                        columns.write(j, sample)
 
     def _output(self, weights: Weights, samples: list[Value], at: Elements, t: Value) -> None:
         """`samples` are the token's window, with its own as the last. Keep that one in the new
         state, sum the taps into z, and store each result. An output may `cover` only some
         channels."""
-        convolution, token = self.convolution, self.start + t
+        convolution = self.convolution
 
         def token_tap(tap: Tap) -> Value:
             taps = convolution.token_taps
             assert taps
-            offset = taps.offset(self.row, token) + convolution.tap_offset(
-                taps, self.channels.first, tap
-            )
+            offset = taps.offset(self.facts("row"), self.facts("start") + t.cast("int64"))
+            offset += convolution.tap_offset(taps, self.channels.first, tap)
             return fetch(taps, address_of(taps, offset), 1)()
 
-        self._keep(t, samples[-1])
+        self._keep([(t, samples[-1])])
         z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], token_tap)
         for output, value in convolution.results(z, at, unmasked=t >= self.facts("leading_zeros")):
-            covered = output.covers(self.channels.first)
-            self.channels.write(output, self.row, token, value, self.heads.is_aligned, covered)
+            self._tokens_of(output).write(t, value, output.covers(self.channels.first))

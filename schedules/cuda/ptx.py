@@ -15,17 +15,17 @@ WARP = 32
 _INSTRUCTIONS = PTXNamespace()
 
 
-def _operand(value: Value | int, signed: bool) -> Any:
+def _operand(value: Value | int) -> Any:
     if isinstance(value, int):
         return value
     if value.dtype == "bool":
         return _INSTRUCTIONS.pred(value.expr)
     # An instruction takes an address as an unsigned number.
-    return (value.cast("uint64") if value.dtype == "int64" and not signed else value).expr
+    return (value.cast("uint64") if value.dtype == "int64" else value).expr
 
 
 def ptx(
-    name: str, results: Sequence[str] = (), *operands: Value | int, wanted: Condition = True, signed: bool = False
+    name: str, results: Sequence[str] = (), *operands: Value | int, wanted: Condition = True
 ) -> list[Value]:
     """Run one instruction, whose `results` have these dtypes. A Python int is an immediate.
 
@@ -38,8 +38,7 @@ def ptx(
         for register in registers:
             register.store(0, 0)
     places = [tirx.BufferLoad(each.buffer, [tirx.const(0, "int64")]) for each in registers]
-    inputs = (_operand(operand, signed) for operand in operands)
-    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *inputs, **guard)))
+    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *map(_operand, operands), **guard)))
     return [register.load(0) for register in registers]
 
 
@@ -64,8 +63,8 @@ def advanced(address: Value, count: Int, size: Int) -> Value:
     if isinstance(count, int) and (count == 0 or isinstance(size, int)):
         return address + count * size
     factors = (constant(factor, "int32").cast("int32") for factor in (count, size))
-    (found,) = ptx("mad.wide.s32", ["int64"], *factors, address, signed=True)
-    return found
+    # The assembler makes one instruction of these two, and three of a `mad.wide`.
+    return (address + ptx("mul.wide.s32", ["int64"], *factors)[0]).let("at")
 
 
 def from_lane(value: Value, lane: Value, lanes: Value) -> Value:

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from ...core.signatures import FLAGS, INDEX
-from ...tracing.reader import Known
-from ...tracing.statements import Memory, Variable, choose, until, when
+from ...tracing.reader import Known, Reader
+from ...tracing.statements import Memory, Variable, branches, choose, until, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, all_of, ceil_div, constant, minimum, select
-from ..steps import Request, Step
+from ..steps import Step
 from .access import Pending, load_integer
 from .ptx import WARP, barrier, count_lanes
 
+Facts = dict[str, Value]
 Indexed = Mapping[str, Callable[..., Value]]
 
 
@@ -51,11 +52,13 @@ def _preloaded(tensor: Tensor, entries: Sequence[Sequence[Int]]) -> Callable[...
     return (lambda *indices: read(*indices).ne(0)) if tensor.dtype == FLAGS else read
 
 
-def preload_indices(step: Step, number: Value) -> Indexed:
-    """For each index tensor with an entry or a row for each request."""
+def preload_indices(step: Step, number: Value, known: Mapping[str, Known]) -> Indexed:
+    """For each index tensor with an entry or a row for each request, unless it is known to be
+    absent."""
     found = {}
     for name, argument in step.program.fields.arguments.items():
-        if argument.kind in (INDEX, FLAGS) and "T" not in argument.axes:
+        may_be_given = known.get(f"has_{name}") is not False
+        if argument.kind in (INDEX, FLAGS) and "T" not in argument.axes and may_be_given:
             entries: list[Sequence[Int]] = [(number, 0)[: len(argument.axes)]]
             if argument.axes == ("offsets",):
                 entries.append([number + 1])
@@ -82,21 +85,40 @@ def offsets_passed_in_warp(offsets: Tensor, position: Value, lane: Value) -> Val
 
 
 def look_up(
-    thread: Value, name: str, find: Callable[[], Mapping[str, Value]]
+    step: Step, thread: Value, find: Callable[[dict[str, Known]], Facts], is_hot: bool
 ) -> Callable[[str], Value]:
-    """The first warp runs `find`. The result gives every thread its integers, by name."""
+    """The first warp runs `find`, which is told what is known of the call. The result gives every
+    thread its facts, by name. With `is_hot`, a call with no rare argument has shorter code."""
+    # By dtype, the shared memory and the names of what it holds.
+    tables: dict[str, tuple[Memory, list[str]]] = {}
+    conditions: set[str] = set()
+    rare = step.rare_arguments if is_hot else ()
     with when(thread < WARP):
-        found = find()
-        shared = Memory.allocate("int64", len(found), name, "shared")
-        with when(thread.eq(0)):
-            for place, value in enumerate(found.values()):
-                shared.store(place, value.cast("int64"))
+        for is_usual in branches(bool(rare) and all_of(map(step.lacks, rare))):
+            found = find(step.absent(rare) if is_usual else {})
+            with when(thread.eq(0)):
+                for name, value in found.items():
+                    if value.dtype == "bool":
+                        conditions.add(name)
+                    stored = value.cast("int32") if value.dtype == "bool" else value
+                    if stored.dtype not in tables:
+                        memory = Memory.allocate(stored.dtype, len(found), "facts", "shared")
+                        tables[stored.dtype] = memory, []
+                    memory, names = tables[stored.dtype]
+                    if name not in names:
+                        names.append(name)
+                    memory.store(names.index(name), stored)
     barrier()
-    return lambda entry: shared.load(list(found).index(entry))
+
+    def fact(name: str) -> Value:
+        (value,) = (m.load(names.index(name)) for m, names in tables.values() if name in names)
+        return value.ne(0).let() if name in conditions else value
+
+    return fact
 
 
-def checked_request(
+def preloading_reader(
     step: Step, number: Value, known: Mapping[str, Known], indexed: Indexed | None = None
-) -> Request:
-    reader = step.reader(known, {**preload_indices(step, number), **(indexed or {})})
-    return step.request(number, reader)
+) -> Reader:
+    """For the request `number`, whose loads start now."""
+    return step.reader(known, {**preload_indices(step, number, known), **(indexed or {})})

@@ -26,22 +26,23 @@ from functools import partial
 
 from ...core.spec import DTYPES, Spec
 from ...core.targets import Target
+from ...tracing.reader import Known
 from ...tracing.statements import Variable, branches, first_of, otherwise, when
 from ...tracing.tensors import Channels, Stage
-from ...tracing.values import Condition, Value, all_of, ceil_div, maximum, select, unravel
+from ...tracing.values import Condition, Value, all_of, ceil_div, constant, maximum, select, unravel
 from ..convolution import summed_groups
 from ..serving import Serving
 from ..space import Knobs, Space, choices, settle
 from ..steps import Request, Step
-from .access import aligned
-from .decode import Decode, has_aligned_operands
+from .decode import Decode
 from .forward import convolve_tiles
 from .grid import Alignment, Grid, alignments, tile_space
-from .heads import MAX_DRAFT, Heads
+from .heads import Heads
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
-from .requests import checked_request, look_up, offsets_passed_in_warp
+from .requests import Facts, look_up, offsets_passed_in_warp, preloading_reader
 from .stages import run_stage, run_unscheduled
 from .tiles import Thread, Tokens
+from .trees import MAX_DRAFT
 
 # Requests are short if they have at most so many tokens, or on average if they are in place.
 _SHORT = 16
@@ -54,9 +55,10 @@ _HEAD_CHANNELS = 4
 
 def space(spec: Spec, target: Target) -> Space:
     lanes = vector_sizes(spec)
-    if spec.op == "update" and not summed_groups(spec):
-        # With more channels than this, a thread's state is more than one access.
-        lanes = choices(min(lanes[0], 4 // DTYPES[spec.state_dtype].itemsize), *lanes)
+    if not summed_groups(spec):
+        # With more channels than this, the state that `update` shifts is more than one access.
+        most = 4 // DTYPES[spec.state_dtype].itemsize if spec.op == "update" else _HEAD_CHANNELS
+        lanes = choices(min(lanes[0], most), *lanes)
     rows = (4, 8, 2) if spec.op == "serving" else (2,)
     return {"lanes": lanes, "threads": (128, 32, 64, 256), "rows": rows}
 
@@ -91,25 +93,12 @@ def schedule(step: Step, knobs: Knobs) -> None:
             _launch_heads("step", wide, narrow)
 
 
-def _is_aligned(heads: Heads) -> Value:
-    """On the host: whether the call suits these heads, which take wide accesses."""
-    step = heads.step
-    states = [*step.pools, *([step.drafts.windows] if isinstance(step, Serving) else [])]
-    return all_of(
-        [
-            has_aligned_operands(step, heads.size),
-            heads.layout.heads_fit,
-            *(aligned(tensor, tensor.channel_axis, heads.size) for tensor in states),
-        ]
-    )
-
-
 def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
     program, spec = wide.step.program, wide.step.spec
     # The engines' usual call fits in the registers that this leaves. Any other would spill.
-    is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"} and not wide.has_drafts
+    is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"}
     resident = _HEAD_BLOCKS if is_usual and spec.history <= 3 and not spec.fuse else 1
-    for is_aligned in branches(wide.size > 1 and _is_aligned(wide)):
+    for is_aligned in branches(wide.size > 1 and wide.suits_call):
         heads = wide if is_aligned else narrow
         kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"
         program.launch(kernel, heads.blocks, heads.threads, heads.run, resident)
@@ -118,7 +107,7 @@ def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
 def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
     field = step.program.field
     with when(maximum(field("T"), field("window_tokens")) <= MAX_DRAFT):
-        rows = 2 if step.history <= 3 else 1
+        rows = 1
         _launch_heads(
             "drafts", *(replace(each, has_drafts=True, rows=rows) for each in (wide, narrow))
         )
@@ -173,9 +162,13 @@ class _Long:
     wide: Heads
     narrow: Heads
 
-    def _head_tokens(self, request: Request) -> Value:
+    @property
+    def _fewest_head_tokens(self) -> int:
         """Tiles see no state, and a channel-first one may begin up to an access early."""
-        return maximum(request.leading_zeros, max(self.step.history, MAX_ACCESS_ELEMENTS))
+        return max(self.step.history, MAX_ACCESS_ELEMENTS)
+
+    def _head_tokens(self, request: Request) -> Value:
+        return maximum(request.leading_zeros, self._fewest_head_tokens)
 
     def _heads(self, is_aligned: bool) -> Heads:
         heads = self.wide if is_aligned else self.narrow
@@ -189,15 +182,14 @@ class _Long:
             self._read_a_copy_of_x()
         grid.share_chunk_sizes()
         may_align = grid.alignment is Alignment.WIDE and self.wide.size > 1
-        is_aligned = all_of([may_align and _is_aligned(self.wide)]).let()
+        is_aligned = all_of([may_align and self.wide.suits_call]).let()
         program.share("heads_are_aligned", is_aligned.cast("int64"))
-        program.share(
-            "head_blocks", select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
-        )
+        head_blocks = select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
         # This counts the ranges of a chunk's size in a row.
-        program.share("chunks_per_row", ceil_div(field("L"), self.grid.chunk_tokens))
+        program.share("chunks_per_row", ceil_div(field("L"), grid.chunk_tokens))
         chunks = self.step.count + field("B") * field("chunks_per_row")
-        blocks = field("head_blocks") + chunks * field("channel_ranges")
+        program.share("chunk_blocks", chunks * field("channel_ranges"))
+        blocks = field("chunk_blocks") + head_blocks
         order = "channels" if grid.channel_last else "tokens"
         program.launch(
             f"long_{order}_{grid.name}", blocks, grid.threads, self._block, grid.resident_blocks
@@ -228,34 +220,32 @@ class _Long:
     def _block(self, block: Value, thread: Value) -> None:
         field = self.step.program.field
         # The chunks come first, so that the short blocks fill the end of the launch.
-        chunk_blocks = (self.step.count + field("B") * field("chunks_per_row")) * field(
-            "channel_ranges"
-        )
-        with when(block < chunk_blocks):
+        with when(block < field("chunk_blocks")):
             self._chunk(block, thread)
         with otherwise():
             may_align = self.grid.alignment is Alignment.WIDE and self.wide.size > 1
             for is_aligned in branches(may_align and field("heads_are_aligned").ne(0)):
-                self._heads(is_aligned).run((block - chunk_blocks).let(), thread)
+                self._heads(is_aligned).run((block - field("chunk_blocks")).let(), thread)
 
     def _chunk(self, block: Value, thread: Value) -> None:
-        step, ranges = self.step, self.step.program.field("channel_ranges").cast("uint32")
-        channel_range, item = (i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges))
-        facts = look_up(thread, "chunk", lambda: self._find_chunk(item, thread))
-        with when(facts("exists").ne(0)):
-            place = self.grid.place_in(thread, facts("row"), facts("chunk"), channel_range)
+        step, is_hot = self.step, self.grid.alignment is Alignment.WIDE
+        facts = look_up(step, thread, partial(self._find_chunk, block, thread), is_hot)
+        with when(facts("exists")):
+            place = self.grid.place_in(thread, *map(facts, ("row", "chunk", "channel_range")))
             worker = Thread(place, Tokens(facts("start"), facts("begin"), facts("end")), None)
-            with when(facts("live").ne(0)):
+            with when(facts("live")):
                 convolve_tiles(worker, step.outputs, unmasked=True)
             with otherwise(), when(step.lacks("keep_skipped")):
                 worker.write_zeros(step.outputs)
 
-    def _find_chunk(self, item: Value, lane: Value) -> dict[str, Value]:
+    def _find_chunk(self, block: Value, lane: Value, known: dict[str, Known]) -> Facts:
         """The chunk that a block takes, if it `exists`. The first items are the requests' first
         chunks. Each of the others is a range of a row as long as a chunk, in which only the request
         of its first token can begin a further one. Chunks cover the request from `begin`, where its
         head ends, to `end`. A whole warp runs this."""
         step, field, chunk_tokens = self.step, self.step.program.field, self.grid.chunk_tokens.let()
+        ranges = field("channel_ranges").cast("uint32")
+        channel_range, item = (i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges))
         is_first = (item < step.count).let()
         number, token = Variable(item), Variable(0)
         with when(~is_first):
@@ -269,19 +259,24 @@ class _Long:
                 # bisection.
                 indexed["passed"] = lambda t: offsets_passed_in_warp(step.offsets, t, lane)
             number.set(step.reader(indexed=indexed).read("request", row.cast("int64"), token.get()))
-        request = checked_request(step, number.get(), self.wide.known)
-        chunk = select(
-            is_first, 0, ceil_div(maximum(token.get() - request.start, 0), chunk_tokens)
-        ).let()
-        begin = request.start + self._head_tokens(request)
-        end = request.start + request.length
-        # A channel-first chunk moves back to the boundary of an access.
-        most_tokens_early = MAX_ACCESS_ELEMENTS if self.grid.accesses_tokens else 0
-        # Chunk 0 belongs to the request's own item, so a range must not take it again.
-        exists = (
-            (is_first | (chunk > 0))
-            & (begin < end)
-            & (begin + chunk * chunk_tokens - most_tokens_early < end)
-        )
-        facts = {"row": request.row, "start": request.start, "begin": begin, "end": end}
-        return facts | {"chunk": chunk, "exists": exists, "live": request.live}
+        known = self.wide.known | known
+        own = number.get()
+        reader = preloading_reader(step, own, known)
+        facts = {name: Variable(0) for name in ("row", "start", "begin", "end", "chunk")}
+        facts |= {name: Variable(constant(False, "bool")) for name in ("exists", "live")}
+        # Most requests of a mixed batch are all head, which their offsets alone show.
+        with when(reader.read("length", own) > self._fewest_head_tokens):
+            request = step.request(own, reader)
+            further = ceil_div(maximum(token.get() - request.start, 0), chunk_tokens)
+            chunk = select(is_first, 0, further).let()
+            begin = request.start + self._head_tokens(request)
+            end = request.start + request.length
+            # A channel-first chunk moves back to the boundary of an access.
+            most_tokens_early = MAX_ACCESS_ELEMENTS if self.grid.accesses_tokens else 0
+            # Chunk 0 belongs to the request's own item, so a range must not take it again.
+            exists = (is_first | (chunk > 0)) & (begin < end)
+            exists &= begin + chunk * chunk_tokens - most_tokens_early < end
+            found = request.row, request.start, begin, end, chunk, exists, request.live
+            for variable, value in zip(facts.values(), found, strict=True):
+                variable.set(value)
+        return {name: fact.get() for name, fact in facts.items()} | {"channel_range": channel_range}

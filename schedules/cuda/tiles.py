@@ -88,10 +88,8 @@ class Thread:
         # The row's limits and those of `tokens`, as positions.
         self.row_start = _position(0 - self.origin)
         self.row_end = _position(grid.program.field("L") - self.origin)
-        self.start = held(_position(tokens.start - self.origin))
-        self.end = held(_position(tokens.end - self.origin))
-        # Only a tile that has moved back can start before the tokens begin.
-        self.begin = held(_position(tokens.begin - self.origin)) if grid.accesses_tokens else 0
+        limits = [_position(t - self.origin) for t in (tokens.start, tokens.begin, tokens.end)]
+        self.start, self.begin, self.end = map(held, limits) if grid.accesses_tokens else limits
         self._origins: dict[str, Value] = {}
 
     def _locate(self, tensor: Tensor, t: Int) -> Value:
@@ -104,17 +102,16 @@ class Thread:
             return address_of(tensor, tensor.offset(row, 0, t) + own)
         return address_of(tensor, tensor.locate(row, first, 0) + t)
 
-    def after(self, tensor: Tensor, address: Value, tokens: Int) -> Value:
-        """The address in `tensor` so many tokens on."""
-        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
-        if self.grid.alignment is Alignment.ANY or not tensor.is_like_x:
-            return address + pitch * constant(tokens).cast("int64")
-        return advanced(address, tokens, pitch if self.grid.channel_last else tensor.itemsize)
-
-    def address(self, tensor: Tensor, position: Value) -> Value:
+    def address(self, tensor: Tensor, position: Value, offset: int = 0) -> Value:
+        """Of the thread's first channel, `offset` tokens after `position`."""
         is_known = tensor.name in self._origins
         origin = self._origins[tensor.name] if is_known else self._locate(tensor, self.origin)
-        return self.after(tensor, origin, position).let("at")
+        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
+        if self.grid.alignment is Alignment.ANY or not tensor.is_like_x:
+            return (origin + position.cast("int64") * pitch).let() + pitch * offset
+        if self.grid.channel_last:
+            return advanced(origin, position + offset, pitch)
+        return advanced(origin, position, tensor.itemsize) + tensor.itemsize * offset
 
     def token(self, position: Value) -> Value:
         """Only rare branches need this, and `held` stops NVRTC from hoisting it out of them."""
@@ -153,8 +150,8 @@ class Thread:
         body is traced as the body of a visit. `outputs` get zeros for padding. All of a block's
         threads must call this, since loading the weights may take a barrier."""
         grid, tiles_ahead = self.grid, self.grid.knobs["prefetch"]
-        self.tensors = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
-        self._origins = {t.name: held(self._locate(t, self.origin)) for t in self.tensors}
+        always_given = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
+        self._origins = {t.name: self._locate(t, self.origin) for t in always_given}
         # Those that take wide loads. A plain grid serves only calls with no optional tensors.
         wide_inputs = [t for t in inputs if t.is_like_x and not (grid.is_plain and t.optional)]
         if grid.alignment is Alignment.ANY:
@@ -198,10 +195,10 @@ class Thread:
             is_given = tensor.given if tensor.optional else True
             with when((t < self.stop) & is_given & self.covered_by(tensor)):
                 # What adjoining tiles share, the earlier one has loaded.
-                at = self.address(tensor, t + (halo.after if grid.tiles_adjoin else 0))
+                first = halo.after if grid.tiles_adjoin else 0
                 tokens_per_access = 1 if grid.channel_last else ACCESS_BYTES // tensor.itemsize
                 for offset in range(0, grid.rows, tokens_per_access):
-                    prefetch(self.after(tensor, at, offset))
+                    prefetch(self.address(tensor, t, first + offset))
 
     def _visits_of_tile(
         self, t: Value, sequence: _Sequence, outputs: Sequence[Tensor], halo: Halo
@@ -210,7 +207,12 @@ class Thread:
         end = minimum(t + self.grid.rows, self.end).let("end")
         position = Variable(maximum(t, self.begin) if self.grid.accesses_tokens else t)
         if self.batch is None:
-            yield Tile(self, sequence, t, position.get(), end, halo)
+            # Most adjoining tiles need no guard, so a second loop body pays.
+            is_inner = self.grid.is_plain and self.grid.tiles_adjoin and (
+                (t - halo.before >= self.start) & (t + (self.grid.rows + halo.after) <= self.end)
+            )
+            for inner in branches(is_inner):
+                yield Tile(self, sequence, t, position.get(), end, halo, inner)
             return
         with until(position, end) as first:
             # Only a tile whose accesses have several tokens has to stay where it is.
@@ -284,13 +286,14 @@ class Tile:
     """
 
     def __init__(
-        self, thread: Thread, sequence: _Sequence, t: Value, first: Value, end: Value, halo: Halo
+        self, thread: Thread, sequence: _Sequence, t: Value, first: Value, end: Value, halo: Halo, is_inner: bool = False
     ) -> None:
+        """With `is_inner`, the caller knows that the tile and its halo lie within the sequence."""
+        self.is_inner = is_inner
         self.thread = thread
         self.grid = thread.grid
         self.t = t
         self.first = first
-        self._addresses = {tensor.name: thread.address(tensor, t) for tensor in thread.tensors}
         self.begin = (first - t).let() if self.grid.accesses_tokens else constant(0, "int32")
         # The offsets that are read.
         self.offsets = sequence.offsets
@@ -347,14 +350,13 @@ class Tile:
             ends_visit = is_other & (offset > self.begin)
             stop.set(select(ends_visit, minimum(stop.get(), offset), stop.get()))
 
-    def address(self, tensor: Tensor) -> Value:
-        """Of the thread's first channel, at offset 0."""
-        if tensor.name in self._addresses:
-            return self._addresses[tensor.name]
-        return self.thread.address(tensor, self.t)
+    def address(self, tensor: Tensor, offset: int) -> Value:
+        return self.thread.address(tensor, self.t, offset)
 
     def has(self, offset: int) -> Condition:
         """Whether the token there is this sequence's."""
+        if self.is_inner:
+            return True
         if self.thread.batch is None and not self.grid.accesses_tokens:
             return self.low <= offset if offset < 0 else True if offset == 0 else self.high > offset
         word, bit = divmod(offset - self.offsets.start, _BITS)
@@ -363,7 +365,7 @@ class Tile:
     def owns(self, offset: int) -> Condition:
         if self.grid.accesses_tokens:
             return (self.stop > offset) & (self.begin <= offset)
-        return True if offset == 0 else self.stop > offset
+        return True if offset == 0 or self.is_inner else self.stop > offset
 
     def state(
         self, batch: Batch, tensor: Tensor, offsets: Sequence[int], is_final: bool
@@ -386,14 +388,13 @@ class Tile:
         return [range(i, min(i + size, end)) for i in range(begin, end, size)]
 
     def store(self, tensor: Tensor, span: range, value: Value) -> None:
-        thread, at = self.thread, self.address(tensor)
-        covered = thread.covered_by(tensor)
+        covered = self.thread.covered_by(tensor)
         if self.grid.channel_last:
-            write(tensor, thread.after(tensor, at, span[0]), value, self.owns(span[0]) & covered)
+            write(tensor, self.address(tensor, span[0]), value, self.owns(span[0]) & covered)
             return
         for is_one_access in branches(self.grid.accesses_tokens and self.owns_all):
             if is_one_access:
-                write(tensor, at, value, covered)
+                write(tensor, self.address(tensor, 0), value, covered)
             else:
                 for offset, item in zip(span, value, strict=True):
-                    write(tensor, thread.after(tensor, at, offset), item, self.owns(offset) & covered)
+                    write(tensor, self.address(tensor, offset), item, self.owns(offset) & covered)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from ...tracing.statements import Memory, when
 from ...tracing.values import Value, bundle, minimum
 from ..convolution import ByTap, Convolution, Tap, TapLoop
-from .access import ChannelVector, address_of, fetch, split_columns
+from .access import ChannelVector, address_of, split_columns
 from .grid import Place
 from .ptx import barrier
+from .runs import Runs
 
 # A wider filter would take too much shared memory.
 _MAX_SHARED_WIDTH = 8
@@ -41,14 +42,15 @@ class Weights:
 
 
 def fetch_weights(
-    convolution: Convolution, channels: ChannelVector, is_aligned: bool
+    convolution: Convolution, channels: ChannelVector, is_aligned: bool, runs: Runs
 ) -> Callable[[], Weights]:
     """Start the loads, with no branch. If `is_aligned`, the weight's rows are packed too. The
     result waits for them. Packed rows lie one after another, so one run has all the taps of all
     these channels."""
     weight, bias, width = convolution.weight, convolution.bias, convolution.spec.width
     if is_aligned:
-        taps = [fetch(weight, address_of(weight, channels.first * width), channels.count * width)]
+        address = address_of(weight, channels.first * width)
+        taps = [runs.fetch(weight, address, channels.count * width)]
     else:
         taps = [channels.fetch(weight, 0, k, is_aligned) for k in range(width)]
     started_bias = channels.fetch(bias, 0, 0, is_aligned, wanted=bias.given)

@@ -38,7 +38,7 @@ class Window:
         self.offsets = offsets
         self.alignment = tile.grid.alignment if tensor.is_like_x else Alignment.ANY
         self.channels = tile.grid.vector_size if tensor.is_like_x else 1
-        self.origin = tile.address(tensor) + skipped * tensor.itemsize
+        self.skipped_bytes = skipped * tensor.itemsize
         # False where the tensor is a part of a split, and the thread's channels are not in it.
         self.covered = tile.thread.covered_by(tensor)
         self.in_flight = (
@@ -53,7 +53,7 @@ class Window:
             self._start_up_to(offsets[0])
 
     def _address(self, offset: int) -> Value:
-        return self.tile.thread.after(self.tensor, self.origin, offset)
+        return self.tile.address(self.tensor, offset) + self.skipped_bytes
 
     def _is_wanted(self, offset: int) -> Condition:
         return self.tile.has(offset) & self.covered
