@@ -122,6 +122,8 @@ class Heads:
         return all_of(
             [
                 *map(suits, step.pools),
+                # No engine's GPU call has one, and its address would take a register too many.
+                *(~residual.given for residual in step.convolution.residual),
                 has_aligned_operands(step, self.size),
                 self.layout.heads_fit,
                 *(field(size) < _MAX_INDEX for size in ("D", "L", "C")),
@@ -180,7 +182,6 @@ class Heads:
             "leading_zeros": minimum(request.leading_zeros, tokens),
             "first_kept": select(is_at_hand & state.wanted, state.upto - state.count, state.upto),
             "upto": state.upto,
-            "column_of_first_token": state.stop - state.upto,
         }
         for j in range(step.history):
             indices[f"column{j}"] = request.read("column", request.past + (j - step.history))
@@ -188,8 +189,10 @@ class Heads:
         facts |= {"number": number, "row": request.row, "start": request.start}
         facts |= {"live": request.live, "has_state": ~request.empty, "writes_apart": ~is_at_hand}
         facts["source"] = address_of(step.pool, step.pool.offset(request.source))
+        # The column that position 0 would have. A packed state is written whole, from its start.
+        first_column = 0 if self.is_packed else state.stop - state.upto
         for pool in step.pools:
-            facts[pool.name] = address_of(pool, pool.offset(state.target))
+            facts[pool.name] = address_of(pool, pool.offset(state.target, 0, first_column))
         for tensor in step.per_token:
             facts[tensor.name] = address_of(tensor, tensor.locate(request.row, 0, request.start))
         if tree:
@@ -294,13 +297,19 @@ class _Head:
         with when(facts("writes_apart")):
             self._write_states_apart()
         started_weights = fetch_weights(self.convolution, self.channels, heads.is_aligned, self.runs)
-        remembered = started_state()
-        weights = started_weights()
         if heads.is_packed:
-            with when(~facts("writes_apart")):
-                self._write_packed_state(weights, remembered)
+            last = [(facts("upto") + (j - history)).let() for j in range(history)]
+            started_last = self._start_samples(last, ~facts("writes_apart"))
+        remembered = started_state()
         oldest = constant(-history, heads.index_type)
         self._keep([(oldest + j, sample) for j, sample in enumerate(remembered)])
+        weights = started_weights()
+        if heads.is_packed:
+            # In one piece, and before the outputs, which may overwrite x.
+            with when(~facts("writes_apart")):
+                pool = self.step.pool
+                state = join_columns(started_last(weights, remembered))
+                self.runs.write(pool, self._packed_address(pool, facts(pool.name)), state)
         window = list(map(Variable, remembered))
         position = Variable(constant(0, heads.index_type))
         with until(position, self.tokens) as first:
@@ -330,22 +339,15 @@ class _Head:
 
         return finish
 
-    def _write_packed_state(self, weights: Weights, remembered: list[Value]) -> None:
-        """All at once, and before the outputs, which may overwrite x."""
-        pool, history = self.step.pool, self.step.history
-        positions = [(self.facts("upto") + (j - history)).let() for j in range(history)]
-        samples = self._start_samples(weights, remembered, positions, True)()
-        self.runs.write(pool, self._packed_address(pool, self.facts(pool.name)), join_columns(samples))
-
     def _start_samples(
-        self, weights: Weights, remembered: list[Value], positions: list[Value], wanted: Condition
-    ) -> Callable[[], list[Value]]:
+        self, positions: list[Value], wanted: Condition
+    ) -> Callable[[Weights, list[Value]], list[Value]]:
         """Start loading u at `positions`, which rise from -history or later. A negative one is not
         loaded: `remembered` has it. Entry i can only be remembered[i] or a later one."""
         convolution, history = self.convolution, self.step.history
         loads = [self._start_loads(convolution.inputs, p, (p >= 0) & wanted) for p in positions]
 
-        def finish() -> list[Value]:
+        def finish(weights: Weights, remembered: list[Value]) -> list[Value]:
             samples = []
             for i, (position, started) in enumerate(zip(positions, loads, strict=True)):
                 u = convolution.input(self._finish_loads(started, weights, position))
@@ -368,11 +370,11 @@ class _Head:
         """Store those that the new state has. Each is a position and u there."""
         if self.heads.is_packed:
             return
-        first, upto, shift = map(self.facts, ("first_kept", "upto", "column_of_first_token"))
+        first, upto = self.facts("first_kept"), self.facts("upto")
         for pool in self.step.destinations():
             state = self._state(pool, pool.name)
             for position, u in samples:
-                state.write(position + shift, u, (position >= first) & (position < upto))
+                state.write(position, u, (position >= first) & (position < upto))
 
     def _start_loads(
         self, tensors: list[Tensor], position: Value, wanted: Condition
@@ -412,10 +414,10 @@ class _Head:
         for t in positions:
             exists = (t < self.tokens).let()
             path = [tree.ancestor(select(exists, t, 0), history - j) for j in range(history + 1)]
-            windows.append(self._start_samples(weights, remembered, path, exists))
+            windows.append(self._start_samples(path, exists))
         for t, window in zip(positions, windows, strict=True):
             with when(t < self.tokens):
-                samples = window()
+                samples = window(weights, remembered)
                 self._output(weights, samples, self._finish_loads({}, weights, t), t)
                 self._save_window(tree.drafts.windows, t, samples[1:])
 
@@ -450,5 +452,8 @@ class _Head:
 
         self._keep([(t, samples[-1])])
         z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], token_tap)
-        for output, value in convolution.results(z, at, unmasked=t >= self.facts("leading_zeros")):
+        known: dict[str, Known] = {"unmasked": t >= self.facts("leading_zeros")}
+        if self.heads.is_aligned:
+            known["has_residual"] = False
+        for output, value in convolution.results(z, at, **known):
             self._tokens_of(output).write(t, value, output.covers(self.channels.first))

@@ -59,7 +59,7 @@ def space(spec: Spec, target: Target) -> Space:
         # With more channels than this, the state that `update` shifts is more than one access.
         most = 4 // DTYPES[spec.state_dtype].itemsize if spec.op == "update" else _HEAD_CHANNELS
         lanes = choices(min(lanes[0], most), *lanes)
-    rows = (4, 8, 2) if spec.op == "serving" else (2,)
+    rows = (2, 4, 8) if spec.op == "serving" else (2,)
     return {"lanes": lanes, "threads": (128, 32, 64, 256), "rows": rows}
 
 
@@ -96,8 +96,9 @@ def schedule(step: Step, knobs: Knobs) -> None:
 def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
     program, spec = wide.step.program, wide.step.spec
     # The engines' usual call fits in the registers that this leaves. Any other would spill.
-    is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"}
-    resident = _HEAD_BLOCKS if is_usual and spec.history <= 3 and not spec.fuse else 1
+    is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"} and not wide.has_drafts
+    is_small = spec.history <= 3 and wide.rows <= 2 and not spec.fuse
+    resident = _HEAD_BLOCKS if is_usual and is_small else 1
     for is_aligned in branches(wide.size > 1 and wide.suits_call):
         heads = wide if is_aligned else narrow
         kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"
@@ -107,7 +108,7 @@ def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
 def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
     field = step.program.field
     with when(maximum(field("T"), field("window_tokens")) <= MAX_DRAFT):
-        rows = 1
+        rows = 2 if step.history <= 3 else 1
         _launch_heads(
             "drafts", *(replace(each, has_drafts=True, rows=rows) for each in (wide, narrow))
         )

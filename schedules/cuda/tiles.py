@@ -107,11 +107,12 @@ class Thread:
         is_known = tensor.name in self._origins
         origin = self._origins[tensor.name] if is_known else self._locate(tensor, self.origin)
         pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
-        if self.grid.alignment is Alignment.ANY or not tensor.is_like_x:
-            return (origin + position.cast("int64") * pitch).let() + pitch * offset
-        if self.grid.channel_last:
+        is_aligned = self.grid.alignment is not Alignment.ANY and tensor.is_like_x
+        if is_aligned and self.grid.tiles_adjoin:
             return advanced(origin, position + offset, pitch)
-        return advanced(origin, position, tensor.itemsize) + tensor.itemsize * offset
+        if is_aligned and self.grid.accesses_tokens:
+            return advanced(origin, position, tensor.itemsize) + tensor.itemsize * offset
+        return (origin + position.cast("int64") * pitch).let() + pitch * offset
 
     def token(self, position: Value) -> Value:
         """Only rare branches need this, and `held` stops NVRTC from hoisting it out of them."""
@@ -141,7 +142,7 @@ class Thread:
         """The position at which this thread is done."""
         field = self.grid.program.field
         stop = minimum(_position(field("repeat") * self.step), self.end)
-        return held(select(self.channels.first < field("D"), stop, 0))
+        return select(self.channels.first < field("D"), stop, 0).let()
 
     def visits(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], halo: Halo
@@ -207,8 +208,8 @@ class Thread:
         end = minimum(t + self.grid.rows, self.end).let("end")
         position = Variable(maximum(t, self.begin) if self.grid.accesses_tokens else t)
         if self.batch is None:
-            # Most adjoining tiles need no guard, so a second loop body pays.
-            is_inner = self.grid.is_plain and self.grid.tiles_adjoin and (
+            # Channel-last, a warp's lanes agree on this, so a second loop body with no guards pays.
+            is_inner = self.grid.is_plain and self.grid.channel_last and (
                 (t - halo.before >= self.start) & (t + (self.grid.rows + halo.after) <= self.end)
             )
             for inner in branches(is_inner):
