@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ from ..runtime.sources import ENVIRONMENT
 from . import peers
 from .dense import dense
 from .fused import fused
+from .named import named
 from .tensors import Contest, Tensors
 from .timing import Call
 from .workloads import OPTIONS, Workload
@@ -114,17 +116,17 @@ def _backward(t: Tensors, may_build: bool) -> Contest:
     ]
     wanted = [leaf for leaf in leaves if leaf is not None]
 
-    def gradients(y: Tensor) -> Tensor:
-        return torch.autograd.grad(y, wanted, dout, retain_graph=True)[0]
+    forward = functools.cache(lambda form: form(*leaves))
+
+    def gradients(form: peers.Form) -> Tensor:
+        return torch.autograd.grad(forward(form), wanted, dout, retain_graph=True)[0]
 
     forms = (
         t.forms()
         if may_build
         else {name: form for name, form in t.forms().items() if name != "convsmith"}
     )
-    calls: dict[str, Call] = {
-        name: partial(gradients, form(*leaves)) for name, form in forms.items()
-    }
+    calls: dict[str, Call] = {name: partial(gradients, form) for name, form in forms.items()}
     options = {"activation": t.activation, "dilation": t.spec.dilation, "out": torch.empty_like(x)}
     calls["kernel"] = lambda: kernels.backward(x, t.weight, t.bias, dout, **options).dx  # type: ignore[arg-type]
     unchecked = peers.copies(x.numel() * x.itemsize, 3, t.device)
@@ -182,10 +184,8 @@ def _update(t: Tensors, may_build: bool) -> Contest:
         )
     if spec == spec.plain:
         calls |= {"torch": lambda: _multiply_and_sum(t, shifted()), "torch-conv1d": conv1d}
-        for name, module in (
-            peers.installed_kernels(x.is_cuda).items() if 2 <= spec.width <= 4 else ()
-        ):
-            calls[name] = partial(module.causal_conv1d_update, x, state, weight, bias, activation)
+        for name, step in peers.steps(x.is_cuda).items():
+            calls[name] = partial(step, x, state, weight, bias, activation)
     return Contest(
         calls,
         t.arguments | {"x": x, "conv_state": start},
@@ -234,4 +234,5 @@ def contest(workload: Workload, device: torch.device, may_build: bool) -> Contes
     by_op = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
     by_variant = dict.fromkeys((*OPTIONS, "long"), _with_option) | {"short": _short}
     make = by_variant.get(workload.variant) or by_op.get(workload.spec.op, dense)
-    return (fused if workload.spec.fuse else make)(Tensors(workload, device), may_build)
+    make = named if workload.call else fused if workload.spec.fuse else make
+    return make(Tensors(workload, device), may_build)

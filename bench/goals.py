@@ -25,7 +25,10 @@ PEERS = {
     "dao": "Dao's kernels",
     "fla": "flash-linear-attention",
     "vllm": "vLLM's kernels",
+    "cudnn": "cuDNN's causal convolution",
 }
+# A best peer is named only where one of these ran. PyTorch's eager forms alone are too weak.
+_STRONG = {"compile", "dao", "fla", "vllm", "cudnn"}
 _CONTENDERS = {*PEERS, "convsmith", "kernel", "copy", "baseline", "tvm", "unfused"}
 
 
@@ -62,9 +65,8 @@ def over_unfused(case: Case) -> float | None:
 
 
 def best_peer(case: Case) -> str | None:
-    """None unless the strong peers ran, which eager alone is not. `compile` runs last of those."""
     ran = [peer for peer in PEERS if peer in case["us"]]
-    return min(ran, key=case["us"].__getitem__) if "compile" in ran else None
+    return min(ran, key=case["us"].__getitem__) if _STRONG.intersection(ran) else None
 
 
 def over_peers(case: Case) -> float | None:

@@ -85,6 +85,18 @@ def _cuts_tokens(spec: Spec) -> bool:
     return spec.op in ("forward", "backward") and spec.formula.mixes_channels
 
 
+def drop_refusing_peers(found: Contest) -> dict[str, str]:
+    """Other projects' kernels take only some widths, layouts and GPUs. Returns what each said."""
+    refusals = {}
+    for name in found.calls.keys() & set(peers.PACKAGES):
+        try:
+            found.calls[name]()
+        except Exception as error:
+            refusals[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            del found.calls[name]
+    return refusals
+
+
 def wrong_contenders(workload: Workload, found: Contest) -> list[str]:
     """Ours must meet the accuracy rule. Every contender must be close to ours on every element."""
     names = RESULT_NAMES if found.result == "out" else (found.result,)
@@ -150,10 +162,12 @@ def measure(
         and workload.spec.op in stock.OUTPUTS
         and not workload.spec.fuse
         and not workload.variant
+        and not workload.call
     ):
         found.calls["tvm"] = stock.contender(
             workload.spec, target, found.arguments, found.result, tvm_trials
         )
+    refusals = drop_refusing_peers(found)
     wrong = wrong_contenders(workload, found)
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong
@@ -173,6 +187,8 @@ def measure(
         "spread": {peer: spread for peer, (_, spread, _) in best.items()},
         "forms": {peer: form for peer, (_, _, form) in best.items() if form},
         "bytes_to_baseline": found.bytes_to_baseline,
+        "call": workload.call,
+        "refused": refusals,
         "wrong": wrong,
         "ok": not set(wrong) & set(_OURS),
     }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -94,17 +96,18 @@ def onednn(
 
 
 # Other projects' kernels: the package of each, and whether it is for a GPU.
-_PACKAGES = {
+PACKAGES = {
     "dao": ("causal_conv1d", True),
     "fla": ("fla", True),
     "vllm": ("vllm", True),
+    "cudnn": ("cudnn", True),
     "mojo": ("causal_conv1d_mojo", False),
     "onnxruntime": ("onnxruntime", False),
 }
 
 
 def _is_installed(peer: str, on_gpu: bool) -> bool:
-    package, is_for_gpu = _PACKAGES[peer]
+    package, is_for_gpu = PACKAGES[peer]
     if is_for_gpu != on_gpu or not importlib.util.find_spec(package):
         return False
     # convsmith's own drop-in is no peer.
@@ -112,44 +115,76 @@ def _is_installed(peer: str, on_gpu: bool) -> bool:
 
 
 def missing(on_gpu: bool) -> list[str]:
-    wanted = (peer for peer, (_, is_for_gpu) in _PACKAGES.items() if is_for_gpu == on_gpu)
+    wanted = (peer for peer, (_, is_for_gpu) in PACKAGES.items() if is_for_gpu == on_gpu)
     return [peer for peer in wanted if not _is_installed(peer, on_gpu)]
 
 
-def installed_kernels(on_gpu: bool) -> dict[str, Any]:
-    """Modules with Dao's interface."""
-    found = (peer for peer in ("dao", "mojo") if _is_installed(peer, on_gpu))
-    return {peer: importlib.import_module(_PACKAGES[peer][0]) for peer in found}
+def _theirs(module: str, name: str, **options: Any) -> Callable[..., Any]:
+    """It is imported by its first call, so a peer that cannot be imported stops no other."""
+    find = functools.cache(lambda: getattr(importlib.import_module(module), name))
+    return lambda *arguments, **more: find()(*arguments, **options, **more)
 
 
-def flash_linear_attention(activation: str | None, on_gpu: bool) -> dict[str, Form]:
-    if not _is_installed("fla", on_gpu):
-        return {}
-    theirs = importlib.import_module("fla.modules.causal_conv1d.ops")
+def steps(on_gpu: bool) -> dict[str, Callable[..., Any]]:
+    """Functions like Dao's `causal_conv1d_update`."""
+    installed = (peer for peer in ("dao", "mojo") if _is_installed(peer, on_gpu))
+    return {peer: _theirs(PACKAGES[peer][0], "causal_conv1d_update") for peer in installed}
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = theirs.causal_conv1d(x.mT, weight, bias, activation=activation)[0]
-        return y.mT
 
-    return {"fla": convolve}
+def whole_sequences(on_gpu: bool, activation: str | None, **options: Any) -> dict[str, Form]:
+    """`options` are Dao's: `seq_idx` of one row, or `initial_states` and `return_final_states`."""
+    by_offsets = dict(options)
+    if "seq_idx" in options:
+        lengths = by_offsets.pop("seq_idx").unique_consecutive(return_counts=True)[1]
+        by_offsets["cu_seqlens"] = F.pad(lengths.cumsum(0), (1, 0)).int()
+    forms: dict[str, Form] = {
+        peer: _theirs(PACKAGES[peer][0], "causal_conv1d_fn", activation=activation, **options)
+        for peer in ("dao", "mojo")
+    }
+    forms["cudnn"] = _theirs("cudnn.ops", "causal_conv1d", activation=activation, **by_offsets)
+    # Its states have one more column, so it would be another call.
+    if "initial_states" not in options:
+        fla = _theirs("fla.modules.causal_conv1d.ops", "causal_conv1d", **by_offsets)
+        forms["fla"] = lambda x, weight, bias: fla(x.mT, weight, bias, activation=activation)[0].mT
+    return {peer: form for peer, form in forms.items() if _is_installed(peer, on_gpu)}
 
 
 def vllm(
     x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> dict[str, Call]:
-    """`options` are those of `Kernels.serving`: an activation, slots, and offsets for a prefill."""
-    if not _is_installed("vllm", x.is_cuda):
+    """`options` are those of `Kernels.serving`. vLLM has no draft trees."""
+    if not _is_installed("vllm", x.is_cuda) or "retrieve_next_token" in options:
         return {}
-    theirs = importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
-    slots = options["cache_indices"].int()
+    module = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
     shared = {"activation": options["activation"], "null_block_id": -1}
+    slots = options["cache_indices"].int()
+    step = _theirs(module, "causal_conv1d_update", conv_state_indices=slots, **shared)
     if "query_start_loc" not in options:
-        shared |= {"conv_state_indices": slots, "out": torch.empty_like(x)}
-        return {"vllm": lambda: theirs.causal_conv1d_update(x, pool, weight, bias, **shared)}
-    tables = options["query_start_loc"].int(), slots, torch.ones_like(slots, dtype=torch.bool)
-    return {
-        "vllm": lambda: theirs.causal_conv1d_fn(x[0], weight, bias, pool, *tables, **shared)[None]
-    }
+        return {"vllm": functools.partial(step, x, pool, weight, bias, out=torch.empty_like(x))}
+    offsets, accepted = options["query_start_loc"].int(), options.get("num_accepted_tokens")
+    longest = int(offsets.diff().max())
+    if accepted is not None or longest == 1:
+        tokens = x[0].T
+        ragged = {
+            "query_start_loc": offsets,
+            "max_query_len": longest,
+            "num_accepted_tokens": accepted,
+        }
+        call = functools.partial(
+            step, tokens, pool, weight, bias, out=torch.empty_like(tokens), **ragged
+        )
+        return {"vllm": lambda: call().T[None]}
+    prefill = _theirs(module, "causal_conv1d_fn", **shared)
+    tables = offsets, slots, torch.ones_like(slots, dtype=torch.bool)
+    plan = _theirs("vllm.v1.attention.backends.utils", "compute_causal_conv1d_metadata")
+
+    @functools.cache
+    def metadata() -> SimpleNamespace:
+        """vLLM makes it once for all layers. Without it, each call waits for the GPU."""
+        counts, requests, chunks = plan(offsets.cpu(), device=x.device)
+        return SimpleNamespace(nums_dict=counts, batch_ptr=requests, token_chunk_offset_ptr=chunks)
+
+    return {"vllm": lambda: prefill(x[0], weight, bias, pool, *tables, metadata=metadata())[None]}
 
 
 def onnxruntime(

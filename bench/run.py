@@ -57,7 +57,7 @@ def bench(
             for workload in workloads:
                 alone = artifact is not None and not _has_partner(artifact, workload)
                 cases.append(child.call(_measure, workload, threads, target, not alone, tvm_trials))
-                keep(cases[-1])
+                keep(cases[-1] | {"missing_peers": machine["missing_peers"]})
                 done(workload)
     ok = all(case["ok"] for case in cases)
     header = {"ok": ok, "target": target.name, **machine, "threads": max(thread_counts)}

@@ -77,11 +77,8 @@ class Tensors:
     def forms(self) -> dict[str, peers.Form]:
         spec, on_gpu = self.spec, self.device.type == "cuda"
         found = self.torch_forms(self.model.silu)
-        if 2 <= spec.width <= 4 and spec == spec.plain:
-            for name, module in peers.installed_kernels(on_gpu).items():
-                found[name] = partial(module.causal_conv1d_fn, activation=self.activation)
-        if spec == spec.plain and spec.layout == LAST:
-            found |= peers.flash_linear_attention(self.activation, on_gpu)
+        if spec == spec.plain:
+            found |= peers.whole_sequences(on_gpu, self.activation)
         ours = partial(causal_conv1d_fn, activation=self.activation, dilation=spec.dilation)
         return {"convsmith": ours} | (found if len(spec.dtypes) == 1 else {})
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.backends import CPU, CUDA, Backend
+from ..core.engine_calls import CALLS
 from ..core.parser import parse
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
@@ -37,24 +37,23 @@ class Workload:
     variant: str = ""
     # Whether to spend the time to compile PyTorch's forms.
     compiled: bool = False
+    # One of the named calls, which then decides the tensors.
+    call: str = ""
 
     @property
     def name(self) -> str:
         shape = "x".join(map(str, (self.batch, self.model.channels, *self.size)))
         layout = self.spec.layout if self.spec.op not in STEP_OPS else ""
-        # The rest of a kernel's name tells apart other dtypes, dilations and formulas.
-        rest = self.spec.name.partition(self.spec.layout)[2].strip("-")
-        digest = re.search(r"fused-\w+", rest)
         is_usual = self.spec.fuse in [*map(_canonical, FORMULAS)]
         parts = (
             self.model.name,
-            ("fused" if is_usual else digest[0]) if digest else "",
+            "fused" if is_usual else self.spec.formula_label,
             self.spec.op,
             self.spec.dtype,
-            re.sub(r"-?fused-\w+", "", rest),
+            *self.spec.unusual_fields,
             layout,
             shape,
-            self.variant,
+            self.variant or self.call,
         )
         return " ".join(filter(None, parts))
 
@@ -209,6 +208,15 @@ def _swept(model: Model | None) -> Iterator[Workload]:
     yield from _causal(model, "serving", _DTYPES[:2], [(8, 1)], "ragged")
 
 
+def named(spec: Spec, calls: Iterable[str] = CALLS) -> Iterator[Workload]:
+    """Those of the named `calls` that this kernel serves."""
+    for name in calls:
+        call = CALLS[name]
+        if spec.op in call.ops and not spec.fuse:
+            model = Model(call.model, call.channels, spec.width)
+            yield Workload(spec.tuned_as, model, call.batch, (call.length,), call=name)
+
+
 def _large(workload: Workload) -> Iterator[Workload]:
     """At an aligned length and at an odd one, as most prompts have."""
     batch = -(-LARGE_ELEMENTS // (workload.model.channels * 2048))
@@ -230,6 +238,8 @@ def _gpu_suite(suite: str, model: Model | None) -> Iterator[Workload]:
     usual = [*PRESETS.values()] if suite == "full" else [PRESETS["mamba2-2.7b"]]
     for each in [model] if model else usual:
         yield from _on_gpu(each, dtypes)
+    for op, dtype in itertools.product(("forward", "backward", "serving"), () if model else dtypes):
+        yield from named(Spec.of(op, dtype, layout=LAST))
     for dtype in dtypes if suite != "quick" and not model else ():
         yield from _fused([dtype], CUDA)
         yield from _dense(LAYOUTS, dtype, _GPU_BATCH)
@@ -262,6 +272,8 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
         yield workload
         if backend == CUDA and spec.op not in sizes:
             yield from _large(workload)
+    if backend == CUDA and spec.width == 4:
+        yield from named(spec)
 
 
 def workloads(

@@ -91,6 +91,7 @@ class _Cuda(_Llvm):
         ]
         return [
             f'#define TARGET "{self.target.name}"\n#define CUDA_RELEASE "{CUDA_RELEASE}"',
+            f"#define KERNELS_WAIT {int(self.program.wait_for_earlier_kernels is not None)}",
             f"enum {{ KERNEL_COUNT = {len(kernels)} }};",
             "static const struct { const char *name; int threads, count, fields[2 * FIELD_COUNT];",
             f"  }} KERNELS[] = {braces(*kernels)};",

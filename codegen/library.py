@@ -51,7 +51,7 @@ def build_library(
     def compile_() -> None:
         generator.host_module().write_to_file(str(folder / "kernel.o"))
         (folder / "generated.h").write_text(tables)
-        (folder / "exports").write_text("{ global: __tvm_ffi_run; convsmith_*; local: *; };")
+        (folder / "exports").write_text("{ global: __tvm_ffi_run*; convsmith_*; local: *; };")
         inputs = generator.link_inputs(folder)
         includes = (".", libinfo.find_include_path(), libinfo.find_dlpack_include_path())
         flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--version-script=exports,-S"]

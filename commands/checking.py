@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ..artifacts import builder
 from ..artifacts.manifest import open_artifact
 from ..core import targets
 from ..core.backends import CPU
+from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, Spec
@@ -85,6 +87,7 @@ def bench(
     suite: str,
     tvm: bool = False,
     tvm_trials: int | None = None,
+    calls: Sequence[str] = (),
 ) -> Report:
     from ..bench import run, workloads
 
@@ -97,8 +100,18 @@ def bench(
         selection = Selection(model=selection.model, exact=tuple(specs))
     elif selection != Selection():
         specs = selection.specs(found)
-    if not (chosen := workloads.workloads(suite, selection, specs, found.backend)):
-        raise InvalidValueError(f"The selection matches no workload of the suite {suite}.")
+    if calls:
+        if suite != "quick":
+            raise InvalidValueError(f"suite is {suite}; expected none beside --call.")
+        if not artifact:
+            ops = dict.fromkeys(op for name in calls for op in CALLS[name].ops)
+            specs = replace(selection, ops=selection.ops or tuple(ops)).specs(found)
+        chosen = [*dict.fromkeys(w for spec in specs or () for w in workloads.named(spec, calls))]
+    else:
+        chosen = workloads.workloads(suite, selection, specs, found.backend)
+    if not chosen:
+        wanted = f"the call {', '.join(calls)}" if calls else f"the suite {suite}"
+        raise InvalidValueError(f"The selection matches no workload of {wanted}.")
     if not artifact:
         needed = [w.spec for w in chosen]
         if suite != "sweep":

@@ -1,4 +1,4 @@
-"""`kit export`, `kit measure` and `kit import`."""
+"""The `kit` commands."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import targets
+from ..core.errors import FileError
 from ..core.selection import Selection
 from ..records import lookup
 from . import tables
@@ -99,6 +100,16 @@ def summary(report: Report) -> str:
     if report["ok"] is None:
         lines.append("Time ran out. Run the same command again to go on.")
     return "\n".join(lines)
+
+
+def kit_report(source: Path) -> Report:
+    from ..kit import contents, stages
+
+    path = source / contents.REPORT if source.is_dir() else source
+    timed: Report = stages.read_report(path).get("bench", {})
+    if not timed.get("cases"):
+        raise FileError(f"{path} has no timings; expected a report whose bench stage has run.")
+    return {key: value for key, value in timed.items() if key != "steps"} | {"suite": "headline"}
 
 
 def kit_import(source: Path, records: Path | None) -> Report:

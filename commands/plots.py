@@ -20,6 +20,9 @@ _STYLES = {
     "onnxruntime": ("ONNX Runtime", "#9467bd", "D"),
     "mojo": ("Mojo", "#8c564b", "v"),
     "dao": ("Dao's kernels", "#ff7f0e", "P"),
+    "fla": ("flash-linear-attention", "#bcbd22", "<"),
+    "vllm": ("vLLM's kernels", "#000000", ">"),
+    "cudnn": ("cuDNN, causal", "#76b900", "h"),
     "onednn": ("oneDNN, fused", "#e377c2", "*"),
     "tvm": ("stock TVM", "#7f7f7f", "+"),
 }

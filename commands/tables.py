@@ -249,6 +249,7 @@ def bench(report: Report) -> None:
         columns["kernel / baseline"] = goals.to_baseline
     _cases(report, columns)
     if on_gpu:
+        _cases(report, {f"{peer} µs": _time_of(peer) for peer in ("dao", "fla", "vllm", "cudnn")})
         _cases(
             report,
             {
@@ -264,6 +265,8 @@ def bench(report: Report) -> None:
     if path := report.get("path"):
         _say(f"The kernels are in {path}")
     for case in report["cases"]:
+        for peer, reason in case.get("refused", {}).items():
+            _say(f"Refused by {goals.PEERS[peer]}, so not timed: {case['name']}. {reason}")
         if case["wrong"]:
             _say(f"WRONG, so not timed: {', '.join(case['wrong'])} in {case['name']}")
     if not any(case["wrong"] for case in report["cases"]):

@@ -133,6 +133,7 @@ def causal_conv1d_update(
             intermediate_state_indices,
             activation_of(activation) if type(activation) is bool else activation,
             pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
+            enable_pdl=True,
             engine=DECODE,
         )
     except Error as error:

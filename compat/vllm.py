@@ -59,6 +59,7 @@ def causal_conv1d_fn(
         pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
         null_block_id=-1 if null_block_id is None else null_block_id,
         start_empty=True,
+        enable_pdl=True,
         engine=PREFILL,
     )
     return y[0]
@@ -86,7 +87,7 @@ def causal_conv1d_update(
     """Decode x (B, D), (B, D, L), or (total, D) with `query_start_loc`, into `out` or x.
 
     `pad_slot_id` takes the place of `null_block_id`, as it does in vLLM's CPU variant.
-    `enable_pdl` changes nothing: the kernel starts when the one before it has finished.
+    `enable_pdl` asks for programmatic dependent launch, which needs sm_90 or later.
     """
     last: Any = block_idx_last_scheduled_token
     initial = initial_state_idx
@@ -122,6 +123,7 @@ def causal_conv1d_update(
             initial,
             activation=activation_of(activation) if type(activation) is bool else activation,
             null_block_id=-1 if padding is None else padding,
+            enable_pdl=enable_pdl,
             engine=DECODE,
         )
     except Error as error:

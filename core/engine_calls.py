@@ -1,4 +1,4 @@
-"""The calls that engines and trainers really make, by the names of `inspect --call`."""
+"""The calls that engines and trainers really make, by the names that `--call` takes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class NamedCall:
     """`options` are those of a `verify.cases.Case`, besides SiLU and a bias."""
 
+    model: str
     ops: tuple[str, ...]
     batch: int
     channels: int
@@ -19,14 +20,15 @@ class NamedCall:
 
 
 def _served(requests: int, length: int, options: str, pool: str = "transposed") -> NamedCall:
-    """Qwen3-Next's layer. vLLM's pool is transposed, so that its channels are adjacent."""
+    """vLLM's pool is transposed, so that its channels are adjacent."""
     usual = f"slots all_live shortest {pool}"
-    return NamedCall(("serving",), requests, 8192, length, f"{usual} {options}", pitch=12288)
+    return NamedCall(
+        "qwen3-next", ("serving",), requests, 8192, length, f"{usual} {options}", pitch=12288
+    )
 
 
 def _trained(options: str) -> NamedCall:
-    """Mamba2-2.7B's layer."""
-    return NamedCall(("forward", "backward"), 1, 5376, 2048, options)
+    return NamedCall("mamba2-2.7b", ("forward", "backward"), 1, 5376, 2048, options)
 
 
 CALLS = {

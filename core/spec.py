@@ -349,24 +349,31 @@ class Spec:
         return "float64" if "float64" in self.dtypes else "float32"
 
     @property
+    def formula_label(self) -> str:
+        """What stands for the formula in a name. It is empty if there is none."""
+        digest = zlib.crc32(repr((self.fuse, self.operand_dtypes)).encode())
+        return f"fused-{digest:08x}" if self.fuse else ""
+
+    @property
+    def unusual_fields(self) -> list[str]:
+        """Labels for its other dtypes and its dilation."""
+        return [
+            f"{key.removesuffix('_dtype')}-{value}"
+            for key, value in self.to_json().items()
+            if key.endswith(("_dtype", "dilation"))
+        ]
+
+    @property
     def name(self) -> str:
         """A readable label that is safe in a file name."""
         size = f"w{self.width}"
         if self.geometry:
             kernel = "x".join(map(str, self.geometry.kernel))
             size = f"{self.geometry.in_channels}to{self.geometry.out_channels}-k{kernel}"
-        extras = [
-            f"{key.removesuffix('_dtype')}-{value}"
-            for key, value in self.to_json().items()
-            if key.endswith(("_dtype", "dilation"))
-        ]
-        if self.fuse:
-            extras.append(
-                f"fused-{zlib.crc32(repr((self.fuse, self.operand_dtypes)).encode()):08x}"
-            )
+        parts = [self.op, self.dtype, size, self.layout, *self.unusual_fields, self.formula_label]
         if self.position_gradients:
-            extras.append("dpositions")
-        return "-".join([self.op, self.dtype, size, self.layout, *extras])
+            parts.append("dpositions")
+        return "-".join(filter(None, parts))
 
     @property
     def title(self) -> str:

@@ -16,6 +16,8 @@ _EXPANSIONS = {
     # The profile's name for an addition to a `mul.wide`, which becomes part of that.
     r"add_to_product": 0.05,
     r"mad\.wide": 3,
+    # Two registers as one operand, or the reverse.
+    r"mov\.b64/3": 0.05,
     r"mov.*/2|ld\.param|cvta|neg\.f|abs\.f|cvt\.[us](16|32)\.[us]|.*\.pred|bra\.uni": 0.05,
     r"cvt\.rn\.b?f16\.f32": 0.2,
     r"(ex2|lg2)\.approx\.f32": 4,

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from . import contents, winners
 from .stages import Result, Run, Stage, failure, read_report, run_stages, write_report
 
 _SANITIZERS = ("memcheck", "racecheck")
-_PYTORCH_MODES = ("compile", "eager", "side-stream", "graph", "cupy")
+_PYTORCH_MODES = ("compile", "eager", "side-stream", "graph", "first-in-graph", "cupy")
 # With this, the default budget keeps a whole run under nine minutes.
 _OTHER_SECONDS = 150
 
@@ -67,7 +68,15 @@ def try_pytorch(spec: Spec, mode: str, device: str) -> Result:
     # Only the child processes import PyTorch.
     from .pytorch_checks import attempt
 
+    if mode == "first-in-graph" and device == "cuda":
+        # This process may have loaded the kernel already.
+        with Child() as child:
+            return child.call(attempt, spec, mode, device)
     return attempt(spec, mode, device)
+
+
+def _lacks_forward() -> Result:
+    return {"skipped": "it needs the forward kernel too"}
 
 
 def pytorch_stage(run: Run) -> str | None:
@@ -78,6 +87,8 @@ def pytorch_stage(run: Run) -> str | None:
     device = artifact.target.backend.name
     steps = {
         f"{stem(s)} {mode}": partial(try_pytorch, s, mode, device)
+        if s.op != "backward" or replace(s, op="forward") in specs
+        else partial(_lacks_forward)
         for mode in _PYTORCH_MODES
         for s in specs
     }
@@ -136,11 +147,7 @@ def _timed(target: Target, steps: dict[str, Result]) -> dict[str, Any]:
         "device": target.backend.device_name(),
         "torch": importlib.metadata.version("torch") if cases else None,
         "threads": 1,
-        "missing_peers": [
-            peer
-            for peer in ("dao", "fla", "vllm")
-            if target.sm and not any(peer in c["us"] for c in cases)
-        ],
+        "missing_peers": cases[0].get("missing_peers", []) if cases else [],
         "cases": cases,
         "goals": verdicts(cases, target.backend),
     }

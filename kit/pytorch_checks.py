@@ -94,7 +94,7 @@ def _problem(spec: Spec, device: str) -> _Problem:
         """A prefill of three requests, then a step for each."""
         y = vllm.causal_conv1d_fn(x[0], weight, bias, pool, offsets, slots, resumes)
         following = x[0, :, : len(picks)].T.clone()
-        z = vllm.causal_conv1d_update(following, pool, weight, bias, "silu", slots)
+        z = vllm.causal_conv1d_update(following, pool, weight, bias, "silu", slots, enable_pdl=True)
         return torch.cat([y, z.T], -1)
 
     def plain_serve(x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -165,6 +165,11 @@ def _on_a_side_stream(problem: _Problem) -> Any:
 
 def _replayed(problem: _Problem) -> Any:
     _warm_stream(problem)
+    return _first_in_a_graph(problem)
+
+
+def _first_in_a_graph(problem: _Problem) -> Any:
+    """In a new process, the kernel is loaded during the capture."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = _eager(problem)
@@ -192,7 +197,12 @@ def _through_cupy(problem: _Problem) -> Any:
 
 
 _ANYWHERE = {"eager": _eager, "compile": _compiled}
-_MODES = _ANYWHERE | {"side-stream": _on_a_side_stream, "graph": _replayed, "cupy": _through_cupy}
+_MODES = _ANYWHERE | {
+    "side-stream": _on_a_side_stream,
+    "graph": _replayed,
+    "first-in-graph": _first_in_a_graph,
+    "cupy": _through_cupy,
+}
 
 
 def _obstacle(spec: Spec, mode: str, device: str) -> str | None:
@@ -215,8 +225,10 @@ def attempt(spec: Spec, mode: str, device: str) -> dict[str, Any]:
     problem = _problem(spec, device)
     try:
         results = _MODES[mode](problem)
-    except (_Skip, MissingKernelError) as error:
+    except _Skip as error:
         return {"skipped": str(error)}
+    except MissingKernelError as error:
+        return {"ok": False, "error": str(error)}
     if device == "cuda":
         torch.cuda.synchronize()
     wanted = problem.run(problem.plain, *(tensor.cpu().double() for tensor in problem.inputs))

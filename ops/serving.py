@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.errors import InvalidValueError
 from ..core.signatures import FLAGS, Argument
 from ..core.spec import truth
-from ..runtime.plans import Conversions, operation
+from ..runtime.plans import Conversions, Plan, operation
 from ..runtime.requests import Call, is_silu
 from . import onnx
 from .calls import TorchCall
@@ -93,8 +93,17 @@ def _conversions(call: Call) -> Conversions:
     return conversions
 
 
+def _plan(call: Call) -> Plan:
+    plan = _STRICT.make_plan(call)
+    if call.options["engine"] == PREFILL:
+        # An engine's prefill has no `out` of its own, so one that is given is the adapter's.
+        plan.numbers["keep_skipped"] = False
+    return plan
+
+
 _OPERATION = replace(
     _STRICT,
+    make_plan=_plan,
     conversions=_conversions,
     options={**_STRICT.options, "engine": None},
     shaped=[*_STRICT.shaped, *(argument.name for argument in _TABLES)],
@@ -115,6 +124,7 @@ class Options:
     # An operator may not get a tensor that it writes as another argument too. So x is left out
     # where it is `out`, and `residual` where this says that it is x.
     adds_x: bool
+    enable_pdl: bool = False
 
 
 def _x(tensors: Tensors) -> Tensor:
@@ -157,7 +167,7 @@ serving_operator = _serving.register(
     "Tensor(a16!)? retrieve_parent_token, Tensor(a17!)? intermediate_conv_window, "
     "Tensor? intermediate_state_indices, str? activation, SymInt block_size, SymInt pad_slot_id, "
     "SymInt null_block_id, bool right_aligned, bool start_empty, bool zero_first, str? engine, "
-    "bool adds_x) -> Tensor",
+    "bool adds_x, bool enable_pdl=False) -> Tensor",
     Options,
 )
 
@@ -174,6 +184,7 @@ def _options(call: TorchCall) -> Options:
         truth("zero_first", given["zero_first"]),
         given["engine"],
         adds_x=call.tensors.get("residual") is call.tensors["x"],
+        enable_pdl=truth("enable_pdl", given["enable_pdl"]),
     )
 
 

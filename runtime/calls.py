@@ -208,7 +208,7 @@ class _LaunchWriter:
     def _run(self, values: Sequence[str]) -> None:
         """A kernel that needs a workspace does nothing without one, and returns the size."""
         at = self.kernel.workspace_at
-        method = "run_brief" if self.plan.brief else "run"
+        method = "run_early" if self.plan.early else "run_brief" if self.plan.brief else "run"
 
         def run_with(workspace: str) -> str:
             passed = [*values[:at], workspace, *values[at:]]

@@ -339,6 +339,7 @@ class Kernels:
         intermediate_state_indices: Array = None,
         residual: Array = None,
         out: Array = None,
+        enable_pdl: bool = False,
     ) -> A:
         """One step of an inference engine's batch of N requests. docs/serving.md has pictures.
 
@@ -369,6 +370,7 @@ class Kernels:
             intermediate_state_indices: (N,): each request's slot in that.
             residual: Like x, added after the activation.
             out: Like x, or x itself, to write the result into.
+            enable_pdl: Whether to use programmatic dependent launch, on sm_90 and later.
 
         Returns:
             y, like x.
@@ -406,6 +408,7 @@ class Kernels:
             retrieve_parent_token=retrieve_parent_token,
             intermediate_conv_window=intermediate_conv_window,
             intermediate_state_indices=intermediate_state_indices,
+            enable_pdl=enable_pdl,
         )
         return results
 

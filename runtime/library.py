@@ -26,10 +26,15 @@ def _module(path: Path) -> Any:
     return tvm_ffi.load_module(path)
 
 
-def open_library(path: Path) -> Any:
-    """The entry point. The caller has checked the file, and that this machine can run it."""
+def open_library(path: Path, early: bool = False) -> Any:
+    """The entry point. The caller has checked the file, and that this machine can run it.
+
+    With `early`, it uses programmatic dependent launch if the library has that.
+    """
     try:
-        return _module(path).get_function("run")
+        module = _module(path)
+        is_early = early and module.implements_function("run_early")
+        return module.get_function("run_early" if is_early else "run")
     except (RuntimeError, AttributeError, ValueError) as error:
         raise errors.MachineError(
             f"{path} cannot be loaded. CPU kernels need libgomp.so.1, and all need a C library at "
@@ -56,6 +61,7 @@ class Kernel:
         brief = open_library(self.path)
         brief.release_gil = False
         self.run_brief = brief
+        self.run_early = open_library(self.path, early=True)
         self._takes_later = takes_later_arguments(self.path, self.spec, artifact.target.backend)
 
     def require_arguments(self, names: Collection[str]) -> None:

@@ -59,6 +59,8 @@ class Plan:
     copied_to_layout_of_x: list[str] = field(default_factory=list)
     # Whether the kernel takes only microseconds.
     brief: bool = False
+    # Whether it may be started before the GPU kernel ahead of it ends.
+    early: bool = False
 
 
 # What to make of an argument before the kernel gets it, by its name.
@@ -233,8 +235,7 @@ def _step(op: str, pool: str, call: Call) -> Plan:
     state_dtype = call.float_dtype(pool)
     numbers: dict[str, int] = {
         "silu": is_silu(call.options["activation"]),
-        # An engine's prefill has no `out` of its own, so one that is given is the adapter's.
-        "keep_skipped": "out" in call and call.options.get("engine") != "prefill",
+        "keep_skipped": "out" in call,
     }
     plan = _plan_of_results(call, _causal_need(op, call, state_dtype, None), numbers)
     plan.brief = math.prod(call["x"].shape) * plan.need.width <= _BRIEF_PRODUCTS
@@ -257,6 +258,7 @@ def _serving(call: Call) -> Plan:
     }
     plan = _step("serving", "conv_states", call)
     plan.numbers |= numbers
+    plan.early = truth("enable_pdl", options["enable_pdl"]) and plan.need.device is not None
     return plan
 
 
@@ -332,6 +334,7 @@ _SERVING_OPTIONS = {
     "right_aligned": False,
     "start_empty": False,
     "zero_first": False,
+    "enable_pdl": False,
 }
 _DENSE_OPTIONS = {"geometry": None, "shape": None}
 

@@ -60,6 +60,8 @@ class Program:
         self.variant = ""
         # Why the kernel runs unscheduled, if its user should be told.
         self.warning: str | None = None
+        # What every GPU kernel does first, if it may be started before the one ahead of it ends.
+        self.wait_for_earlier_kernels: Callable[[], None] | None = None
         # The host function, and the worker that it is tracing, if any.
         self._open: list[_Function] = []
 
@@ -192,6 +194,8 @@ class Program:
         indices = {tag: tirx.Var(tag.replace(".", "_"), "int32") for tag in extents}
         with trace.activate():
             self._open.append(_Function(trace))
+            if self.wait_for_earlier_kernels:
+                self.wait_for_earlier_kernels()
             body(*(Value([var], "int32").cast("int64").let() for var in indices.values()))
         statement = sequence(trace.prologue + trace.scopes[0])
         for tag, extent in reversed(extents.items()):

@@ -17,12 +17,11 @@ from ..core.targets import require_cpu
 from ..emulator.cost import Cost, Profile, cost_of
 from ..emulator.gpu_model import gpu_for
 from ..emulator.profile import profile
-from ..verify.cases import Case
+from ..verify.cases import Case, named_case
 from ..verify.check import Subject
 from ..verify.devices import Gpu
 from ..verify.inputs import make_arguments
 from ..verify.placement import call_values, place
-from .workloads import named_case
 
 _CHANNELS = 5376
 _MAX_ELEMENTS = 1 << 28

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..core.backends import CUDA, Backend
-from ..core.engine_calls import CALLS
 from ..core.presets import Model
 from ..core.spec import DTYPES, Spec
-from ..verify.cases import Case
+from ..verify.cases import Case, named_case
 
 _MB = 1 << 20
 
@@ -33,12 +32,6 @@ class SizeClass:
 
 def _case(batch: int, channels: int, length: int, options: str, memory: str = "tight") -> Case:
     return Case(batch, channels, length, frozenset(options.split()), memory)
-
-
-def named_case(name: str) -> Case:
-    call = CALLS[name]
-    case = _case(call.batch, call.channels, call.length, f"silu bias {call.options}")
-    return replace(case, pitch=call.pitch)
 
 
 def size_classes(spec: Spec, backend: Backend, model: Model | None = None) -> list[SizeClass]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
 from ..core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ..records.format import Schedule
@@ -59,6 +60,12 @@ class Case:
     def __str__(self) -> str:
         memory = f"pitch {self.pitch}" if self.pitch else self.memory
         return " ".join(["x".join(map(str, self.sizes)), memory, *sorted(self.options)])
+
+
+def named_case(name: str) -> Case:
+    call = CALLS[name]
+    options = frozenset(f"silu bias {call.options}".split())
+    return Case(call.batch, call.channels, call.length, options, pitch=call.pitch)
 
 
 def _sets(*texts: str) -> list[frozenset[str]]:
@@ -173,6 +180,20 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
         # Long requests, and enough short ones for the threads to share them out.
         cases += [Case(3, 40, 300, option, seed=2) for option in (options[0], *options[3:7:3])]
         cases += [Case(150, 515, 2, option, seed=1) for option in options[2:4]]
+    if spec.op == "serving":
+        # Engines' calls, with rows that are aligned and do not fill a block.
+        calls = (named_case(name) for name, call in CALLS.items() if spec.op in call.ops)
+        cases += [
+            replace(
+                call,
+                batch=min(call.batch, 5),
+                channels=136,
+                length=min(call.length, 70),
+                pitch=None,
+                seed=seed + i,
+            )
+            for i, call in enumerate(calls)
+        ]
     if knobs.get("repeat", 1) > 1:
         # A GPU thread takes several tiles only where there are this many for all together.
         length = (1 << 18) // knobs["threads"] * knobs["team"] * knobs["rows"] + 37

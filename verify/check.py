@@ -38,12 +38,12 @@ class Subject:
             return takes_later_arguments(self.library, self.spec, self.backend)
         return True
 
-    def open(self) -> tuple[Any, Device]:
+    def open(self, early: bool = False) -> tuple[Any, Device]:
         if self.emulated:
             from ..emulator.driver import activate
 
             activate()
-        return _entry_point(self.library), device_of(self.backend)
+        return _entry_point(self.library, early), device_of(self.backend)
 
 
 _entry_point = functools.cache(open_library)
@@ -53,7 +53,8 @@ def outputs(
     subject: Subject, case: Case, arguments: Mapping[str, Any], names: list[str]
 ) -> tuple[dict[str, Any], Worst]:
     """The tensors `names` after a call, and the first change to any memory outside them."""
-    run, device = subject.open()
+    # An early start asks more of a kernel, and a library that has one runs the same code without.
+    run, device = subject.open(early=case.seed % 3 != 2)
     try:
         placed = place(subject.spec, case, arguments, device)
         values = call_values(subject.spec, arguments, placed)

@@ -52,7 +52,8 @@ class Placed:
         return self.device.fetch(self.address, self.image.size)
 
 
-def _order(spec: Spec, case: Case, argument: Argument, rank: int) -> list[int]:
+def axis_order(spec: Spec, case: Case, argument: Argument, rank: int) -> list[int]:
+    """From the outermost in memory to the innermost."""
     axes = list(range(rank))
     if argument.name in _TOKENS or argument.is_like_x:
         return [0, *axes[2:], 1] if spec.layout == LAST else axes
@@ -72,7 +73,7 @@ def place(
         if not isinstance(array, np.ndarray):
             continue
         if id(array) not in by_array:
-            order, pad, shift = _order(spec, case, argument, array.ndim), 0, 0
+            order, pad, shift = axis_order(spec, case, argument, array.ndim), 0, 0
             if case.memory == "mixed":
                 order, pad = list(random.permutation(array.ndim)), int(random.integers(0, 3))
             elif case.memory == "odd":

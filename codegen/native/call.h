@@ -27,6 +27,7 @@ typedef struct {
   char *message;
   void *const *stream; /* A C caller's, or null for tvm-ffi's current one. */
   int device;
+  bool starts_early; /* Whether kernels may start before the one ahead of them has ended. */
   /* CPU: the last block to free afterwards, which begins with the address of the one before.
      GPU: the caller's workspace, and how much of it is asked for. */
   void **block;

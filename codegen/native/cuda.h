@@ -11,6 +11,25 @@ extern const char cs_cubin[], cs_ptx[];
 
 enum { MAX_DEVICES = 64, ALIGNMENT = 256 };
 
+/* The driver's CUlaunchAttribute and CUlaunchConfig. */
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+
+typedef struct {
+  int id;
+  union {
+    char bytes[64];
+    void *pointer;
+    int flag;
+  } value;
+} LaunchAttribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  LaunchAttribute *attributes;
+  unsigned attribute_count;
+} LaunchConfig;
+
 static struct {
   int (*Init)(unsigned);
   int (*DriverGetVersion)(int *);
@@ -20,8 +39,7 @@ static struct {
   int (*CtxPopCurrent_v2)(void **);
   int (*ModuleLoadData)(void **, const void *);
   int (*ModuleGetFunction)(void **, void *, const char *);
-  int (*LaunchKernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                      void *, void **, void **);
+  int (*LaunchKernelEx)(const LaunchConfig *, void *, void **, void **);
   int (*GetErrorName)(int, const char **);
 } cu;
 
@@ -47,9 +65,9 @@ static bool find_driver(Call *call) {
 #define FIND(name) (cu.name = dlsym(driver, "cu" #name))
   return (driver && FIND(Init) && FIND(DriverGetVersion) && FIND(DeviceGet) &&
           FIND(DevicePrimaryCtxRetain) && FIND(CtxPushCurrent_v2) && FIND(CtxPopCurrent_v2) &&
-          FIND(ModuleLoadData) && FIND(ModuleGetFunction) && FIND(LaunchKernel) &&
+          FIND(ModuleLoadData) && FIND(ModuleGetFunction) && FIND(LaunchKernelEx) &&
           FIND(GetErrorName)) ||
-         fail(call, "MachineError", "No NVIDIA driver was found (libcuda.so.1).");
+         fail(call, "MachineError", "No NVIDIA driver for CUDA 12 or newer was found (libcuda.so.1).");
 }
 
 /* A cubin runs on any driver of its major version. Only the PTX needs the minor one too. */
@@ -102,8 +120,10 @@ void cs_launch(Call *call, int64_t number, int64_t blocks) {
   for (int i = 0; i < KERNELS[number].count; i++)
     parameters[i] = call->fields + KERNELS[number].fields[i];
   void *stream = call->stream ? *call->stream : TVMFFIEnvGetStream(kDLCUDA, call->device);
-  int status = cu.LaunchKernel(device->kernels[number], blocks, 1, 1, KERNELS[number].threads, 1, 1,
-                               0, stream, parameters, NULL);
+  LaunchAttribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {.flag = 1}};
+  LaunchConfig config = {{blocks, 1, 1}, {KERNELS[number].threads, 1, 1}, 0, stream};
+  if (call->starts_early) config.attributes = &early, config.attribute_count = 1;
+  int status = cu.LaunchKernelEx(&config, device->kernels[number], parameters, NULL);
   cu.CtxPopCurrent_v2(&popped);
   succeeded(call, status, "Launching a kernel");
 }

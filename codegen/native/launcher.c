@@ -1,4 +1,4 @@
-/* A library's two entry points, for tvm-ffi and for plain C. Both check the DLPack arguments
+/* A library's entry points, for tvm-ffi and for plain C. All check the DLPack arguments
    against the signature, then run. */
 #include <stdarg.h>
 #include <stdio.h>
@@ -195,9 +195,9 @@ static int64_t run(Call *call, const TVMFFIAny *values, int32_t count) {
   return !call->failed && call->reserved > call->workspace_size ? call->reserved : 0;
 }
 
-int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
+static int run_for_ffi(const TVMFFIAny *values, int32_t count, TVMFFIAny *result, bool early) {
   char kind[64], message[MESSAGE_SIZE];
-  Call call = {.message = message};
+  Call call = {.message = message, .starts_early = early};
   int64_t needed = run(&call, values, count);
   if (call.failed) {
     snprintf(kind, sizeof kind, "convsmith.%s", call.failed);
@@ -208,6 +208,17 @@ int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny 
   result->v_int64 = needed;
   return 0;
 }
+
+int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
+  return run_for_ffi(values, count, result, false);
+}
+
+/* Programmatic dependent launch is safe only for kernels that wait before they touch memory. */
+#if KERNELS_WAIT
+int __tvm_ffi_run_early(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
+  return run_for_ffi(values, count, result, true);
+}
+#endif
 
 /* The header's struct of arguments has one 8-byte member for each, in the signature's order. */
 ConvsmithStatus C_ENTRY(const void *arguments, ConvsmithContext *context) {

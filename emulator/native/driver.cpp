@@ -14,7 +14,7 @@
 // What Python sets and reads.
 extern "C" {
 int emulator_sm = 121, emulator_driver_version = 99000, emulator_guard_end = 1;
-int emulator_launches, emulator_device;
+int emulator_launches, emulator_early_launches, emulator_device;
 void *emulator_stream;
 // Above 0, a launch runs at most so many of its blocks, and adds a line to `emulator_profiles`.
 int emulator_sample;
@@ -26,6 +26,7 @@ enum { OK, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CON
        NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500,
        CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
 enum { PROCESSOR_COUNT = 16, MAJOR = 75, MINOR = 76, MAX_DYNAMIC_SHARED = 8 };
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
 
@@ -54,6 +55,7 @@ struct FaultReport {
 struct Launch {
   Function *function;
   u32 blocks, threads, dynamic_bytes;
+  bool starts_early;
   std::vector<u64> parameters;
 
   int run() {
@@ -63,6 +65,7 @@ struct Launch {
     Block block{&kernel, kernel.variables, parameters};
     block.variables[DYNAMIC_SHARED] = {SHARED, kernel.shared_bytes, dynamic_bytes};
     block.shared.resize(kernel.shared_bytes + dynamic_bytes);
+    block.starts_early = starts_early;
     FaultReport report;
     if (emulator_sample) return run_sample(block);
     bool backwards = function->backwards = !function->backwards;
@@ -89,9 +92,16 @@ struct Launch {
   }
 };
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
 struct LaunchConfiguration {
   unsigned x, y, z, threads, threads_y, threads_z, shared;
   void *stream;
+  const LaunchAttribute *attributes;
+  unsigned attribute_count;
 };
 
 using Graph = std::vector<Launch>;
@@ -159,27 +169,31 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
   return function->max_dynamic_bytes = value, OK;
 }
 
-int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads,
-                   unsigned threads_y, unsigned threads_z, unsigned shared, void *stream,
-                   void **parameters, void **) {
+int cuLaunchKernelEx(const LaunchConfiguration *c, Function *function, void **parameters, void **) {
   const Kernel &kernel = function->kernel;
   if (contexts.empty() || contexts.back() != function->context) return INVALID_CONTEXT;
   // The other axes, whose limits are lower, are not emulated, so they must not be used.
-  if (x < 1 || x > INT32_MAX || y != 1 || z != 1 || threads < 1 || threads_y != 1 || threads_z != 1 ||
-      threads > std::min(kernel.max_threads, 1024u) || shared > function->max_dynamic_bytes ||
-      kernel.parameter_bytes.size() * 8 > 4096)
+  if (c->x < 1 || c->x > INT32_MAX || c->y != 1 || c->z != 1 || c->threads < 1 || c->threads_y != 1 ||
+      c->threads_z != 1 || c->threads > std::min(kernel.max_threads, 1024u) ||
+      c->shared > function->max_dynamic_bytes || kernel.parameter_bytes.size() * 8 > 4096)
     return INVALID_VALUE;
-  emulator_launches++, emulator_stream = stream, emulator_device = function->context - 1;
-  Launch launch{function, x, threads, shared, {}};
+  Launch launch{function, c->x, c->threads, c->shared, false, {}};
+  for (unsigned k = 0; k < c->attribute_count; k++)
+    if (c->attributes[k].id == PROGRAMMATIC_STREAM_SERIALIZATION)
+      launch.starts_early = c->attributes[k].value[0];
+  emulator_launches++, emulator_early_launches += launch.starts_early;
+  emulator_stream = c->stream, emulator_device = function->context - 1;
   for (int bytes : kernel.parameter_bytes) memcpy(&launch.parameters.emplace_back(), *parameters++, bytes);
   if (!recorded) return launch.run();
   recorded->push_back(launch);
-  return stream == capturing ? OK : CAPTURE_IMPLICIT;
+  return c->stream == capturing ? OK : CAPTURE_IMPLICIT;
 }
 
-int cuLaunchKernelEx(const LaunchConfiguration *c, Function *function, void **parameters, void **extra) {
-  return cuLaunchKernel(function, c->x, c->y, c->z, c->threads, c->threads_y, c->threads_z, c->shared,
-                        c->stream, parameters, extra);
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                   unsigned threads_y, unsigned threads_z, unsigned shared, void *stream,
+                   void **parameters, void **extra) {
+  LaunchConfiguration configuration{x, y, z, threads, threads_y, threads_z, shared, stream};
+  return cuLaunchKernelEx(&configuration, function, parameters, extra);
 }
 
 // A block lies against a page that cannot be touched: at its end or, when asked, at its start.

@@ -60,11 +60,17 @@ u64 in_double(const Instruction &i, u64 a, u64 b, u64 c) {
   return result;
 }
 
-// The first is for float32, and the second for the other formats.
 template <class Formula>
-std::array<Run, 2> arithmetic(Formula) {
-  return {LANEWISE(single_result(i, Formula()(i, flushed(i, single(a)), flushed(i, single(b)),
-                                              flushed(i, single(c))))),
+u64 in_single(const Instruction &i, u64 a, u64 b, u64 c) {
+  auto part = [&](u64 bits) { return flushed(i, single(bits)); };
+  return single_result(i, Formula()(i, part(a), part(b), part(c)));
+}
+
+// For one float32, for a pair of them, and for the other formats.
+template <class Formula>
+std::array<Run, 3> arithmetic(Formula) {
+  return {LANEWISE(in_single<Formula>(i, a, b, c)),
+          LANEWISE(in_single<Formula>(i, a, b, c) | in_single<Formula>(i, a >> 32, b >> 32, c >> 32) << 32),
           LANEWISE(in_double<Formula>(i, a, b, c))};
 }
 
@@ -158,7 +164,7 @@ inline Run decode_conversion(Statement &s, Instruction &i, bool to_whole_number)
 }
 
 inline bool decode_float(Statement &s, Instruction &i) {
-  static const std::map<std::string, std::pair<int, std::array<Run, 2>>> exact = {
+  static const std::map<std::string, std::pair<int, std::array<Run, 3>>> exact = {
       {"add", {3, ARITHMETIC(a + b)}},
       {"sub", {3, ARITHMETIC(a - b)}},
       {"mul", {3, ARITHMETIC(a * b)}},
@@ -190,5 +196,5 @@ inline bool decode_float(Statement &s, Instruction &i) {
   if (found == exact.end()) return false;
   if (s.opcode == "min" || s.opcode == "max") i.mode[0] = s.take("NaN");
   s.operands(found->second.first);
-  return i.run = found->second.second[i.type.bits != 32];
+  return i.run = found->second.second[i.type.bits == 32 ? i.type.packed - 1 : 2];
 }

@@ -102,6 +102,8 @@ struct Block {
   std::vector<Variable> variables;
   std::vector<u64> parameters;
   std::vector<char> shared;
+  // Under programmatic dependent launch, the kernel ahead may still be running.
+  bool starts_early = false;
 };
 
 // Lanes that are at the same instruction.
@@ -121,6 +123,7 @@ struct Warp {
   std::vector<Register> registers;
   std::vector<char> local;
   Mask live;
+  Mask early;  // The lanes that must wait for the kernel ahead before they touch global memory.
   std::vector<Path> ready, waiting;
   std::vector<Copy> copies[WARP];
   int groups[WARP];

@@ -24,6 +24,8 @@ inline char *locate(Warp &warp, int lane, Space space, u64 address, u32 size, u3
   }
   if (address & (alignment - 1)) fail("An address is misaligned");
   if (accesses && size) accesses->push_back({space, address, size, writes});
+  if (space == GLOBAL && warp.early >> lane & 1)
+    fail("Global memory is touched before griddepcontrol.wait");
   if (space == GLOBAL) return reinterpret_cast<char *>(address);
   Block &block = *warp.block;
   if (space == PARAMETER) return reinterpret_cast<char *>(block.parameters.data()) + address;
@@ -135,6 +137,8 @@ inline bool decode_memory(Statement &s, Instruction &i) {
     i.space = decode_space(s), s.operands(2);
     if (i.space == GLOBAL) i.run = LANEWISE(a);
     else i.run = to_space ? LANEWISE(u32(a)) : LANEWISE(u32(a) | u64(i.space) << SPACE_SHIFT);
+  } else if (s.opcode == "griddepcontrol" && s.take("wait")) {
+    i.results = 0, i.run = [](const Instruction &, Warp &warp, Mask mask) { warp.early &= ~mask; };
   } else if (s.opcode == "prefetch" || s.opcode == "createpolicy" || s.opcode == "griddepcontrol" ||
              s.opcode == "membar" || s.opcode == "fence") {
     // There is no cache, and one launch ends before the next begins.

@@ -18,6 +18,7 @@ class Scheduler {
     for (int w = 0; w < count; w++) {
       Warp &warp = warps[w];
       warp.block = &block, warp.live = low_bits(std::min<u32>(threads - w * WARP, WARP));
+      warp.early = block.starts_early ? warp.live : 0;
       warp.registers[BLOCK].fill(number), warp.registers[BLOCKS].fill(blocks);
       warp.registers[THREADS].fill(threads);
       std::fill(warp.local.begin(), warp.local.end(), POISON);

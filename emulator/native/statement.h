@@ -15,7 +15,7 @@ inline bool type_named(const std::string &name, Type &type) {
       {"s16", {SIGNED, 16}},    {"s32", {SIGNED, 32}},       {"s64", {SIGNED, 64}},
       {"f16", {FLOAT, 16}},     {"f32", {FLOAT, 32}},        {"f64", {FLOAT, 64}},
       {"bf16", {BFLOAT, 16}},   {"bf16x2", {BFLOAT, 16, 2}}, {"f16x2", {FLOAT, 16, 2}},
-      {"pred", {PREDICATE, 1}},
+      {"f32x2", {FLOAT, 32, 2}}, {"pred", {PREDICATE, 1}},
   };
   auto found = types.find(name);
   if (found != types.end()) type = found->second;

@@ -37,7 +37,19 @@ from tvm import ir, tirx
 from ...tracing.arithmetic import add_halves, arithmetic
 from ...tracing.statements import Memory, loop
 from ...tracing.tensors import Channels, Tensor
-from ...tracing.values import Condition, Int, Trace, Value, bundle, ceil_div, clamp, constant, emit, minimum, select
+from ...tracing.values import (
+    Condition,
+    Int,
+    Trace,
+    Value,
+    bundle,
+    ceil_div,
+    clamp,
+    constant,
+    emit,
+    minimum,
+    select,
+)
 from .isa import cpu
 from .scratch import Scratch
 from .tiling import ChannelTile
@@ -132,7 +144,9 @@ def _placeholder(like: Value) -> Value:
 
 
 class _Passes:
-    def __init__(self, scratch: Scratch, tile: ChannelTile, are_full: bool, among: range | None) -> None:
+    def __init__(
+        self, scratch: Scratch, tile: ChannelTile, are_full: bool, among: range | None
+    ) -> None:
         self.among = among
         self.scratch = scratch
         self.tiling = scratch.tiling

@@ -37,6 +37,7 @@ class Recent(ABC):
     def viewers(self, tap: Tap) -> Value:
         """The values of the tokens that see the window's oldest ones through this tap."""
 
+    @abstractmethod
     def slide(self) -> None:
         """After the last read. Until then the old vectors stay in memory, and take no registers."""
 
@@ -195,6 +196,9 @@ class _RecentInMemory(Recent):
 
     def viewers(self, tap: Tap) -> Value:
         return self._load(tap, self.window.history, -self.window.tiling.spec.dilation)
+
+    def slide(self) -> None:
+        """Appending has moved it already."""
 
 
 def new_window(scratch: Scratch) -> SlidingWindow:

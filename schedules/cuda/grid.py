@@ -27,7 +27,7 @@ from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
 from .access import aligned, has_short_steps
 from .groups import ChannelLayout, obstacle_to_sums
-from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
+from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
 
 # A longer window does not fit in registers.
 _MAX_HISTORY = 31
@@ -215,6 +215,9 @@ class Grid:
         if is_backward and not self.is_plain:
             for_indices *= 2
         needed = for_loads + for_filter + for_indices
+        if gpu().sm >= 100:
+            # The assembler takes about so many more for these GPUs.
+            needed += 16
         registers = next((bound for bound in _REGISTER_BOUNDS if needed <= bound), _ALL_REGISTERS)
         return max(_REGISTERS_PER_SM // (registers * self.threads), 1)
 

@@ -76,7 +76,9 @@ class Warp:
         self.lane = (thread & (WARP - 1)).cast("uint32").let()
         warp_first = first_channel - self.lane.cast("int64") * layout.size
         channels = layout.convolution.program.field("D") - warp_first
-        self.active = (minimum(channels, layout.channels_of(WARP)).cast("uint32") // layout.size).let()
+        self.active = (
+            minimum(channels, layout.channels_of(WARP)).cast("uint32") // layout.size
+        ).let()
         # A bit for each of them.
         self.lanes = (word(2**WARP - 1) >> (WARP - self.active)).let()
 

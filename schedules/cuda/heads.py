@@ -135,9 +135,10 @@ class Heads:
         """One thread of a block, which takes one range of channels of one request. `look_up` has
         the first warp compute `_facts`, and shares them with the block."""
 
-        def place() -> list[Value]:
-            indices = unravel(block.cast("uint32"), self._channel_ranges.cast("uint32"))
-            return [index.cast("int64").let() for index in indices]
+        def place() -> tuple[Value, Value]:
+            """The range of channels, and the request."""
+            part, number = unravel(block.cast("uint32"), self._channel_ranges.cast("uint32"))
+            return part.cast("int64").let(), number.cast("int64").let()
 
         tree = None
         if isinstance(self.step, Serving) and self.has_drafts:
@@ -199,7 +200,9 @@ class Heads:
             windows = tree.drafts.windows
             if self.is_packed:
                 facts["windows_are_packed"] = packed(windows, step.history, self.size)
-            facts[windows.name] = address_of(windows, windows.offset(tree.drafts.window_slot(request)))
+            facts[windows.name] = address_of(
+                windows, windows.offset(tree.drafts.window_slot(request))
+            )
         return facts
 
 
@@ -296,7 +299,9 @@ class _Head:
         # This may overwrite the old state, so it comes after the loads of the history.
         with when(facts("writes_apart")):
             self._write_states_apart()
-        started_weights = fetch_weights(self.convolution, self.channels, heads.is_aligned, self.runs)
+        started_weights = fetch_weights(
+            self.convolution, self.channels, heads.is_aligned, self.runs
+        )
         if heads.is_packed:
             last = [(facts("upto") + (j - history)).let() for j in range(history)]
             started_last = self._start_samples(last, ~facts("writes_apart"))
@@ -431,7 +436,9 @@ class _Head:
             are_packed = self.heads.is_packed and self.facts("windows_are_packed")
             for is_packed in branches(are_packed):
                 if is_packed:
-                    self.runs.write(windows, self._packed_address(windows, row), join_columns(samples))
+                    self.runs.write(
+                        windows, self._packed_address(windows, row), join_columns(samples)
+                    )
                 else:
                     columns = _Columns(windows, row, self.channels, is_aligned=False)
                     for j, sample in enumerate(samples):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ...core.spec import DTYPES, Spec
+from ...core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ...core.targets import Target
 from ...tracing.arithmetic import LOG2_E, Arithmetic, Precision, SumOrder, arithmetic
-from ...tracing.values import Operand, Value, apply, bundle, select
+from ...tracing.values import Operand, Value, apply, bundle, matched, select
 from ..convolution import summed_groups, widest_vector
 from .ptx import WARP, each_item, ptx
 
@@ -52,22 +52,44 @@ class Gpu(Arithmetic):
         self.sm = target.sm
         # A GPU's own NaN has every low bit set.
         self.short_nans = False
+        # B200 and its kin have instructions on pairs of float32, which round as single ones do. A
+        # pair is two adjacent registers, which suits channels but not a window that slides.
+        self.has_pairs = self.sm // 10 == 10 and spec.layout == LAST and spec.op not in STEP_OPS
 
     @property
     def sum_order(self) -> SumOrder:
         return SumOrder(run=vector_sizes(self.spec)[0], partials=WARP)
 
+    def _in_pairs(self, name: str, *operands: Operand) -> Value | None:
+        """The instruction `name` on every two items, if that is possible."""
+        values = matched(operands)
+        if not self.has_pairs or len(values[0]) % 2 or values[0].type != "float32":
+            return None
+        pairs = (
+            each_item("mov.b64", "uint64", bundle(words[::2]), bundle(words[1::2]))
+            for words in (list(value.let().bits_as("uint32")) for value in values)
+        )
+        results = each_item(f"{name}.rn.f32x2", "uint64", *pairs)
+        words = (word for pair in results for word in ptx("mov.b64", ["uint32"] * 2, pair))
+        return bundle(words).bits_as("float32")
+
+    def _product(self, a: Operand, b: Value) -> Value:
+        paired = self._in_pairs("mul", a, b)
+        return a * b if paired is None else paired
+
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        if (paired := self._in_pairs("fma", a, b, c)) is not None:
+            return paired
         return apply(lambda *terms: tirx.call_pure_extern("float32", "fmaf", *terms), a, b, c)
 
     # These two flush subnormals, which saves six instructions an element. What that loses is
     # below 2**-126 of the dividend, and so far within the accuracy rule.
     def exp_negative(self, z: Value, precision: Precision) -> Value:
-        return each_item("ex2.approx.ftz.f32", "float32", z * -LOG2_E)
+        return each_item("ex2.approx.ftz.f32", "float32", self._product(-LOG2_E, z))
 
     def divide(self, a: Operand, b: Value, precision: Precision) -> Value:
         inverse = each_item("rcp.approx.ftz.f32", "float32", b)
-        return inverse if isinstance(a, float) and a == 1 else a * inverse
+        return inverse if isinstance(a, float) and a == 1 else self._product(a, inverse)
 
     def exp(self, v: Value, precision: Precision) -> Value:
         return self.exp_negative(v * -1.0, precision)
@@ -80,7 +102,9 @@ class Gpu(Arithmetic):
 
     def sigmoid(self, v: Value, precision: Precision, times: Operand = 1.0) -> Value:
         if precision is not Precision.EXACT:
-            return super().sigmoid(v, precision, times)
+            power = self.exp_negative(v, precision)
+            paired = self._in_pairs("add", power, 1.0)
+            return self.divide(times, 1.0 + power if paired is None else paired, precision)
         # Near 0 the series is exact to the last bit, in a quarter of the instructions that an
         # exact exponential and division take.
         square = v * v

@@ -94,6 +94,16 @@ def barrier() -> None:
     emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
 
+def wait_for_earlier_kernels() -> None:
+    """Programmatic dependent launch, from sm_90 on. No global memory may be touched before this.
+
+    The next kernel may then be started at once, since it too must wait for this one to end. After
+    an ordinary launch both instructions do nothing.
+    """
+    ptx("griddepcontrol.wait")
+    ptx("griddepcontrol.launch_dependents")
+
+
 def shared_address(memory: Memory) -> Value:
     """Where shared memory begins, as the 32-bit byte address that instructions take."""
     call = tirx.call_pure_extern("uint32", "__cvta_generic_to_shared", memory.pointer())

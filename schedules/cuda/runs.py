@@ -50,11 +50,15 @@ class Runs:
     def wait_for_lanes(self) -> None:
         ptx("bar.warp.sync", (), self.warp.lanes)
 
-    def fetch(self, tensor: Tensor, address: Value, count: int, wanted: Condition = True) -> Pending:
+    def fetch(
+        self, tensor: Tensor, address: Value, count: int, wanted: Condition = True
+    ) -> Pending:
         size, piece = count * tensor.itemsize, self._piece(tensor, count)
         if piece is None:
             return fetch(tensor, address, count, wanted)
-        started = [(load_words(at, piece // 4, wanted), to) for at, to in self._turns(address, size, piece)]
+        started = [
+            (load_words(at, piece // 4, wanted), to) for at, to in self._turns(address, size, piece)
+        ]
 
         def finish() -> Value:
             # An earlier exchange may still be reading the shared memory.
@@ -62,7 +66,9 @@ class Runs:
             for words, place in started:
                 store_words(self._staged(place), words, space="shared")
             self.wait_for_lanes()
-            own = (load_words(at, piece // 4, space="shared") for at in self._own_pieces(size, piece))
+            own = (
+                load_words(at, piece // 4, space="shared") for at in self._own_pieces(size, piece)
+            )
             return bundle(unpack([word for words in own for word in words], tensor))
 
         return finish

@@ -38,7 +38,8 @@ from .decode import Decode
 from .forward import convolve_tiles
 from .grid import Alignment, Grid, alignments, tile_space
 from .heads import Heads
-from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, vector_sizes
+from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
+from .ptx import wait_for_earlier_kernels
 from .requests import Facts, look_up, offsets_passed_in_warp, preloading_reader
 from .stages import run_stage, run_unscheduled
 from .tiles import Thread, Tokens
@@ -67,6 +68,8 @@ def schedule(step: Step, knobs: Knobs) -> None:
     """On the host: launch the first of `cases` whose condition holds, or else the kernel for short
     requests. `first_of` traces that if/elif/else chain, and yields each number in its branch.
     `wide` takes a thread's channels in one access, and `narrow` takes any alignment."""
+    if isinstance(step, Serving) and gpu().sm >= 90:
+        step.program.wait_for_earlier_kernels = wait_for_earlier_kernels
     has_sums = bool(summed_groups(step.spec))
     size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _HEAD_CHANNELS)
     wide = Heads(step, size, True, _HEAD_THREADS, knobs["rows"])

@@ -17,7 +17,7 @@ that is given, and is negative for padding. A tensor may *cover* only some chann
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...tracing.statements import Variable, branches, choose, loop, otherwise, until, when
@@ -77,7 +77,9 @@ class Thread:
         )
         # From one of its tiles to the next.
         self.step = grid.rows if grid.tiles_adjoin else grid.token_threads * grid.rows
-        tiles_before = place.along_tokens * (grid.program.field("repeat") if grid.tiles_adjoin else 1)
+        tiles_before = place.along_tokens * (
+            grid.program.field("repeat") if grid.tiles_adjoin else 1
+        )
         origin = tokens.begin + place.chunk * grid.chunk_tokens + tiles_before * grid.rows
         if grid.accesses_tokens:
             # Move back to the boundary of an access in the output. The shift turns bytes into
@@ -167,8 +169,10 @@ class Thread:
         sequence = _Sequence(self, halo)
         # Channel-first, the lanes of a warp have different tokens, and all would wait for the one
         # at a boundary between ids. So those tiles are left to a second sweep.
-        defers = grid.accesses_tokens and self.batch and self.batch.seq_idx.given
-        for sweep in [0] if isinstance(defers, bool | None) else loop(select(defers, 2, 1)):
+        sweeps: Iterable[Int] = [0]
+        if grid.accesses_tokens and self.batch:
+            sweeps = loop(select(self.batch.seq_idx.given, 2, 1))
+        for sweep in sweeps:
             position = Variable(constant(0, "int32"))
             if isinstance(sweep, Value):
                 self._skip_to_boundary(position, sequence, sweep)
@@ -209,8 +213,13 @@ class Thread:
         position = Variable(maximum(t, self.begin) if self.grid.accesses_tokens else t)
         if self.batch is None:
             # Channel-last, a warp's lanes agree on this, so a second loop body with no guards pays.
-            is_inner = self.grid.is_plain and self.grid.channel_last and (
-                (t - halo.before >= self.start) & (t + (self.grid.rows + halo.after) <= self.end)
+            is_inner = (
+                self.grid.is_plain
+                and self.grid.channel_last
+                and (
+                    (t - halo.before >= self.start)
+                    & (t + (self.grid.rows + halo.after) <= self.end)
+                )
             )
             for inner in branches(is_inner):
                 yield Tile(self, sequence, t, position.get(), end, halo, inner)
@@ -261,7 +270,9 @@ class _Sequence:
         """Whether the ids that a tile at `t` reads may differ, or be padding."""
         assert self.thread.batch
         is_labelled = self.thread.batch.seq_idx.given
-        return choose(is_labelled, lambda: self._boundaries.any_at(t, self.offsets), constant(False, "bool"))
+        return choose(
+            is_labelled, lambda: self._boundaries.any_at(t, self.offsets), constant(False, "bool")
+        )
 
     def look_up(self, batch: Batch, position: Value) -> Value:
         """Returns the label of the token at `position`."""
@@ -287,7 +298,14 @@ class Tile:
     """
 
     def __init__(
-        self, thread: Thread, sequence: _Sequence, t: Value, first: Value, end: Value, halo: Halo, is_inner: bool = False
+        self,
+        thread: Thread,
+        sequence: _Sequence,
+        t: Value,
+        first: Value,
+        end: Value,
+        halo: Halo,
+        is_inner: bool = False,
     ) -> None:
         """With `is_inner`, the caller knows that the tile and its halo lie within the sequence."""
         self.is_inner = is_inner

@@ -9,10 +9,12 @@ import torch
 from torch.utils._pytree import tree_map
 
 from convsmith.bench import contests, goals, measure, peers, sweep, workloads
+from convsmith.bench.tensors import Contest
 from convsmith.commands import plots
 from convsmith.compat import vllm
 from convsmith.core import targets
 from convsmith.core.backends import CPU, CUDA
+from convsmith.core.engine_calls import CALLS
 from convsmith.core.presets import Model
 from convsmith.core.selection import Selection
 from convsmith.core.spec import LAYOUTS, Spec
@@ -110,3 +112,20 @@ def test_vllms_functions_get_the_same_call(variant, monkeypatch):
     assert "vllm" in found.calls
     assert measure.wrong_contenders(workload, found) == []
     assert peers.missing(on_gpu=True) == ["dao", "fla"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_named_call_is_checked(call, monkeypatch):
+    monkeypatch.setitem(CALLS, call, replace(CALLS[call], channels=64))
+    for op in CALLS[call].ops:
+        (workload,) = workloads.named(Spec.of(op, layout="last"), [call])
+        found = contests.contest(workload, torch.device("cpu"), may_build=True)
+        right = found.calls["kernel"]
+        found.calls["late"] = lambda right=right: right().roll(1, 1)
+        assert measure.wrong_contenders(workload, found) == ["late"]
+
+
+def test_a_peer_that_refuses_a_call_stops_no_other():
+    found = Contest({"cudnn": lambda: 1 / 0, "dao": lambda: 1}, {})
+    assert measure.drop_refusing_peers(found) == {"cudnn": "ZeroDivisionError: division by zero"}
+    assert list(found.calls) == ["dao"]

@@ -120,6 +120,22 @@ def gemma4_audio():
     return [layer(hidden)], ours, [hidden, *layer.parameters()]
 
 
+@checks("VibeVoice")
+def vibevoice():
+    from transformers.models.vibevoice_acoustic_tokenizer import (
+        modeling_vibevoice_acoustic_tokenizer as vibe,
+    )
+
+    config = transformers.VibeVoiceAcousticTokenizerConfig()
+    layer, x = randomised(vibe.VibeVoiceAcousticTokenizerConvNext1dLayer(config, 32)), tokens(32)
+    conv, mixed = layer.mixer.conv, []
+    layer.ffn_norm.register_forward_pre_hook(lambda module, inputs: mixed.append(inputs[0]))
+    layer(x.mT)
+    operands = {"gamma": layer.gamma, "g": layer.norm.weight}
+    leaves = [x, *conv.parameters(), *operands.values()]
+    return mixed, lambda run: run(x, taps_of(conv), conv.bias, **operands), leaves
+
+
 @checks("RWKV's token shift")
 def rwkv():
     from transformers.models.rwkv.modeling_rwkv import RwkvSelfAttention

@@ -11,6 +11,7 @@ from support import cli, run
 from convsmith.core.spec import Spec
 from convsmith.emulator import driver
 from convsmith.kit import pytorch_checks
+from convsmith.kit.acceptance import try_pytorch
 from convsmith.records.format import read_records
 
 KERNELS = [(op, "last") for op in ("forward", "backward", "update", "serving")]
@@ -32,9 +33,11 @@ def test_pytorch_on_the_cpu(op, layout, mode):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("op", "layout"), KERNELS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("mode", ["eager", "compile", "side-stream", "graph", "cupy"])
+@pytest.mark.parametrize(
+    "mode", ["eager", "compile", "side-stream", "graph", "first-in-graph", "cupy"]
+)
 def test_pytorch_on_the_gpu(op, layout, dtype, mode):
-    result = pytorch_checks.attempt(Spec.of(op, dtype, layout=layout), mode, "cuda")
+    result = try_pytorch(Spec.of(op, dtype, layout=layout), mode, "cuda")
     if "skipped" in result:
         pytest.skip(result["skipped"])
     assert result == {"ok": True}
@@ -46,6 +49,13 @@ def test_the_pytorch_checks_notice_a_state_that_is_not_written(monkeypatch):
         pytorch_checks, "causal_conv1d_update", lambda x, state, *rest: real(x, state + 0, *rest)
     )
     assert "Result 1 is off" in pytorch_checks.attempt(Spec.of("update"), "eager", "cpu")["error"]
+
+
+def test_a_missing_kernel_fails_the_pytorch_checks(monkeypatch):
+    monkeypatch.setenv("CONVSMITH_JIT", "0")
+    result = pytorch_checks.attempt(Spec.of("update", "float16", 23), "eager", "cpu")
+    assert result["ok"] is False
+    assert "convsmith build" in result["error"]
 
 
 def sanitizer(folder, script):
@@ -80,6 +90,7 @@ def test_an_emulated_kit_on_a_bare_python(tmp_path):
     assert first["sanitizer"]["memcheck"] == {"ok": False, "output": "Invalid write\n"}
     assert first["sanitizer"]["racecheck"]["ok"]
     assert "pytorch: skipped; it needs PyTorch" in printed
+    assert "no timings" in cli("kit", "report", kit, status=2)
     assert [trial.rejected for trial in read_records(kit / "results.json").trials] == [None, None]
 
     sanitizer(tmp_path, "sleep 300")
@@ -107,6 +118,9 @@ def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
     assert "planted" in str(report["compare"]["steps"])
     (record,) = read_records(kit / "results.json").records
     assert [case["knobs"] for case in report["bench"]["cases"]] == [record.knobs] * 2
+    shown = cli("kit", "report", kit, "--plot", tmp_path / "speed.png")
+    assert shown["cases"] == report["bench"]["cases"]
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("flags", [["--candidates", 10**9], ["--wheels", "new"]])

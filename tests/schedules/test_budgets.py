@@ -33,11 +33,11 @@ def child():
 
 
 @functools.cache
-def default(op, layout="last", shipped=False):
+def default(op, layout="last", shipped=False, target=H100):
     """With `shipped`, the schedule that the shipped records give to the largest calls."""
     spec = Spec.of(op, "bfloat16", 4, layout, geometry=RESNET if op in DENSE_OPS else None)
-    knobs = lookup.schedules_for(spec, H100, [lookup.shipped()])[-1].knobs if shipped else {}
-    artifact = builder.kernel(spec, H100, [Schedule(0, knobs)])
+    knobs = lookup.schedules_for(spec, target, [lookup.shipped()])[-1].knobs if shipped else {}
+    artifact = builder.kernel(spec, target, [Schedule(0, knobs)])
     return artifact, artifact.kernels[0]
 
 
@@ -52,14 +52,14 @@ def cost_of(child, op, layout="last", length=None, shipped=False, **changes):
 @pytest.mark.parametrize(
     ("op", "layout", "length", "instructions", "warps"),
     [
-        ("forward", "last", 2048, 22, 16),
-        ("forward", "last", 2047, 22, 16),
-        ("forward", "first", 2048, 28, 1),
-        ("forward", "first", 2047, 36, 1),
-        ("backward", "last", 2048, 50, 12),
-        ("backward", "last", 2047, 50, 12),
-        ("backward", "first", 2048, 55, 1),
-        ("backward", "first", 2047, 65, 1),
+        ("forward", "last", 2048, 18.5, 16),
+        ("forward", "last", 2047, 18.5, 16),
+        ("forward", "first", 2048, 21, 1),
+        ("forward", "first", 2047, 25, 1),
+        ("backward", "last", 2048, 35, 12),
+        ("backward", "last", 2047, 35, 12),
+        ("backward", "first", 2048, 45, 1),
+        ("backward", "first", 2047, 55, 1),
     ],
 )
 def test_whole_sequences(child, op, layout, length, instructions, warps, shipped):
@@ -85,27 +85,55 @@ def test_a_step_waits_on_memory_once_after_its_slot(child):
     assert cost_of(child, "update", options=frozenset(["silu", "bias", "slots"])).memory_waits <= 2
 
 
-# For each call: the goal and today's ceiling in instructions an element, and the goal in waits.
-ENGINES_CALLS = {
-    "decode": (85, 50, 3),
-    "ragged-decode": (110, 135, 4),
-    "speculative": (55, 55, 4),
-    "drafts": (110, 315, 5),
-    "prefill": (22, 22, 8),
-    "mixed": (35, 50, 8),
-}
-
-
-@pytest.mark.parametrize("call", ENGINES_CALLS)
-def test_an_engines_call(child, call):
-    goal, ceiling, waits = ENGINES_CALLS[call]
-    artifact, entry = default("serving")
+def cost_of_call(child, op, call, layout="last", target=H100):
+    artifact, entry = default(op, layout, False, target)
     (cost,) = costs(artifact, entry, [workload(entry.spec, call=call)], child)
-    assert (cost.launches, cost.spill_bytes) == (1, 0)
+    assert cost.spill_bytes == 0
+    assert ".local" not in ptx_of(artifact, cost.launch)
+    return cost
+
+
+def ptx_of(artifact, kernel):
+    texts = artifact.path(artifact.kernels[0], "ptx").read_text().split(".entry ")
+    return next(text for text in texts if text.startswith(f"{kernel}("))
+
+
+@pytest.mark.parametrize(
+    ("call", "instructions", "waits", "warps"),
+    [
+        ("decode", 85, 3, 32),
+        ("ragged-decode", 110, 4, 32),
+        ("speculative", 55, 4, 32),
+        # This call has only 2048 warps, which is under 16 for each of an H100's 132 SMs.
+        ("drafts", 110, 5, 16),
+        ("prefill", 22, 8, 12),
+        ("mixed", 35, 8, 12),
+    ],
+)
+def test_an_engines_call(child, call, instructions, waits, warps):
+    cost = cost_of_call(child, "serving", call)
+    assert cost.launches == 1
+    assert cost.instructions_per_element <= instructions
     assert cost.memory_waits <= waits
-    assert cost.instructions_per_element <= ceiling
-    if cost.instructions_per_element > goal:
-        pytest.xfail(f"{cost.instructions_per_element} instructions; the goal is {goal}")
+    assert cost.warps_per_sm >= warps
+    assert cost.sector_efficiency >= 0.9
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+@pytest.mark.parametrize("call", ["packed", "states"])
+def test_a_trainers_options_cost_little(child, op, call):
+    cost, plain = (cost_of_call(child, op, name) for name in (call, "plain"))
+    assert cost.instructions_per_element <= 1.3 * plain.instructions_per_element
+    assert cost.sector_efficiency >= 0.9
+
+
+@pytest.mark.parametrize(("op", "instructions"), [("forward", 15), ("backward", 26)])
+def test_a_b200_computes_on_pairs(child, op, instructions):
+    """At a copy's speed it allows 22 instructions forward, and 34 backward."""
+    b200 = targets.resolve("b200")
+    cost = cost_of_call(child, op, "plain", target=b200)
+    assert "fma.rn.f32x2" in ptx_of(default(op, "last", False, b200)[0], cost.launch)
+    assert cost.instructions_per_element <= instructions
 
 
 def test_final_states_come_from_forwards_own_launch(tmp_path):
@@ -132,8 +160,7 @@ def test_dense_layers_keep_the_tensor_cores_busy(child, op):
     assert cost.sector_efficiency >= 0.9
 
 
-def machine_instructions(artifact, entry, folder):
-    """How many the assembler made of each line of the PTX, by its own line table."""
+def machine_code(artifact, entry, folder):
     source = artifact.path(entry, "source").read_text()
     code = compile_cuda(source, artifact.target.sm, "--ptxas-options=-lineinfo")
     assert code.ptx == artifact.path(entry, "ptx").read_bytes()
@@ -141,8 +168,20 @@ def machine_instructions(artifact, entry, folder):
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     program = next(file for file in files if file.name == "nvdisasm").locate()
     listing = run(program, "--print-code", "--print-line-info-ptx", folder / "kernel.cubin").stdout
+    return listing.split("\n.text.")[1:]
+
+
+def test_the_assembler_moves_no_load_before_the_wait(tmp_path):
+    """The emulator sees only the PTX."""
+    kernels = machine_code(*default("serving"), tmp_path)
+    firsts = {re.search(r"\b(ACQBULK|LDG|STG|LD|ST|BRA)\b", kernel)[1] for kernel in kernels}
+    assert firsts == {"ACQBULK"}
+
+
+def machine_instructions(artifact, entry, folder):
+    """How many the assembler made of each line of the PTX, by its own line table."""
     counts = Counter()
-    for kernel in listing.split("\n.text.")[1:]:
+    for kernel in machine_code(artifact, entry, folder):
         # Subroutines follow the kernel's own code, and have no lines.
         for part in kernel.partition("\n$__internal")[0].split('ptx_txt", line ')[1:]:
             line = int(re.match(r"\d+", part)[0])

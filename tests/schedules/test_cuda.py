@@ -5,6 +5,7 @@ import json
 import platform
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -257,6 +258,79 @@ def test_released_libraries_still_run_under_emulation(tmp_path):
         True,
         False,
     ]
+
+
+def test_a_kernel_starts_early_only_when_asked_and_able(tmp_path):
+    program = """
+        import ctypes, sys
+        import numpy as np, convsmith
+        from convsmith.runtime.dlpack import describe
+        from convsmith.emulator.driver import activate
+
+        early = ctypes.c_int.in_dll(activate(), "emulator_early_launches")
+        for folder in sys.argv[1:]:
+            for asked in (False, True):
+                arrays = [np.ones(shape, "f") for shape in ((1, 8, 1), (1, 8, 1), (8, 2), (1, 8, 1))]
+                x, pool, weight, out = (describe(array, gpu=0) for array in arrays)
+                convsmith.load(folder).serving(x, pool, weight, out=out, enable_pdl=asked)
+                print(early.value, arrays[-1].sum())
+    """
+    for name in ("a100", "h100"):
+        cli(
+            "build",
+            "--op",
+            "serving",
+            "--width",
+            2,
+            "--dtype",
+            "f32",
+            "--target",
+            name,
+            "--out",
+            tmp_path / name,
+        )
+    printed = python(program, tmp_path / "a100", tmp_path / "h100").splitlines()
+    assert printed == ["0 16.0", "0 16.0", "0 16.0", "1 16.0"]
+    planted = plant(tmp_path / "h100", tmp_path / "planted", r"griddepcontrol\.wait;", "")
+    assert "before griddepcontrol.wait" in str(cli("compare", planted, "--emulate", status=1))
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+def test_pairs_of_float32_give_the_same_bits(op):
+    spec, case = Spec.of(op, "bfloat16", 4, "last"), Case(2, 72, 45, frozenset(["silu", "bias"]))
+    artifact = assert_correct(spec, "b200", {})
+    usual = default_subject(op, "last")
+    paired = replace(usual, library=artifact.path(artifact.kernels[0]))
+    arguments, name = make_arguments(spec, case), "out" if op == "forward" else "dx"
+    with LightChild() as child:
+        results = [child.call(outputs, s, case, arguments, [name])[0] for s in (usual, paired)]
+    assert results[0][name].tobytes() == results[1][name].tobytes()
+
+
+@pytest.mark.parametrize(("op", "layout"), [k for k in KINDS if k[0] in ("forward", "backward")])
+def test_threads_that_take_several_tiles(op, layout, tmp_path):
+    """Only large calls do that, and the emulator is slow. So here any call counts as large."""
+    program = f"""
+        import sys
+        from pathlib import Path
+        from convsmith.codegen.library import build_library
+        from convsmith.core import targets
+        from convsmith.core.spec import Spec
+        from convsmith.schedules.cuda import grid
+        from convsmith.verify.cases import Case, _WHOLE
+        from convsmith.verify.check import Subject, check
+
+        grid._ENOUGH_THREADS = 512
+        spec, target = Spec.of("{op}", "bfloat16", 4, "{layout}"), targets.resolve("h100")
+        build_library(spec, target, [(0, {{}})], Path(sys.argv[1]))
+        subject = Subject(spec, Path(sys.argv[1], "kernel.so"), target.backend, emulated=True)
+        lengths = (301, 448) if "{layout}" == "last" else (1501, 2112)
+        sets = [*_WHOLE, frozenset(["silu", "seq_idx", "regular"])]
+        for seed, options in enumerate(sets * 2):
+            case = Case(2, 16, lengths[seed // len(sets)], options, seed=seed)
+            assert check(subject, case).error_to_bound <= 1, case
+    """
+    python(program, tmp_path)
 
 
 def plant(artifact, folder, pattern, replacement):
