@@ -86,14 +86,14 @@ class _Cuda(_Llvm):
 
     def declarations(self) -> list[str]:
         kernels = [
-            braces(f'"cs_{name}"', w.threads, len(w.parameters), braces(*w.parameters))
+            braces(f'"cs_{name}"', len(w.parameters), braces(*w.parameters))
             for name, w in self.program.workers.items()
         ]
         return [
             f'#define TARGET "{self.target.name}"\n#define CUDA_RELEASE "{CUDA_RELEASE}"',
             f"#define KERNELS_WAIT {int(self.program.wait_for_earlier_kernels is not None)}",
             f"enum {{ KERNEL_COUNT = {len(kernels)} }};",
-            "static const struct { const char *name; int threads, count, fields[2 * FIELD_COUNT];",
+            "static const struct { const char *name; int count, fields[2 * FIELD_COUNT];",
             f"  }} KERNELS[] = {braces(*kernels)};",
         ]
 

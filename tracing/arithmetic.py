@@ -67,8 +67,9 @@ def llvm(name: str, *operands: Operand) -> Value:
 class SumOrder:
     """How every kernel of a formula adds up a group of channels, so that all get the same bits.
 
-    Channel j of the group goes to the partial sum `j // run % partials`, in rising order. Then the
-    upper half of the partial sums is added to the lower half, until one is left.
+    Each `run` adjacent channels are added up first. Run r goes to the partial sum `r % partials`.
+    Both are in rising order. Then the upper half of the partial sums is added to the lower half,
+    until one is left.
     """
 
     run: int

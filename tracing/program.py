@@ -20,11 +20,10 @@ from .values import Condition, Int, Trace, Value, constant, emit
 
 @dataclass(frozen=True)
 class Worker:
-    """A traced function. A GPU kernel takes the fields `parameters` and has `threads` per block."""
+    """A traced function. A GPU kernel takes the fields `parameters`."""
 
     function: Any
     parameters: tuple[int, ...] = ()
-    threads: int = 0
 
 
 @dataclass
@@ -154,12 +153,19 @@ class Program:
         threads: int,
         body: Callable[[Value, Value], None],
         resident: int = 1,
+        running: Int | None = None,
     ) -> None:
         """On the host: queue `body(block, thread)` on the GPU, with few enough registers for
-        `resident` blocks to share a multiprocessor."""
+        `resident` blocks to share a multiprocessor. A block has `threads`, or only `running`."""
         if name not in self.workers:
             self._gpu_function(name, threads, body, resident)
-        self._service("void", "cs_launch", list(self.workers).index(name), blocks)
+        self._service(
+            "void",
+            "cs_launch",
+            list(self.workers).index(name),
+            blocks,
+            threads if running is None else running,
+        )
 
     def trace_host(self, body: Callable[[], None]) -> Any:
         with using(self.arithmetic), self._cpu_function("host"):
@@ -212,4 +218,4 @@ class Program:
                 "tirx.kernel_launch_params": list(extents),
             }
         )
-        self.workers[name] = Worker(function, fields, threads)
+        self.workers[name] = Worker(function, fields)

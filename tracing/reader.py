@@ -16,7 +16,7 @@ from .arithmetic import Precision, add_halves, arithmetic
 from .program import Program
 from .statements import Memory, Variable, choose, loop, when
 from .tensors import Channels, Tensor
-from .values import Condition, Int, Trace, Value, constant, maximum, minimum, select
+from .values import Condition, Int, Trace, Value, ceil_div, constant, maximum, minimum, select
 
 Load = Callable[[Tensor], Value]
 # A block's index. Where it is the channel, several may be read together.
@@ -195,10 +195,13 @@ class Reader:
         partials = Memory.allocate(zero.dtype, order.partials, "partials")
         for number in range(order.partials):
             partials.store(number, zero)
-        for j in loop(count):
-            term = self._trace(self.blocks[name].body.value.b, self._bind(name, [*indices, j]))
-            number_of_j = (j // order.run % order.partials).let()
-            partials.store(number_of_j, partials.load(number_of_j) + term)
+        for run in loop(ceil_div(count, order.run)):
+            total = Variable(zero)
+            for j in loop(run * order.run, minimum((run + 1) * order.run, count)):
+                scope = self._bind(name, [*indices, j])
+                total.add(self._trace(self.blocks[name].body.value.b, scope))
+            own = (run % order.partials).let()
+            partials.store(own, partials.load(own) + total.get())
         return add_halves([partials.load(number) for number in range(order.partials)])
 
     def _trace(self, expr: Any, scope: dict[Any, Any]) -> Any:

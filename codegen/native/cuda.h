@@ -104,7 +104,7 @@ static bool load_kernels(Call *call, Device *device) {
   return succeeded(call, status, action);
 }
 
-void cs_launch(Call *call, int64_t number, int64_t blocks) {
+void cs_launch(Call *call, int64_t number, int64_t blocks, int64_t threads) {
   if (call->failed || call->reserved > call->workspace_size || blocks <= 0) return;
   if (blocks > INT32_MAX || (unsigned)call->device >= MAX_DEVICES) {
     fail(call, "InvalidValueError", "The call needs %ld blocks on cuda:%d; expected fewer than "
@@ -121,7 +121,7 @@ void cs_launch(Call *call, int64_t number, int64_t blocks) {
     parameters[i] = call->fields + KERNELS[number].fields[i];
   void *stream = call->stream ? *call->stream : TVMFFIEnvGetStream(kDLCUDA, call->device);
   LaunchAttribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {.flag = 1}};
-  LaunchConfig config = {{blocks, 1, 1}, {KERNELS[number].threads, 1, 1}, 0, stream};
+  LaunchConfig config = {{blocks, 1, 1}, {threads, 1, 1}, 0, stream};
   if (call->starts_early) config.attributes = &early, config.attribute_count = 1;
   int status = cu.LaunchKernelEx(&config, device->kernels[number], parameters, NULL);
   cu.CtxPopCurrent_v2(&popped);

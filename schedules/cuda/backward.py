@@ -12,6 +12,7 @@
 Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
     sums over channels of unaligned tensors        unscheduled
+    sums over rows that do not fit a block         unscheduled
 
 u is the convolution's input and z its output; du and g are the gradients at them. A *tile* is a
 thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is a pass over a
@@ -95,7 +96,7 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
             program,
             Stage("dtaps", lambda: (field("B"), field("heads"), field("L") * size), zero_taps),
         )
-    program.launch(f"backward_{grid.name}", grid.blocks, grid.threads, kernel, grid.resident_blocks)
+    grid.launch("backward", grid.blocks, kernel)
     partials.add_up(store_total)
     states = Stage(
         "dinitial",
@@ -282,6 +283,14 @@ def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
     """Add up the sums of the threads along the tokens, in their order, through shared memory. The
     block's totals go to its chunk's row of `partials`."""
     grid, field = place.grid, place.grid.program.field
+    chunk = place.row * field("chunks_per_row") + place.chunk
+    if grid.token_threads == 1:
+        own = grid.layout.first_channel(place.channel_range, place.along_channels, grid.threads)
+        with when(own < field("D")):
+            for number, total in enumerate(sums):
+                for j, item in enumerate(total.get()):
+                    partials.store(chunk, number * field("D") + own + j, item)
+        return
     # Each thread along the tokens has a row, with the block's channels for each of the sums.
     block_channels = grid.channel_threads * grid.vector_size
     row_size = len(sums) * block_channels
@@ -306,5 +315,4 @@ def _leave_sums(place: Place, sums: list[Variable], partials: Partials) -> None:
             first, *others = (
                 shared.load(entry.cast("int64") + row * pitch) for row in range(grid.token_threads)
             )
-            chunk = place.row * field("chunks_per_row") + place.chunk
             partials.store(chunk, sum_number * field("D") + channel, sum(others, first))

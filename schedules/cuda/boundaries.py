@@ -59,8 +59,8 @@ class Boundaries:
             marks = lanes_where(is_inside & ((label < 0) | differs))
             with when(is_first_lane):
                 self._words.store((own >> 5).cast("int64"), marks)
-            address.add(pitch * grid.threads)
-            bit.add(grid.threads)
+            address.add(pitch * grid.running_threads)
+            bit.add(constant(grid.running_threads).cast("int32"))
 
     def any_at(self, position: Value, offsets: range) -> Value:
         """Whether a token at one of these offsets from `position` is marked."""

@@ -10,6 +10,7 @@ Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
     final states in place of the initial ones      a second launch writes them
     sums on unaligned tensors                      unscheduled
+    sums over rows that do not fit a block         unscheduled
 """
 
 from __future__ import annotations
@@ -72,16 +73,15 @@ def _launch(forward: Forward, grid: Grid) -> None:
                 worker = Thread(grid.place(block, thread), tokens, batch)
                 convolve_tiles(worker, forward.convolution.outputs, **known)
             else:
-                number = ((block - grid.blocks) * grid.threads + thread).let()
+                number = ((block - grid.blocks) * grid.running_threads + thread).let()
                 run_point(program, forward.final_states, number)
 
     grid.share_chunk_sizes()
     # Tiles read the initial states until the launch ends.
     overwrites = final.given & final.address.eq(initial.address)
     state_blocks = select(
-        final.given & ~overwrites, ceil_div(points(forward.final_states), grid.threads), 0
+        final.given & ~overwrites, ceil_div(points(forward.final_states), grid.running_threads), 0
     )
-    blocks = grid.blocks + state_blocks
-    program.launch(f"forward_{grid.name}", blocks, grid.threads, kernel, grid.resident_blocks)
+    grid.launch("forward", grid.blocks + state_blocks, kernel)
     with when(overwrites):
         run_stage(program, forward.final_states)

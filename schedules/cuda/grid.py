@@ -22,11 +22,21 @@ from ...core.targets import Target
 from ...tracing.program import Program
 from ...tracing.statements import first_of
 from ...tracing.tensors import Tensor
-from ...tracing.values import Condition, Value, all_of, ceil_div, clamp, select, unravel
+from ...tracing.values import (
+    Condition,
+    Int,
+    Value,
+    all_of,
+    ceil_div,
+    clamp,
+    constant,
+    select,
+    unravel,
+)
 from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
 from .access import aligned, has_short_steps
-from .groups import ChannelLayout, obstacle_to_sums
+from .groups import ChannelLayout, most_row_threads, obstacle_to_sums, sums_whole_rows
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
 
 # A longer window does not fit in registers.
@@ -63,7 +73,7 @@ def tile_space(spec: Spec, channel_last: bool) -> Space:
     is_long = spec.history > _SHORT_HISTORY
     if channel_last:
         team = (4, 2, 8) if spec.op == "backward" else (4, 1, 2)
-        return {
+        space: dict[str, tuple[int, ...]] = {
             "lanes": vector_sizes(spec),
             "rows": (32, 16) if is_long else (8, 4, 12, 16),
             # A warp that sums must lie along the channels.
@@ -72,6 +82,11 @@ def tile_space(spec: Spec, channel_last: bool) -> Space:
             "repeat": (1, 2) if is_long else (4, 1, 2, 8),
             "prefetch": (1, 0, 2),
         }
+        if sums_whole_rows(spec):
+            space |= {"threads": (most_row_threads(spec),), "team": (1,)}
+            if spec.history <= 4:
+                space["rows"] = (4, 8)
+        return space
     per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
     return {
         "rows": choices(16, 8) if is_long else (per_access, 2 * per_access),
@@ -170,6 +185,11 @@ class Grid:
         return self.knobs["threads"]
 
     @property
+    def running_threads(self) -> Int:
+        """Fewer than `threads`, where a block takes whole rows that are short."""
+        return self.layout.running(self.threads)
+
+    @property
     def token_threads(self) -> int:
         return self.knobs["team"]
 
@@ -242,7 +262,7 @@ class Grid:
             program.field("B")
             * channel_ranges
             * tiles_along_row
-            // (enough_threads // self.threads)
+            // (constant(enough_threads) // self.running_threads)
         )
         wanted_repeat = clamp(affordable_repeat, 1, self.knobs["repeat"])
         # Round up only if the last chunk would be three quarters full. Otherwise the other chunks
@@ -262,6 +282,12 @@ class Grid:
         """After `share_chunk_sizes`."""
         field = self.program.field
         return field("B") * field("channel_ranges") * field("chunks_per_row")
+
+    def launch(self, name: str, blocks: Value, kernel: Callable[[Value, Value], None]) -> None:
+        name = f"{name}_{self.name}"
+        self.program.launch(
+            name, blocks, self.threads, kernel, self.resident_blocks, self.running_threads
+        )
 
     def place(self, block: Value, thread: Value) -> Place:
         # Dividing in 32 bits takes a fifth of the instructions.
@@ -310,16 +336,14 @@ def each_grid(
     program, spec = convolution.program, convolution.spec
     channel_last, size = spec.layout == LAST, knobs.get("lanes", 1)
     has_alignment = alignments(inputs, outputs, channel_last, size)
-    # A head is the channels that share per-token taps. They fit if no thread straddles two, and any
-    # sum over one lies within a warp.
-    heads_fit = ChannelLayout(convolution, size).heads_fit
+    fits = ChannelLayout(convolution, size).fits
     options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
     has_no_options = all_of(~tensor.given for tensor in options)
     # By alignment, and whether the kernel is plain. The most specialised comes first.
     kinds: dict[tuple[Alignment, bool] | None, Condition] = {
-        (Alignment.WIDE, True): has_alignment[Alignment.WIDE] & heads_fit & has_no_options,
-        (Alignment.WIDE, False): has_alignment[Alignment.WIDE] & heads_fit,
-        (Alignment.SHIFTED, False): has_alignment[Alignment.SHIFTED] & heads_fit,
+        (Alignment.WIDE, True): has_alignment[Alignment.WIDE] & fits & has_no_options,
+        (Alignment.WIDE, False): has_alignment[Alignment.WIDE] & fits,
+        (Alignment.SHIFTED, False): has_alignment[Alignment.SHIFTED] & fits,
     }
     if spec.history > _SHORT_HISTORY:
         # A long filter is limited by arithmetic, not memory, so these two would gain little, and

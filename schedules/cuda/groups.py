@@ -1,4 +1,8 @@
-"""Which channels a thread takes, and sums over groups of them by shuffles within a warp."""
+"""Which channels a thread takes, and sums over groups of them.
+
+A warp adds up a group by shuffles. Where a formula sums over whole rows, a block has just the
+threads for one row, and its warps first exchange their sums through shared memory.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,34 @@ import math
 
 from ...core.spec import Spec
 from ...tracing.arithmetic import arithmetic
+from ...tracing.statements import Memory, Variable, choose, loop
 from ...tracing.values import Condition, Int, Value, constant, maximum, minimum, select
 from ..convolution import Convolution, summed_groups
 from .isa import vector_sizes
-from .ptx import WARP, from_lane, from_partner, word
+from .ptx import WARP, barrier, from_lane, from_partner, word
+
+# A block's threads share out other work too, such as the tokens of a draft.
+_FEWEST_THREADS = 2 * WARP
+
+
+def sums_whole_rows(spec: Spec) -> bool:
+    return any(group.size is None for group in summed_groups(spec))
+
+
+def most_row_threads(spec: Spec) -> int:
+    """In a block that takes whole rows. With 512, each may have only half of the 255 registers."""
+    return 512 if spec.op != "backward" and spec.history <= 3 else 256
 
 
 def obstacle_to_sums(spec: Spec) -> str | None:
-    groups = summed_groups(spec)
-    if spec.position_gradients or any(group.size is None for group in groups):
-        return "a GPU's templates do not sum over whole rows"
-    if math.lcm(*(group.size or 1 for group in groups)) > WARP * vector_sizes(spec)[0]:
+    if spec.position_gradients:
+        return "a GPU's templates do not give the gradient of an operand name[t]"
+    group = math.lcm(*(group.size or 1 for group in summed_groups(spec)))
+    warp_channels = WARP * vector_sizes(spec)[0]
+    if group > warp_channels:
         return "one warp cannot hold a group of its channels"
+    if sums_whole_rows(spec) and warp_channels % group:
+        return "it sums over whole rows, and its other groups do not fill a warp"
     return None
 
 
@@ -31,12 +51,18 @@ class ChannelLayout:
         spec = convolution.spec
         self._fixed_group = math.lcm(*(group.size or 1 for group in summed_groups(spec)))
         self._sums_heads = spec.op == "backward" and convolution.token_taps is not None
+        self.whole_rows = sums_whole_rows(spec)
         self.has_sums = bool(summed_groups(spec)) or self._sums_heads
 
     @property
-    def heads_fit(self) -> Condition:
-        """On the host: whether no thread's channels straddle two heads, and any sum over a head
-        lies within a warp. A head is the adjacent channels that share per-token taps."""
+    def fits(self) -> Condition:
+        """On the host: whether a call's channels can be laid out so."""
+        return self._heads_fit & self._row_fits
+
+    @property
+    def _heads_fit(self) -> Condition:
+        """Whether no thread's channels straddle two heads, and any sum over a head lies within a
+        warp. A head is the adjacent channels that share per-token taps."""
         if not self.convolution.token_taps:
             return True
         head = self.convolution.head_size
@@ -45,6 +71,22 @@ class ChannelLayout:
             nests = (head % self._fixed_group).eq(0) | (constant(self._fixed_group) % head).eq(0)
             fits &= nests & (head <= WARP * self.size) & (self.convolution.program.field("D") > 0)
         return fits
+
+    @property
+    def _row_fits(self) -> Condition:
+        """Whether a row is within one warp, or else fills some, so that all reach each barrier."""
+        if not self.whole_rows:
+            return True
+        channels, per_warp = self.convolution.program.field("D"), WARP * self.size
+        fills_warps = (channels % per_warp).eq(0) & constant(self.channels_of(WARP)).eq(per_warp)
+        fills_warps &= channels <= most_row_threads(self.convolution.spec) * self.size
+        return fills_warps | ((channels % self.size).eq(0) & (channels <= self.channels_of(WARP)))
+
+    def running(self, threads: int) -> Int:
+        """How many threads a block is launched with, if it is compiled for `threads`."""
+        if not self.whole_rows:
+            return threads
+        return maximum(self.convolution.program.field("D") // self.size, _FEWEST_THREADS)
 
     def channels_of(self, threads: int) -> Int:
         """How many channels so many neighbouring threads take."""
@@ -84,7 +126,15 @@ class Warp:
 
 
 class WarpSums(Warp):
-    """All of a warp's threads that have channels must ask for each sum."""
+    """All of a block's threads that have channels must ask for each sum over a row, and all of a
+    warp's for any other."""
+
+    def __init__(self, layout: ChannelLayout, thread: Value, first_channel: Value) -> None:
+        super().__init__(layout, thread, first_channel)
+        self._exchange = None
+        if layout.whole_rows:
+            threads = most_row_threads(layout.convolution.spec)
+            self._exchange = Memory.allocate("float32", threads, "row_sums", "shared")
 
     def is_first_in(self, size: Int) -> Value:
         """Whether this thread has the first channels of its group of `size`."""
@@ -99,6 +149,29 @@ class WarpSums(Warp):
         total = arithmetic().zero()
         for item in value.spread(1, self.layout.size):
             total += item
+        exchange, per_warp = self._exchange, WARP * self.layout.size
+        if exchange is None or isinstance(size, int):
+            return self._within_warp(total, size)
+        return choose(
+            size > per_warp,
+            lambda: self._within_warp(
+                self._across_warps(exchange, total, size // per_warp), per_warp
+            ),
+            lambda: self._within_warp(total, size),
+        )
+
+    def _across_warps(self, exchange: Memory, total: Value, warps: Value) -> Value:
+        """The sum of the totals that this thread's lane has in each warp."""
+        exchange.store(self.thread, total)
+        barrier()
+        found = Variable(arithmetic().zero())
+        for warp in loop(warps):
+            found.add(exchange.load(warp * WARP + self.lane.cast("int64")))
+        # The next sum overwrites these.
+        barrier()
+        return found.get()
+
+    def _within_warp(self, total: Value, size: Int) -> Value:
         # 16, 8, 4, 2 and 1 lanes.
         distances = [WARP >> bit for bit in range(1, 6)]
         # A fixed power of two of threads adds by a butterfly, which leaves the sum in all of them.

@@ -125,7 +125,7 @@ class Heads:
                 # No engine's GPU call has one, and its address would take a register too many.
                 *(~residual.given for residual in step.convolution.residual),
                 has_aligned_operands(step, self.size),
-                self.layout.heads_fit,
+                self.layout.fits,
                 *(field(size) < _MAX_INDEX for size in ("D", "L", "C")),
                 *(has_short_steps(t, t.axes.index("L")) for t in step.per_token),
             ]
@@ -142,7 +142,7 @@ class Heads:
 
         tree = None
         if isinstance(self.step, Serving) and self.has_drafts:
-            tree = Tree(self.step, place()[1], thread, self.threads)
+            tree = Tree(self.step, place()[1], thread, self.layout.running(self.threads))
         facts = look_up(
             self.step, thread, lambda known: self._facts(*place(), known, tree), self.is_aligned
         )

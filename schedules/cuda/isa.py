@@ -37,8 +37,8 @@ def vector_sizes(spec: Spec) -> tuple[int, ...]:
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
         return sizes
-    # A warp must hold a whole group.
-    largest = math.lcm(*(group.size or 1 for group in groups))
+    # A warp must hold a whole group, and a block a whole row.
+    largest = math.lcm(*(group.size or 8 * WARP for group in groups))
     needed = next((n for n in (1, 2, 4) if n * WARP >= largest), 8)
     return (max(sizes[0], widest_vector(spec, needed)),)
 

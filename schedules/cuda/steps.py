@@ -10,7 +10,8 @@
 Special cases:
     long requests in place         x is first copied, since a tile would read what another wrote
     sums on unaligned tensors      all requests count as short
-    very large drafts, or per-token taps that split a thread       unscheduled
+    very large drafts              unscheduled
+    sums whose channels do not fit the threads       unscheduled
 
 A *request* is a run of new tokens of one sequence, whose earlier samples are its *state*. *Drafts*
 are speculative tokens that form a tree. A *chunk* is the tokens that one block takes. A call has B
@@ -37,6 +38,7 @@ from ..steps import Request, Step
 from .decode import Decode
 from .forward import convolve_tiles
 from .grid import Alignment, Grid, alignments, tile_space
+from .groups import most_row_threads, sums_whole_rows
 from .heads import Heads
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
 from .ptx import wait_for_earlier_kernels
@@ -72,22 +74,21 @@ def schedule(step: Step, knobs: Knobs) -> None:
         step.program.wait_for_earlier_kernels = wait_for_earlier_kernels
     has_sums = bool(summed_groups(step.spec))
     size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _HEAD_CHANNELS)
-    wide = Heads(step, size, True, _HEAD_THREADS, knobs["rows"])
+    threads = most_row_threads(step.spec) if sums_whole_rows(step.spec) else _HEAD_THREADS
+    wide = Heads(step, size, True, threads, knobs["rows"])
     # With one channel to a thread, sums over channels would be added in a different order and round
     # differently, so a formula with sums keeps its size.
     narrow = replace(wide, size=size if has_sums else 1, is_aligned=False)
     cases: list[tuple[Condition, Callable[[], None]]] = []
-    if has_sums and step.convolution.token_taps:
-        # These heads are the channels that share per-token taps. They fit if no thread straddles
-        # two.
-        cases.append((~all_of([wide.layout.heads_fit]), partial(run_unscheduled, step)))
+    if has_sums and isinstance(fits := wide.layout.fits, Value):
+        cases.append((~fits, partial(run_unscheduled, step)))
     if isinstance(step, Serving):
         cases.append((step.drafts.given, partial(_launch_drafts, step, wide, narrow)))
     for decode in Decode.each(step, knobs["lanes"], knobs["threads"]):
         cases.append((decode.fits, decode.launch))
     is_long = ~_is_short(step)
-    for grid, fits in _tile_grids(step):
-        cases.append((is_long & fits, _Long(step, grid, wide, narrow).launch))
+    for grid, suits in _tile_grids(step):
+        cases.append((is_long & suits, _Long(step, grid, wide, narrow).launch))
     conditions = {number: condition for number, (condition, _) in enumerate(cases)}
     for number in first_of(conditions, len(cases)):
         if number < len(cases):
@@ -105,7 +106,14 @@ def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
     for is_aligned in branches(wide.size > 1 and wide.suits_call):
         heads = wide if is_aligned else narrow
         kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"
-        program.launch(kernel, heads.blocks, heads.threads, heads.run, resident)
+        program.launch(
+            kernel,
+            heads.blocks,
+            heads.threads,
+            heads.run,
+            resident,
+            heads.layout.running(heads.threads),
+        )
 
 
 def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
@@ -135,8 +143,7 @@ def _is_short(step: Step) -> Value:
 
 def _tile_grids(step: Step) -> list[tuple[Grid, Condition]]:
     """Each way to take long requests' tokens, and whether it suits the call. The first that suits
-    it is used. Tiles take their default knobs. Sums over channels need aligned channel-last tiles.
-    `heads_fit` says that no thread straddles two sets of per-token taps."""
+    it is used. Tiles take their default knobs. Sums over channels need aligned channel-last tiles."""
     convolution, spec = step.convolution, step.spec
     inputs = [*convolution.per_token, *convolution.residual]
 
@@ -146,7 +153,7 @@ def _tile_grids(step: Step) -> list[tuple[Grid, Condition]]:
         if alignment is Alignment.ANY:
             return found, True
         has = alignments(inputs, step.outputs, channel_last, found.vector_size)
-        return found, has[alignment] & found.layout.heads_fit
+        return found, has[alignment] & found.layout.fits
 
     if summed_groups(spec):
         return [grid(True, Alignment.WIDE)]
@@ -195,9 +202,7 @@ class _Long:
         program.share("chunk_blocks", chunks * field("channel_ranges"))
         blocks = field("chunk_blocks") + head_blocks
         order = "channels" if grid.channel_last else "tokens"
-        program.launch(
-            f"long_{order}_{grid.name}", blocks, grid.threads, self._block, grid.resident_blocks
-        )
+        grid.launch(f"long_{order}", blocks, self._block)
 
     def _read_a_copy_of_x(self) -> None:
         """On the host. The copy has the strides of x, so it is aligned as that is."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ...tracing.statements import Memory, loop, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Value, ceil_div, unravel
+from ...tracing.values import Int, Value, ceil_div, unravel
 from ..serving import Serving
 from .ptx import barrier
 from .requests import Indexed, fetch_index
@@ -21,7 +21,7 @@ MAX_DRAFT = 64
 class Tree:
     """Every thread of the block must make it, and then call `find_ancestors`."""
 
-    def __init__(self, step: Serving, number: Value, thread: Value, threads: int) -> None:
+    def __init__(self, step: Serving, number: Value, thread: Value, threads: Int) -> None:
         self.step = step
         self.drafts = step.drafts
         self.number = number

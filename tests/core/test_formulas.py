@@ -58,6 +58,7 @@ PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
         ("backward", "bfloat16", 4, "last", INKLING, "h100"),
         ("forward", "float32", 4, "last", PARAKEET, "h100"),
         ("forward", "float32", 2, "last", DFLASH, "h100"),
+        ("backward", "bfloat16", 2, "last", "x + conv(g[d] * rms_norm(x))", "h100"),
         ("forward", "float32", 4, "last", EVERYTHING, "cpu"),
         ("backward", "float32", 2, "first", EVERYTHING, "cpu"),
         ("backward", "float64", 2, "last", EVERYTHING, "cpu"),

@@ -153,6 +153,16 @@ def test_gated_deltanets_front_end_is_one_lean_launch(child):
     assert cost.instructions_per_element <= 28
 
 
+def test_a_norm_over_whole_rows_is_one_launch(child):
+    formula = "s = r + conv(x, delta[t, h, -k]); s, g[d] * rms_norm(s)"
+    artifact = builder.kernel(
+        Spec.of("forward", "float32", 2, "last", fuse=formula), H100, [Schedule(0, {})]
+    )
+    (entry,) = artifact.kernels
+    case = replace(workload(entry.spec, 256), channels=4096).for_spec(entry.spec)
+    assert costs(artifact, entry, [case], child)[0].launches == 1
+
+
 @pytest.mark.parametrize("op", DENSE_OPS)
 def test_dense_layers_keep_the_tensor_cores_busy(child, op):
     cost = cost_of(child, op, batch=8)

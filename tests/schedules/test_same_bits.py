@@ -58,6 +58,7 @@ def out(tested, case, **arguments):
         ("cpu", "float32", 3, 1, FORMULA),
         ("cpu", "bfloat16", 4, 1, NORMS),
         ("h100", "bfloat16", 4, 1, "l2norm(silu(conv(x)), 16)"),
+        ("h100", "float32", 3, 1, NORMS),
         ("x86-64-v3", "float32", 17, 1, None),
         ("x86-64-v3", "float32", 2, 1, FORMULA),
         ("x86-64-v2", "float16", 2, 1, None),
@@ -71,7 +72,9 @@ def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation,
         spec = Spec.of(op, dtype, width, layout, dilation, fuse=formula)
         return subject(spec, runnable(target), knobs)
 
-    case = Case(2, 48, 200, frozenset(["bias", *["silu"] * (not formula)]))
+    # On a GPU, such a row is three warps.
+    channels = 768 if formula == NORMS else 48
+    case = Case(2, channels, 200, frozenset(["bias", *["silu"] * (not formula)]))
     whole = kernel("forward")
     given = make_arguments(whole.spec, case)
     inputs = {n: v for n, v in given.items() if n.startswith(("x", "w", "bias", "silu", "operand"))}
@@ -99,7 +102,7 @@ def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation,
         """Each piece starts from the state that the forward pass has at its first token."""
         pieces = []
         for start, stop in itertools.pairwise(cuts):
-            blank = np.zeros((2, 48, whole.spec.history), dtype)
+            blank = np.zeros((2, channels, whole.spec.history), dtype)
             before = tokens(columns=slice(start)) | {"final_states_out": blank}
             before["out"] = np.zeros_like(before["x"])
             state, _ = CHECKER.call(outputs, whole, case, before, ["final_states_out"])
