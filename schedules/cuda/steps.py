@@ -143,7 +143,7 @@ def _is_short(step: Step) -> Value:
 
 def _tile_grids(step: Step) -> list[tuple[Grid, Condition]]:
     """Each way to take long requests' tokens, and whether it suits the call. The first that suits
-    it is used. Tiles take their default knobs. Sums over channels need aligned channel-last tiles."""
+    it is used. Tiles take their default knobs. Sums need aligned channel-last tiles."""
     convolution, spec = step.convolution, step.spec
     inputs = [*convolution.per_token, *convolution.residual]
 

@@ -78,8 +78,8 @@ def weights_of_block(place: Place, channels: ChannelVector) -> Weights:
     has_no_idle_lanes = (
         isinstance(block_channels, int) and block_channels == grid.channel_threads * size
     )
-    # Load directly if neighbours already read neighbouring channels, if a wide filter or a whole row
-    # would take too much shared memory, or if warps leave lanes idle to hold whole groups of
+    # Load directly if neighbours already read neighbouring channels, if a wide filter or a whole
+    # row would take too much shared memory, or if warps leave lanes idle to hold whole groups of
     # channels. Either way, a thread past the last channel takes the last ones, to stay in bounds.
     is_large = convolution.spec.width > _MAX_SHARED_WIDTH or grid.layout.whole_rows
     if size == 1 or is_large or not has_no_idle_lanes:
