@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ cs_ptx: .incbin "kernel.ptx"
 .byte 0
 .section .note.GNU-stack,"",%progbits
 """
+# TVM includes this header in all CUDA. No kernel uses it, and NVRTC would read it for a second.
+_TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s+namespace std \{[^}]*\}")
 
 
 def _module(functions: list[Any], target: Any) -> Any:
@@ -82,7 +85,8 @@ class _Cuda(_Llvm):
     def _source(self) -> str:
         target = tvm.target.Target({"kind": "cuda", "arch": self.target.name})
         module = s_tir.transform.InferFragment()(_module(self.workers, target))
-        return str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
+        source = tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda")
+        return _TYPE_TRAITS.sub("", str(source))
 
     def declarations(self) -> list[str]:
         kernels = [

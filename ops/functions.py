@@ -205,8 +205,8 @@ class _Transformed(torch.autograd.Function):
 
 
 class Operator(Generic[Options]):
-    """`torch.ops.convsmith.<name>`. Exported programs name it, so its schema can only gain a last
-    parameter that has a default.
+    """`torch.ops.convsmith.<name>`. Exported and compiled programs hold its schema, so that never
+    changes once it is released.
 
     A parameter of `schema` is a tensor by its name in the signature, or a field of the options.
     `results` names the returned tensors; one that a call does not have is empty. Without

@@ -136,7 +136,7 @@ class _Serving(Step[Options]):
         return [name for name in _WRITTEN if name in tensors]
 
     def operator(self, tensors: Tensors, options: Options) -> Operator[Options]:
-        return serving_operator
+        return _pdl_operator if options.enable_pdl else _operator
 
     def result_names(self, tensors: Tensors, options: Options) -> list[str]:
         return [] if "out" in tensors else ["out"]
@@ -157,9 +157,8 @@ class _Serving(Step[Options]):
 
 _serving = _Serving()
 
-serving_operator = _serving.register(
-    "serving",
-    "(Tensor? x, Tensor(a1!)? conv_states, Tensor? weight, Tensor? bias, Tensor(a4!)? out, "
+_PARAMETERS = (
+    "Tensor? x, Tensor(a1!)? conv_states, Tensor? weight, Tensor? bias, Tensor(a4!)? out, "
     "Tensor? residual, Tensor? query_start_loc, Tensor? cache_indices, Tensor? has_initial_state, "
     "Tensor? num_accepted_tokens, Tensor? num_computed_tokens, "
     "Tensor? block_idx_first_scheduled_token, Tensor? block_idx_last_scheduled_token, "
@@ -167,8 +166,12 @@ serving_operator = _serving.register(
     "Tensor(a16!)? retrieve_parent_token, Tensor(a17!)? intermediate_conv_window, "
     "Tensor? intermediate_state_indices, str? activation, SymInt block_size, SymInt pad_slot_id, "
     "SymInt null_block_id, bool right_aligned, bool start_empty, bool zero_first, str? engine, "
-    "bool adds_x, bool enable_pdl=False) -> Tensor",
-    Options,
+    "bool adds_x"
+)
+_operator = _serving.register("serving", f"({_PARAMETERS}) -> Tensor", Options)
+# Compiled packages hold the schema of the first as it was released.
+_pdl_operator = _serving.register(
+    "serving_pdl", f"({_PARAMETERS}, bool enable_pdl) -> Tensor", Options
 )
 
 

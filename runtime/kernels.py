@@ -429,7 +429,8 @@ class Kernels:
             bias: (out_channels,).
             out: To write the result into.
             **geometry: stride=1, padding=0, dilation=1, groups=1 and flip=False. padding may be
-                "causal", "same", "valid", or a (before, after) pair for each axis.
+                "causal", "same", "valid", or a (before, after) pair for each axis. flip reverses
+                the kernel along each axis.
 
         Returns:
             (B, out_channels, ...), in the memory format of x.

@@ -46,7 +46,8 @@ def by_argument(
     given: Mapping[str, Any],
     options: Collection[str] = (),
 ) -> dict[str, Any]:
-    """`given`, with each operand under its name in the signature, and with all its axes."""
+    """`given`, with each operand under its name in the signature, and with all its axes: a
+    number becomes (D,), and a step's taps (B, heads, W) gain the axis of tokens."""
     names = dict(outline.names)
     for key in given:
         if key not in names and key not in options:

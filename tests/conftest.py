@@ -20,6 +20,8 @@ def pytest_configure(config):
     os.environ.setdefault("CONVSMITH_CODE_CACHE", str(config.cache.mkdir("code")))
     # Tests run side by side, and an idle OpenMP thread would spin on the other's core.
     os.environ["OMP_WAIT_POLICY"] = "passive"
+    # Hundreds of child processes would each compile convsmith's modules again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for name in ("CONVSMITH_ARTIFACTS", "CONVSMITH_COMPILER", "CONVSMITH_JIT"):
         os.environ.pop(name, None)
 

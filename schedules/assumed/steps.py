@@ -90,7 +90,8 @@ def _sample(f: Assumptions, r: Expr, d: Expr, position: Expr) -> Expr:
 
 
 def _outputs(f: Assumptions, pool: str, earlier: Callable[..., Expr]) -> None:
-    """A window starts from the request's state, and slides over its tokens.
+    """A window starts from the request's state, and slides over its tokens. Each of the formula's
+    results is written for the tokens that are served.
 
     `earlier(r, position, back)` is the position that lies `back` tokens before another.
     """

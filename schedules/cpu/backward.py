@@ -20,7 +20,7 @@ over the taps. g and du are the gradients at z and at u. Operands are the formul
 tensors. The history is (width - 1) * dilation tokens. A channel tile is the channels that a
 thread takes along the tokens together, and a register tile is a few vectors of it. A segment is
 adjacent tokens of one sequence, or of padding. A head is the adjacent channels that share
-per-token taps. An id is a value of seq_idx.
+per-token taps. An id is a value of seq_idx. A sample's viewers are the tokens whose taps see it.
 
 Each channel has `sum_count` sums over its tokens: one for each tap, then dbias, then one for
 each per-channel operand.
@@ -285,7 +285,7 @@ class _Gradients:
         def preactivation() -> Value:
             return filter_.preactivation(vector, recent_u.seen_by, filter_.token_taps(tile))
 
-        # A plain kernel needs z only inside the branch for SiLU.
+        # A kernel with no formula needs z only inside the branch for SiLU.
         z = preactivation() if self.z_window else None
         g = tile.in_sequence(backward.g(preactivation if z is None else z, elements))
         # Broadcast g to the shape of a tile of samples. Any tap would give that shape.

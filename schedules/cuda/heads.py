@@ -161,7 +161,9 @@ class Heads:
         if `has_state`, and `column{j}` has its jth oldest sample of the history. The first
         `leading_zeros` outputs are zeroed. The positions from `first_kept` to before `upto` are
         stored in the new state as they pass, unless the request `writes_apart`. One that is not
-        `live` is skipped. A tensor's name gives its address at the first token, or new state."""
+        `live` is skipped. A tensor's name gives its address at the first token, or new state.
+
+        `number` is the request's, and `known` has the values that have been loaded already."""
         step = self.step
         reader = preloading_reader(step, number, self.known | known, tree.tables if tree else None)
         request = step.request(number, reader)

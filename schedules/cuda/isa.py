@@ -34,12 +34,14 @@ def vector_sizes(spec: Spec) -> tuple[int, ...]:
     fitting = [
         n for n in (8, 4, 2) if n <= per_access and n * channel_registers <= _FILTER_REGISTERS
     ]
+    # `widest_vector` narrows a size until no vector straddles two of the formula's parts or groups.
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
         return sizes
-    # A warp must hold a whole group, and a block a whole row.
-    largest = math.lcm(*(group.size or 8 * WARP for group in groups))
-    needed = next((n for n in (1, 2, 4) if n * WARP >= largest), 8)
+    # Widen it, so that one warp holds a whole group. If narrowing prevents that, the kernel runs
+    # unscheduled. A group with no size is the whole row, which asks for the widest vector.
+    largest = math.lcm(*(group.size or MAX_ACCESS_ELEMENTS * WARP for group in groups))
+    needed = next((n for n in (1, 2, 4) if n * WARP >= largest), MAX_ACCESS_ELEMENTS)
     return (max(sizes[0], widest_vector(spec, needed)),)
 
 

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -103,6 +104,8 @@ def test_the_sweep_times_each_size_and_draws_them(monkeypatch, tmp_path):
 def test_vllms_functions_get_the_same_call(variant, monkeypatch):
     """Our adapter has their signatures, and stands in for them."""
     monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.mamba.ops.causal_conv1d", vllm)
+    utils = SimpleNamespace(compute_causal_conv1d_metadata=lambda offsets, device: ({}, None, None))
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.utils", utils)
     monkeypatch.setattr(peers, "_is_installed", lambda peer, on_gpu: peer == "vllm")
     size = (5 if variant == "ragged" else 1,)
     workload = workloads.Workload(
@@ -111,7 +114,7 @@ def test_vllms_functions_get_the_same_call(variant, monkeypatch):
     found = contests.contest(workload, torch.device("cpu"), False)
     assert "vllm" in found.calls
     assert measure.wrong_contenders(workload, found) == []
-    assert peers.missing(on_gpu=True) == ["dao", "fla"]
+    assert peers.missing(on_gpu=True) == ["dao", "fla", "cudnn"]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -1,6 +1,7 @@
 """The checker must fail on wrong kernels, and the reference must agree with PyTorch."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
@@ -59,8 +60,8 @@ def test_a_wrong_kernel_is_caught(op, fault, tensor, monkeypatch):
         Case(2, 20, 9),
     )
     assert checking.check(subject, case).error_to_bound <= 1
-    real = checking._entry_point(subject.library)
-    monkeypatch.setattr(checking, "_entry_point", lambda path: lambda *values: fault(real, *values))
+    faulty = functools.partial(fault, checking._entry_point(subject.library, False))
+    monkeypatch.setattr(checking, "_entry_point", lambda path, early: faulty)
     worst = checking.check(subject, case)
     assert worst.error_to_bound > 1
     assert worst.tensor == tensor
