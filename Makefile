@@ -22,11 +22,16 @@ test: .venv/installed
 GPU ?= h100
 KIT ?= build/kit
 KIT_PYTHON ?= 3.12
+KIT_CANDIDATES ?= 6
+KIT_KERNELS ?= --dtype bfloat16 --width 4 --op forward --op backward \
+  --spec '{"op": "update", "dtype": "bfloat16"}' --spec '{"op": "serving", "dtype": "bfloat16"}' \
+  --spec '{"op": "forward", "dtype": "float32"}' \
+  --spec '{"op": "forward", "dtype": "bfloat16", "width": 3, "fuse": "c * conv(b * x)"}' \
+  --spec '{"op": "conv", "dtype": "bfloat16", "geometry": {"in_channels": 64, "out_channels": 64, "kernel": [3, 3], "padding": 1}}'
 kit: .venv/installed
 	if [ -e $(KIT)/kit.json ] && [ ! -e $(KIT)/results.json ]; then rm -r $(KIT); fi
 	$(BIN)/convsmith kit export --target $(GPU) --wheels $(KIT_PYTHON) --out $(KIT) \
-	  --dtype bfloat16 --width 4 --op forward --op backward \
-	  $(foreach op,update serving,--spec '{"op": "$(op)", "dtype": "bfloat16", "width": 4}') $(ARGS)
+	  --candidates $(KIT_CANDIDATES) $(KIT_KERNELS) $(ARGS)
 
 # The README's figures, and its plot.
 figures: .venv/installed

@@ -21,7 +21,7 @@ from .measure import Candidate, Timing
 from .runners import Failure, Job, Runner
 from .workloads import size_classes
 
-# A shortlist is chosen from so many times as many candidates.
+# A shortlist is chosen from so many more candidates. Compiling one costs more than measuring it.
 _SURPLUS = 2
 
 
@@ -88,7 +88,7 @@ def shortlist(spec: Spec, compilers: Compilers, count: int) -> list[Candidate]:
             return trials
 
         search.learn(evaluate([candidate.knobs for candidate in chosen]))
-        search.run(evaluate, lambda: min(compilers.count, _SURPLUS * count - len(rated)))
+        search.run(evaluate, lambda: min(compilers.count, count + _SURPLUS - len(rated)))
     # The size classes take turns to name their next best.
     rankings = (
         [c for c, _ in sorted(rated, key=lambda pair: pair[1][i])]

@@ -292,7 +292,8 @@ def test_fused_kernels_borrow_knobs_and_keep_records_of_their_own(tmp_path):
 
 
 def test_shipped_records_are_points_of_todays_spaces():
-    assert {record.target for record in shipped()} >= {"x86-64-v3", "x86-64-v4", "sm_80", "sm_90"}
+    gpus = {"sm_80", "sm_90", "sm_100", "sm_120"}
+    assert {record.target for record in shipped()} >= {"x86-64-v3", "x86-64-v4", *gpus}
     for record in shipped():
         space = catalog.space(record.spec, targets.resolve(record.target))
         # A knob that is newer than the record takes its default.
