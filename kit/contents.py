@@ -97,6 +97,9 @@ def export(
         if python:
             wheels.download(folder, python, target.machine, for_gpu=target.sm > 0)
         builder.build(specs, target, folder / ARTIFACT)
+        # They are for C programs, and a copy of the kit would hold each library twice.
+        for link in (folder / ARTIFACT).glob("libconvsmith_*.so"):
+            link.unlink()
         _copy_package(folder)
         kernels = _pack(specs, target, folder, count, done)
         version = max(3 if spec.is_extended else 2 if spec.fuse else 1 for spec in specs)
