@@ -22,7 +22,7 @@ test: .venv/installed
 GPU ?= h100
 KIT ?= build/kit
 KIT_PYTHON ?= 3.12
-KIT_CANDIDATES ?= 6
+KIT_CANDIDATES ?= 4
 KIT_KERNELS ?= --dtype bfloat16 --width 4 --op forward --op backward \
   --spec '{"op": "update", "dtype": "bfloat16"}' --spec '{"op": "serving", "dtype": "bfloat16"}' \
   --spec '{"op": "forward", "dtype": "float32"}' \

@@ -11,7 +11,8 @@ import lzma
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -96,12 +97,14 @@ def export(
     try:
         if python:
             wheels.download(folder, python, target.machine, for_gpu=target.sm > 0)
-        builder.build(specs, target, folder / ARTIFACT)
-        # They are for C programs, and a copy of the kit would hold each library twice.
-        for link in (folder / ARTIFACT).glob("libconvsmith_*.so"):
-            link.unlink()
         _copy_package(folder)
-        kernels = _pack(specs, target, folder, count, done)
+        with tempfile.TemporaryDirectory() as work:
+            shortlists = _shortlists(specs, target, Path(work), count, done)
+            builder.build(specs, target, folder / ARTIFACT)
+            # They are for C programs, and a copy of the kit would hold each library twice.
+            for link in (folder / ARTIFACT).glob("libconvsmith_*.so"):
+                link.unlink()
+            kernels = _pack(shortlists, folder)
         version = max(3 if spec.is_extended else 2 if spec.fuse else 1 for spec in specs)
         write_document(folder / INDEX, "kit", version, {"kernels": kernels})
     except BaseException:
@@ -120,28 +123,40 @@ def export(
     }
 
 
-def _pack(
-    specs: Sequence[Spec], target: Target, folder: Path, count: int, done: Callable[[Spec], None]
-) -> list[dict[str, Any]]:
+def _shortlists(
+    specs: Sequence[Spec], target: Target, work: Path, count: int, done: Callable[[Spec], None]
+) -> dict[Spec, list[Candidate]]:
+    """Each kernel's candidates, compiled into `work`. Choosing them leaves a core idle at times,
+    so the kernel that the artifact needs is built into the cache meanwhile."""
     from ..tuning.estimate import shortlist
 
-    distinct, kernels = list(dict.fromkeys(spec.tuned_as for spec in specs)), []
-    with tempfile.TemporaryDirectory() as work, closing(Compilers(target, Path(work))) as compilers:
-        for number, spec in enumerate(distinct):
-            room = (MAX_BYTES - _HEADROOM - size_of(folder)) // (len(distinct) - number)
-            packed = []
-            for candidate in shortlist(spec, compilers, count):
-                data = lzma.compress(candidate.library.read_bytes(), preset=2)
-                if (room := room - len(data)) < 0:
-                    break
-                packed.append(asdict(_Packed(digest(data), candidate.knobs)))
-                write_whole(folder / "candidates" / f"{digest(data)}.xz", data)
-            if not packed:
-                raise FileError(
-                    f"{len(specs)} kernels need more than a kit's {MAX_BYTES} bytes; select fewer."
-                )
-            kernels.append({"spec": spec.to_json(), "candidates": packed})
+    shortlists = {}
+    with closing(Compilers(target, work)) as compilers, ThreadPoolExecutor(1) as background:
+        for spec in dict.fromkeys(spec.tuned_as for spec in specs):
+            cached = background.submit(builder.kernel, spec, target)
+            shortlists[spec] = shortlist(spec, compilers, count)
+            cached.result()
             done(spec)
+    return shortlists
+
+
+def _pack(shortlists: Mapping[Spec, Sequence[Candidate]], folder: Path) -> list[dict[str, Any]]:
+    """Write as many of each kernel's candidates as fit in its share of the kit."""
+    kernels = []
+    for number, (spec, candidates) in enumerate(shortlists.items()):
+        room = (MAX_BYTES - _HEADROOM - size_of(folder)) // (len(shortlists) - number)
+        packed = []
+        for candidate in candidates:
+            data = lzma.compress(candidate.library.read_bytes(), preset=2)
+            if (room := room - len(data)) < 0:
+                break
+            packed.append(asdict(_Packed(digest(data), candidate.knobs)))
+            write_whole(folder / "candidates" / f"{digest(data)}.xz", data)
+        if not packed:
+            raise FileError(
+                f"{len(shortlists)} kernels need more than a kit's {MAX_BYTES} bytes; select fewer."
+            )
+        kernels.append({"spec": spec.to_json(), "candidates": packed})
     return kernels
 
 
