@@ -23,6 +23,8 @@ MAX_EXTENT, MAX_PADDING = 1 << 24, 1 << 31
 CAUSAL_OPS = ("forward", "update", "backward")
 # These continue from a state that they change in place.
 STEP_OPS = ("update", "serving")
+# All kernels of these, on one device, give a token's output the same bits.
+SAME_BITS_OPS = ("forward", *STEP_OPS)
 DENSE_OPS = ("conv", "conv-backward-data", "conv-backward-weight")
 OPS = (*CAUSAL_OPS, "serving", *DENSE_OPS)
 FIRST, LAST = LAYOUTS = ("channel-first", "channel-last")

@@ -104,6 +104,10 @@ class Arithmetic(ABC):
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         return llvm("llvm.fmuladd", a, b, c)
 
+    def unfused(self, result: Value) -> Value:
+        """`result` may be a product. The compiler must not fuse that into a later addition."""
+        return result
+
     def polynomial(self, coefficients: tuple[float, ...], r: Value) -> Value:
         total = constant(coefficients[-1], r.dtype)
         for coefficient in reversed(coefficients[:-1]):

@@ -238,10 +238,12 @@ class Reader:
             return self._conditional(expr, traced)
         if isinstance(expr, ir.Call):
             function = getattr(maths, expr.op.name.rpartition(".")[2])
-            return function(traced(expr.args[0]), self.precision)
+            return maths.unfused(function(traced(expr.args[0]), self.precision))
         if _is_real(expr) and (fused := self._fused(expr, traced)) is not None:
             return fused
         a, b = traced(expr.a), traced(expr.b)
+        if _is_real(expr) and isinstance(expr, tirx.Mul):
+            return maths.unfused(constant(a) * b)
         ways = _BINARY[type(expr)]
         if not isinstance(a, Value) and not isinstance(b, Value):
             return ways[0](a, b)
@@ -294,7 +296,7 @@ class Reader:
         if isinstance(expr, tirx.Sub) and isinstance(b, tirx.Mul):
             return maths.fma(traced(b.a) * -1.0, traced(b.b), traced(a))
         if isinstance(expr, tirx.Mul) and _is_call(b, "sigmoid") and b.args[0].same_as(a):
-            return maths.sigmoid(traced(a), self.precision, times=traced(a))
+            return maths.unfused(maths.sigmoid(traced(a), self.precision, times=traced(a)))
         return None
 
 

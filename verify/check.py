@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.backends import CPU, Backend
-from ..core.spec import Spec
+from ..core.spec import SAME_BITS_OPS, Spec
 from ..runtime.library import open_library, takes_later_arguments
 from .accuracy import WRONG, Expected, Worst, judge
 from .cases import Case
@@ -109,7 +109,7 @@ def changed_bits(subject: Subject, standard: Subject, case: Case) -> Worst:
 
     Every kernel of a causal forward pass or step, on one device, must give the same.
     """
-    if subject.spec.op not in ("forward", "update", "serving"):
+    if subject.spec.op not in SAME_BITS_OPS:
         return Worst()
     arguments = make_arguments(subject.spec, case)
     names = [result.name for result in subject.spec.formula.results]

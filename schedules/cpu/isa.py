@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ...core.spec import DTYPES, Spec
+from ...core.spec import DTYPES, SAME_BITS_OPS, Spec
 from ...core.targets import Target
 from ...tracing.arithmetic import (
     LOG2_E,
@@ -17,6 +17,7 @@ from ...tracing.arithmetic import (
     arithmetic,
     exp2_coefficients,
     itemsize,
+    llvm,
 )
 from ...tracing.statements import Memory, choose, extern
 from ...tracing.values import Int, Operand, Value, bundle, constant, emit, select, shuffle
@@ -74,11 +75,14 @@ def summing_lanes(spec: Spec, target: Target) -> int:
 
 
 def _avx512(name: str, operands: list[Value], arguments: Callable[..., list[object]]) -> Value:
-    """A float32x16 instruction, applied to each register of wider vectors, or to scalars."""
+    """A float32x16 instruction, applied to each register of wider vectors, or to narrower ones."""
 
     def one(*vectors: Value) -> Value:
         if vectors[0].lanes == 1:
             return shuffle(one(*(scalar.spread(16) for scalar in vectors)), [0])
+        if (lanes := vectors[0].lanes) < 16:
+            repeated = (shuffle(v, [i % lanes for i in range(16)]) for v in vectors)
+            return shuffle(one(*repeated), range(lanes))
         registers = []
         for start in range(0, vectors[0].lanes, 16):
             parts = [v if v.lanes == 16 else shuffle(v, range(start, start + 16)) for v in vectors]
@@ -97,6 +101,7 @@ class Cpu(Arithmetic):
         super().__init__(spec)
         self.lanes = native_lanes(spec, target)
         self._sum_order = SumOrder(run=1, partials=summing_lanes(spec, target))
+        self._promises_same_bits = spec.op in SAME_BITS_OPS
         self.avx512 = "avx512f" in target.requires
         self.avx2 = "avx2" in target.requires
         self.splits_bfloat16 = (spec.dtype, self.dtype, spec.geometry) == (
@@ -111,6 +116,11 @@ class Cpu(Arithmetic):
     @property
     def sum_order(self) -> SumOrder:
         return self._sum_order
+
+    def unfused(self, result: Value) -> Value:
+        """LLVM fuses wherever it sees both operations, and that differs from loop to loop. So a
+        token's bits would depend on its place. Gradients and dense layers make no such promise."""
+        return llvm("llvm.arithmetic.fence", result) if self._promises_same_bits else result
 
     def _wide(self, value: Value) -> bool:
         """Whether it is whole AVX-512 registers, of 16 float32 lanes each."""

@@ -49,6 +49,8 @@ PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
         ("backward", "bfloat16", 4, "first", DELTANET, "cpu"),
         ("serving", "float32", 4, "last", DELTANET, "cpu"),
         ("backward", "float32", 4, "last", DFLASH, "cpu"),
+        # Its groups are narrower than a register.
+        ("forward", "bfloat16", 2, "last", "l2norm(silu(conv(x)), 4)", "cpu"),
         ("update", "bfloat16", 4, "last", INKLING, "cpu"),
         ("backward", "float32", 4, "first", PARAKEET, "cpu"),
         ("backward", "float32", 2, "last", "a, b = split(conv(x), 5, 6); l2norm(a), b * x", "cpu"),

@@ -57,6 +57,8 @@ def out(tested, case, **arguments):
         ("cpu", "float32", 67, 1, None),
         ("cpu", "float32", 3, 1, FORMULA),
         ("cpu", "bfloat16", 4, 1, NORMS),
+        # A 16-bit result hides most differences in a sum's last bit.
+        ("cpu", "float32", 4, 1, "l2norm(silu(conv(x)), 16) + layer_norm(x * exp(a), 48)"),
         ("h100", "float16", 4, 1, "l2norm(silu(conv(x)), 16)"),
         ("h100", "float32", 3, 1, NORMS),
         ("x86-64-v3", "float32", 17, 1, None),
