@@ -91,6 +91,8 @@ def export(
     whole("candidates", count, 1, _MAX_CANDIDATES)
     if python is not None and not re.fullmatch(r"3\.[1-9][0-9]", python):
         raise InvalidValueError(f"wheels is {python!r}; expected a Python version such as 3.12.")
+    for spec in specs:
+        builder.check_supported(spec, target)
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise FileError(f"The output {folder} is not empty; expected a new folder for the kit.")

@@ -8,9 +8,11 @@ import pytest
 import torch
 from support import cli, run
 
+from convsmith.core import targets
+from convsmith.core.errors import InvalidTypeError
 from convsmith.core.spec import Spec
 from convsmith.emulator import driver
-from convsmith.kit import pytorch_checks
+from convsmith.kit import contents, pytorch_checks
 from convsmith.kit.acceptance import try_pytorch
 from convsmith.records.format import read_records
 
@@ -126,4 +128,13 @@ def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
 @pytest.mark.parametrize("flags", [["--candidates", 10**9], ["--wheels", "new"]])
 def test_an_impossible_kit_is_refused_and_leaves_nothing(flags, tmp_path):
     assert flags[0][2:] in cli("kit", "export", *flags, "--out", tmp_path / "kit", status=2)
+    assert not (tmp_path / "kit").exists()
+
+
+def test_an_unsupported_kernel_is_refused_before_any_is_compiled(tmp_path):
+    specs = [Spec.of("update", dtype) for dtype in ("float32", "float64")]
+    finished = []
+    with pytest.raises(InvalidTypeError, match="float64 runs on a CPU only"):
+        contents.export(specs, targets.resolve("h100"), tmp_path / "kit", 1, done=finished.append)
+    assert finished == []
     assert not (tmp_path / "kit").exists()
