@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= -n auto --dist worksteal
 
-.PHONY: run quick test lint kit wheels engines figures
+.PHONY: run quick test exhaustive lint kit wheels engines figures
 
 # Build tuned kernels for Mamba-130m, check them, and time them beside PyTorch.
 run: .venv/installed
@@ -10,13 +10,18 @@ run: .venv/installed
 	$(BIN)/convsmith compare build/mamba-130m --model mamba-130m
 	$(BIN)/convsmith bench build/mamba-130m --model mamba-130m
 
-# Each operation on the CPU, one emulated CUDA kernel, the stored formats and the import rules.
+# Each operation on the CPU, one emulated CUDA kernel, the definitions as they print, the stored
+# formats and the import rules.
 quick: .venv/installed
-	$(BIN)/pytest $(JOBS) tests/schedules/test_quick.py tests/artifacts/test_formats.py \
-	  tests/project/test_architecture.py $(ARGS)
+	$(BIN)/pytest $(JOBS) -m "not exhaustive" tests/schedules/test_quick.py \
+	  tests/artifacts/test_formats.py tests/project/test_architecture.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(JOBS) $(ARGS)
+	$(BIN)/pytest $(JOBS) -m "not exhaustive" $(ARGS)
+
+# The sweeps, and the trials that install convsmith afresh.
+exhaustive: .venv/installed
+	$(BIN)/pytest $(JOBS) -m exhaustive $(ARGS)
 
 # A kit for a GPU machine with no compiler and no network: `python build/kit/run.py` there.
 GPU ?= h100

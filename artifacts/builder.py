@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import __version__
 from ..core import nvrtc
@@ -171,6 +172,30 @@ def kernel(spec: Spec, target: Target, schedules: Sequence[Schedule] | None = No
         )
 
 
+class Order(NamedTuple):
+    """The arguments of `kernel`."""
+
+    spec: Spec
+    target: Target
+    schedules: Sequence[Schedule] | None = None
+
+
+def kernels(
+    orders: Sequence[Order], done: Callable[[Spec], None] = lambda spec: None
+) -> list[Artifact]:
+    """`kernel` for each order, on every core."""
+
+    def build_one(number: int) -> tuple[int, Artifact]:
+        artifact = kernel(*orders[number])
+        done(orders[number].spec)
+        return number, artifact
+
+    # The gradients take longest, so they start first, and no core is left waiting for one.
+    numbers = sorted(range(len(orders)), key=lambda i: "backward" not in orders[i].spec.op)
+    built = dict(compiler.shared.in_threads(build_one, numbers))
+    return [built[number] for number in range(len(orders))]
+
+
 def serve_request(text: str) -> Path:
     """The other end of `outside.build`. Returns the kernel's folder in the cache."""
     try:
@@ -209,16 +234,24 @@ def build(
         previous_files(out)
     for spec in specs:
         check_supported(spec, target)
-    sources, parts = lookup.sources(records), []
-    compiled: set[Spec] = set()
-    for spec in specs:
-        # A step's two layouts are one kernel, and share a library.
-        shared = spec.tuned_as if spec.tuned_as in specs else spec
-        schedules = lookup.schedules_for(shared, target, sources)
-        if not (part := _lookup(shared, target, schedules)):
-            part = kernel(shared, target, schedules)
-            compiled.add(shared)
-        parts.append(replace(part, kernels=(replace(part.kernels[0], spec=spec),)))
-        done(spec, shared not in compiled)
+    sources = lookup.sources(records)
+    # A step's two layouts are one kernel, and share a library.
+    library_of = {spec: spec.tuned_as if spec.tuned_as in specs else spec for spec in specs}
+    orders = [
+        Order(spec, target, lookup.schedules_for(spec, target, sources))
+        for spec in dict.fromkeys(library_of.values())
+    ]
+    were_cached = {spec for spec, _, schedules in orders if _lookup(spec, target, schedules or ())}
+
+    def report(library: Spec) -> None:
+        for spec in specs:
+            if library_of[spec] == library:
+                done(spec, library in were_cached)
+
+    built = {part.kernels[0].spec: part for part in kernels(orders, report)}
+    parts = [
+        replace(built[library], kernels=(replace(built[library].kernels[0], spec=spec),))
+        for spec, library in library_of.items()
+    ]
     name = digest(" ".join(part.folder.name for part in parts).encode())[:16]
     return assemble([*parts, *kept], out or parts[0].folder.parents[1] / "selections" / name)

@@ -1,4 +1,4 @@
-"""The compiler's child process. TVM is imported there, and never in the user's."""
+"""The compiler's child processes. TVM is imported there, and never in the user's."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.child import Child, LightChild
+from ..core.child import Child, Pool
 from ..core.installation import require_compiler
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..records.format import Schedule
 
 _IDLE_SECONDS = 60
+# What one child may hold while it compiles a large GPU kernel.
+_CHILD_BYTES = 1 << 30
 
 
 def build_library(
@@ -38,35 +40,33 @@ def _variants(schedules: Sequence[Schedule]) -> list[tuple[int, Mapping[str, int
     return [(schedule.min_bytes, schedule.knobs) for schedule in schedules]
 
 
-class _SharedChild:
-    """One child process for all kernels. It holds hundreds of MB, so it ends when left idle."""
+class _SharedPool(Pool):
+    """The children that compile all of a process's kernels. They end when left idle."""
 
     def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-        atexit.register(lambda: self._child.close())
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self.close_idle)
 
-    def reset(self) -> None:
-        self._child = LightChild()
+    def _reset(self) -> None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        super().__init__(max(1, memory // _CHILD_BYTES))
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
-
-    def _rest(self) -> None:
-        with self._lock:
-            self._child.close()
 
     @contextmanager
     def borrow(self) -> Iterator[Child]:
         require_compiler()
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = threading.Timer(_IDLE_SECONDS, self._rest)
-            self._timer.daemon = True
-            try:
-                yield self._child
-            finally:
+        try:
+            with super().borrow() as child:
+                yield child
+        finally:
+            with self._lock:
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = threading.Timer(_IDLE_SECONDS, self.close_idle)
+                self._timer.daemon = True
                 self._timer.start()
 
 
-shared = _SharedChild()
+shared = _SharedPool()

@@ -27,6 +27,7 @@ def _toolchain() -> str:
     """All that stands between traced code and a library."""
     here = Path(__file__).parent
     sources = sorted([*here.glob("*.py"), *here.glob("native/*")])
+    sources += [here.parent / "core" / name for name in ("nvrtc.py", "toolchain.py")]
     packages = (f"{p.name} {p.version}" for p in importlib.metadata.distributions())
     tools = sorted({package for package in packages if package.startswith(_TOOLS)})
     return repr([tools, *(path.read_text() for path in sources)])

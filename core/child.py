@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -13,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, TypeVar
@@ -97,13 +98,17 @@ class Child:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return f"The child process died ({cause}). {output}".strip()
 
+    def kill(self) -> None:
+        """For another thread to use: the call that is waiting raises a CrashError."""
+        if (process := self._process) and process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
     def close(self) -> None:
+        self.kill()
         process, self._process = self._process, None
         if process:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.wait()
             self._connection.close()
             self._log.close()
 
@@ -120,22 +125,49 @@ class Pool:
     def __init__(self, limit: int, make: Callable[[], Child] = LightChild) -> None:
         self.size = min(len(os.sched_getaffinity(0)), limit)
         self._children = [make() for _ in range(self.size)]
+        # Last in, first out, so that work which comes one piece at a time starts only one child.
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
         for child in self._children:
             self._idle.put(child)
 
-    def map(self, work: Callable[[Child, Item], Result], items: Iterable[Item]) -> list[Result]:
-        """`work` on each item, with a child that nothing else uses meanwhile."""
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Child]:
+        """A child that nothing else uses meanwhile."""
+        child = self._idle.get()
+        try:
+            yield child
+        finally:
+            self._idle.put(child)
 
-        def with_child(item: Item) -> Result:
-            child = self._idle.get()
-            try:
-                return work(child, item)
-            finally:
-                self._idle.put(child)
-
+    def in_threads(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """`work` on each item, with one thread for each child. `work` borrows the child itself."""
+        items = list(items)
+        if len(items) == 1:
+            return [work(items[0])]
         with ThreadPoolExecutor(self.size) as threads:
-            return list(threads.map(with_child, items))
+            try:
+                return list(threads.map(work, items))
+            except KeyboardInterrupt:
+                # The children have sessions of their own, so the terminal's signal missed them.
+                for child in self._children:
+                    child.kill()
+                raise
+
+    def map(self, work: Callable[[Child, Item], Result], items: Iterable[Item]) -> list[Result]:
+        def with_child(item: Item) -> Result:
+            with self.borrow() as child:
+                return work(child, item)
+
+        return self.in_threads(with_child, items)
+
+    def close_idle(self) -> None:
+        idle = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                idle.append(self._idle.get_nowait())
+        for child in idle:
+            child.close()
+            self._idle.put(child)
 
     def close(self) -> None:
         for child in self._children:
@@ -151,6 +183,8 @@ def _watch(parent: int) -> None:
 
 def _serve(descriptor: int, parent: int) -> None:
     threading.Thread(target=_watch, args=[parent], daemon=True).start()
+    # At the default threshold, a tenth of the time that TVM takes to import goes to collecting.
+    gc.set_threshold(100_000)
     connection = Connection(descriptor)
     while True:
         try:

@@ -6,19 +6,22 @@ import contextlib
 import functools
 import logging
 import os
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..artifacts import wheels
 from ..artifacts.manifest import Artifact, open_artifact
 from ..core import targets
-from ..core.errors import InvalidValueError, MachineError, MissingKernelError
+from ..core.errors import Error, InvalidValueError, MachineError, MissingKernelError
 from ..core.installation import require_linux
-from ..core.spec import LAYOUTS
+from ..core.spec import LAYOUTS, Spec
 from . import calls, plans
 from .library import Kernel
 from .requests import Need
+
+_LOG = logging.getLogger("convsmith")
 
 
 class Source(ABC):
@@ -113,37 +116,81 @@ def _installed(need: Need) -> list[Artifact]:
 class Environment(Source):
     """The artifacts in CONVSMITH_ARTIFACTS, then installed wheels, the cache and the compiler."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._compiled, self._seconds = 0, 0.0
+
     def __reduce__(self) -> str:
         return "ENVIRONMENT"
 
     def find(self, need: Need) -> Kernel:
-        require_linux()
-        folders = os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
-        named = [_named_artifact(Path(folder)) for folder in folders if folder]
-        if found := _first_match(named, need) or _first_match(_installed(need), need):
+        if found := _built(need):
             return found
-        artifact = _cached_or_built(need)
+        if not _may_compile():
+            raise MissingKernelError(
+                f"No kernel {need.spec().title} is built, and CONVSMITH_JIT=0 forbids compiling "
+                f"one. Build it with: {need.build_line()}"
+            )
+        (artifact,) = self._compile([need])
         return Kernel(artifact, artifact.kernels[0])
 
+    def prepare(self, needs: Iterable[Need], done: Callable[[Spec], None] | None = None) -> None:
+        """Compile side by side whichever of these kernels are not built yet.
 
-def _cached_or_built(need: Need) -> Artifact:
+        It raises nothing: a kernel that cannot be had is the error of the call that needs it.
+        With `done`, which hears of each compiled kernel, the caller shows the progress itself.
+        """
+        with contextlib.suppress(Error):
+            missing = [need for need in needs if need not in self.found and not _built(need)]
+            if missing and _may_compile():
+                self._compile(missing, done)
+
+    def _compile(
+        self, needs: Sequence[Need], done: Callable[[Spec], None] | None = None
+    ) -> list[Artifact]:
+        from ..artifacts import builder
+
+        orders = [*dict.fromkeys(builder.Order(need.spec(), _target(need)) for need in needs)]
+        if done:
+            return builder.kernels(orders, done)
+        _LOG.warning("convsmith is compiling %s, once.", " and ".join(o.spec.title for o in orders))
+        start = time.monotonic()
+        artifacts = builder.kernels(orders)
+        self._compiled += len(orders)
+        self._seconds += time.monotonic() - start
+        if self._compiled > 1:
+            _LOG.warning(
+                "convsmith has compiled %d kernels in %.0f s. convsmith.warmup(model, *inputs) "
+                "builds a model's kernels ahead, on every core.",
+                self._compiled,
+                self._seconds,
+            )
+        return artifacts
+
+
+def _may_compile() -> bool:
+    return os.environ.get("CONVSMITH_JIT", "").lower() not in ("0", "false", "no", "off")
+
+
+def _target(need: Need) -> targets.Target:
+    return targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
+
+
+def _built(need: Need) -> Kernel | None:
+    require_linux()
+    folders = os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
+    named = [_named_artifact(Path(folder)) for folder in folders if folder]
+    return _first_match(named, need) or _first_match(_installed(need), need) or _cached(need)
+
+
+def _cached(need: Need) -> Kernel | None:
     from ..artifacts import builder
 
-    spec = need.spec()
-    target = targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
-    acceptable = [spec]
-    if need.layout is None:
-        acceptable += [need._replace(layout=layout).spec() for layout in LAYOUTS]
-    for each in acceptable:
-        if artifact := builder.cached(each, target):
-            return artifact
-    if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
-        raise MissingKernelError(
-            f"No kernel {spec.title} is built, and CONVSMITH_JIT=0 forbids compiling one. "
-            f"Build it with: {need.build_line()}"
-        )
-    logging.getLogger("convsmith").warning("convsmith is compiling %s, once.", spec.title)
-    return builder.kernel(spec, target)
+    layouts = [need.layout] if need.layout else [None, *LAYOUTS]
+    for layout in layouts:
+        if artifact := builder.cached(need._replace(layout=layout).spec(), _target(need)):
+            return Kernel(artifact, artifact.kernels[0])
+    return None
 
 
 ENVIRONMENT = Environment()

@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import atexit
+import contextlib
 import json
 import os
 import random
@@ -14,9 +15,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from click.testing import CliRunner
 
 import convsmith
 from convsmith.artifacts import builder
+from convsmith.cli import main
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
 from convsmith.core.child import LightChild
@@ -33,9 +36,9 @@ CHECKER = LightChild()
 atexit.register(CHECKER.close)
 
 
-def run(*command, status=0, env=None, **options):
+def run(*words, status=0, env=None, **options):
     done = subprocess.run(
-        list(map(str, command)),
+        list(map(str, words)),
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
@@ -46,10 +49,24 @@ def run(*command, status=0, env=None, **options):
     return done
 
 
+def command(*arguments, status=0, env=None, cwd=".", **options):
+    """A command's `stdout` and `stderr`. It runs in this process, unless it needs one of its own:
+    for `options` of subprocess.run, or for variables that a running compiler would not see."""
+    env, arguments = env or {}, list(map(str, arguments))
+    if options or env.keys() - {"CONVSMITH_CACHE", "CONVSMITH_ARTIFACTS", "CONVSMITH_JIT"}:
+        done = run(*CLI, *arguments, status=status, env=env, cwd=cwd, **options)
+        assert "Traceback" not in done.stderr
+        return done
+    with contextlib.chdir(cwd):
+        variables = {name: str(value) for name, value in env.items()}
+        done = CliRunner().invoke(main, arguments, env=variables, catch_exceptions=False)
+    assert done.exit_code == status, done.output[-6000:]
+    return done
+
+
 def cli(*arguments, status=0, **options):
     """The JSON document, or the error message where the command is meant to be refused."""
-    done = run(*CLI, *arguments, "--json", status=status, **options)
-    assert "Traceback" not in done.stderr
+    done = command(*arguments, "--json", status=status, **options)
     return json.loads(done.stdout) if status < 2 else done.stderr
 
 
