@@ -52,3 +52,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--huge", action="store_true", help="also test a tensor of over 2**31 elements"
     )
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if not torch.cuda.is_available():
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
