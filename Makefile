@@ -13,7 +13,7 @@ run: .venv/installed
 # Each operation on the CPU, one emulated CUDA kernel, the definitions as they print, the stored
 # formats and the import rules.
 quick: .venv/installed
-	$(BIN)/pytest $(JOBS) -m "not exhaustive" tests/schedules/test_quick.py \
+	$(BIN)/pytest $(JOBS) -m "not exhaustive" tests/schedules/test_quick.py tests/definitions/test_printed.py \
 	  tests/artifacts/test_formats.py tests/project/test_architecture.py $(ARGS)
 
 test: .venv/installed

@@ -10,24 +10,25 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .. import __version__
-from ..core import nvrtc
+from ..core import nvrtc, toolchain
 from ..core.backends import CUDA
 from ..core.child import Child
-from ..core.errors import FileError, InvalidTypeError, InvalidValueError
+from ..core.documents import locked
+from ..core.errors import FileError, InvalidTypeError, InvalidValueError, MachineError
 from ..core.installation import cache_folder, has_compiler, require_compiler
 from ..core.spec import Spec
 from ..core.targets import Target, resolve
 from ..records import lookup
 from ..records.format import Schedule
 from . import cache, compiler, outside
-from .assemble import assemble, previous_files, without
-from .manifest import MANIFEST, Artifact, Entry, digest, open_artifact, stem
+from .assemble import assemble, previous_artifact, without
+from .manifest import Artifact, Entry, digest, open_artifact, stem
 
 _GENERATOR = (
     *("definitions", "tracing", "schedules", "codegen"),
@@ -37,6 +38,8 @@ _GENERATOR = (
     # A search can only resume from trials that were timed on the same calls.
     "tuning/workloads.py",
 )
+# Kernels that differ in one of these tools may round differently, and never share an artifact.
+_ARITHMETIC = ("generator", "cuda_driver")
 _ROLES = {"library": ".so", "source": ".cu", "ptx": ".ptx", "log": ".log"}
 
 
@@ -209,16 +212,72 @@ def serve_request(text: str) -> Path:
     return kernel(spec, target, schedules).folder
 
 
-def kept_kernels(out: Path, target: Target, specs: Sequence[Spec]) -> list[Artifact]:
-    """What `build --add` keeps of the artifact in `out`, if there is one."""
-    if not (out / MANIFEST).exists():
+def obstacle(target: Target) -> str | None:
+    """Why a call may not compile the kernel that it lacks, if it may not."""
+    if os.environ.get("CONVSMITH_JIT", "").lower() in ("0", "false", "no", "off"):
+        return "CONVSMITH_JIT=0 forbids compiling one."
+    try:
+        if not os.environ.get(outside.VARIABLE):
+            require_compiler()
+            toolchain.compiler(target.machine)
+            _cuda_versions(target)
+    except MachineError as error:
+        return str(error)
+    return None
+
+
+# What `build` does with the other kernels that its folder has.
+Others = Literal["refuse", "keep", "drop"]
+
+
+def check_output(out: Path, specs: Sequence[Spec], target: Target, others: Others) -> list[Entry]:
+    """Refuse a folder in which something would be lost. Returns its kernels besides `specs`."""
+    if not (previous := previous_artifact(out, specs, target.backend)):
         return []
-    existing = open_artifact(out)
-    if existing.target.name != target.name:
+    if previous.target.name != target.name:
+        if others == "drop":
+            return list(previous.kernels)
         raise InvalidValueError(
-            f"target is {target.name}; expected {existing.target.name}, that of {out}."
+            f"target is {target.name}; expected {previous.target.name}, that of {out}. --add "
+            f"cannot mix targets: choose another folder, or give --replace to drop its "
+            f"{len(previous.kernels)} kernel(s)."
         )
-    return [without(existing, specs)]
+    rest = list(without(previous, specs).kernels)
+    if rest and others == "refuse":
+        raise InvalidValueError(
+            f"{out} has {len(rest)} kernel(s) that this build lacks, such as {rest[0].spec.title}. "
+            "Give --add to keep them, or --replace to drop them."
+        )
+    return rest
+
+
+def _parts(
+    wanted: Mapping[Spec, Sequence[Schedule]], target: Target, done: Callable[[Spec, bool], None]
+) -> list[Artifact]:
+    """An artifact for each spec. A step's two layouts are one kernel, and share a library."""
+    library_of = {spec: spec.tuned_as if spec.tuned_as in wanted else spec for spec in wanted}
+    libraries = list(dict.fromkeys(library_of.values()))
+    were_cached = {spec for spec in libraries if _lookup(spec, target, wanted[spec])}
+
+    def report(library: Spec) -> None:
+        for spec in wanted:
+            if library_of[spec] == library:
+                done(spec, library in were_cached)
+
+    orders = [Order(spec, target, wanted[spec]) for spec in libraries]
+    built = dict(zip(libraries, kernels(orders, report), strict=True))
+    return [
+        replace(built[library], kernels=(replace(built[library].kernels[0], spec=spec),))
+        for spec, library in library_of.items()
+    ]
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    # The kernels that were compiled now, and those that the cache had. The rest were kept.
+    was_cached: dict[Spec, bool]
+    removed: int
 
 
 def build(
@@ -227,31 +286,30 @@ def build(
     out: Path | None = None,
     records: Path | None = None,
     done: Callable[[Spec, bool], None] = lambda spec, was_cached: None,
-    kept: Sequence[Artifact] = (),
-) -> Artifact:
-    """An artifact of all `specs` and of the `kept` kernels, in `out` or else in the cache."""
-    if out:
-        previous_files(out)
+    others: Others = "refuse",
+) -> Built:
+    """An artifact of all `specs`, in `out` or else in the cache."""
     for spec in specs:
         check_supported(spec, target)
-    sources = lookup.sources(records)
-    # A step's two layouts are one kernel, and share a library.
-    library_of = {spec: spec.tuned_as if spec.tuned_as in specs else spec for spec in specs}
-    orders = [
-        Order(spec, target, lookup.schedules_for(spec, target, sources))
-        for spec in dict.fromkeys(library_of.values())
-    ]
-    were_cached = {spec for spec, _, schedules in orders if _lookup(spec, target, schedules or ())}
+    if out:
+        check_output(out, specs, target, others)
+    sources, was_cached = lookup.sources(records), {}
 
-    def report(library: Spec) -> None:
-        for spec in specs:
-            if library_of[spec] == library:
-                done(spec, library in were_cached)
+    def note(spec: Spec, cached: bool) -> None:
+        was_cached[spec] = cached
+        done(spec, cached)
 
-    built = {part.kernels[0].spec: part for part in kernels(orders, report)}
-    parts = [
-        replace(built[library], kernels=(replace(built[library].kernels[0], spec=spec),))
-        for spec, library in library_of.items()
-    ]
-    name = digest(" ".join(part.folder.name for part in parts).encode())[:16]
-    return assemble([*parts, *kept], out or parts[0].folder.parents[1] / "selections" / name)
+    parts = _parts({s: lookup.schedules_for(s, target, sources) for s in specs}, target, note)
+    if not out:
+        name = digest(" ".join(part.folder.name for part in parts).encode())[:16]
+        out, others = parts[0].folder.parents[1] / "selections" / name, "drop"
+    with locked(out):
+        # Another build may have written there meanwhile.
+        rest = check_output(out, specs, target, others)
+        if rest and others == "keep":
+            kept = without(open_artifact(out), specs)
+            if all(kept.tools.get(key) == parts[0].tools.get(key) for key in _ARITHMETIC):
+                parts.append(kept)
+            else:
+                parts += _parts({entry.spec: entry.schedules for entry in rest}, target, note)
+        return Built(assemble(parts, out), was_cached, len(rest) if others == "drop" else 0)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..core.child import Child, Pool
-from ..core.installation import require_compiler
+from ..core.installation import require_compiler, require_linux
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..records.format import Schedule
@@ -44,6 +44,7 @@ class _SharedPool(Pool):
     """The children that compile all of a process's kernels. They end when left idle."""
 
     def __init__(self) -> None:
+        require_linux()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self.close_idle)

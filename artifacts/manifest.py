@@ -19,7 +19,9 @@ MANIFEST = "manifest.json"
 # Version 2 added fused kernels, and a library that serves both layouts of a step. Version 3
 # added formulas with names, sums, taps or lookahead.
 FORMAT_VERSION = 3
-_KIND = "artifact manifest"
+KIND = "artifact manifest"
+# How the name of a kernel's file ends: with digests of its spec and of its content.
+KERNEL_FILE = re.compile(r"[\w.-]+-[0-9a-f]{4}-[0-9a-f]{8}\.(so|cu|ptx|log)")
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,7 @@ class Artifact:
             "kernels": [entry.to_json() for entry in self.kernels],
             "sha256": self.sha256,
         }
-        # The oldest version that can hold it, so that older releases open what they can run.
-        old = all(
-            not entry.spec.fuse and entry.files["library"].startswith(stem(entry.spec))
-            for entry in self.kernels
-        )
-        version = 3 if any(entry.spec.is_extended for entry in self.kernels) else 1 if old else 2
-        write_document(self.folder / MANIFEST, _KIND, version, content)
+        write_document(self.folder / MANIFEST, KIND, FORMAT_VERSION, content)
 
 
 def digest(data: bytes) -> str:
@@ -122,7 +118,7 @@ def read_manifest(folder: Path) -> Artifact:
         raise FileError(
             f"{folder} holds no {MANIFEST}; expected a folder written by `convsmith build --out`."
         )
-    with document(folder / MANIFEST, _KIND, FORMAT_VERSION) as data:
+    with document(folder / MANIFEST, KIND, FORMAT_VERSION) as data:
         sha256 = dict(data["sha256"])
         for name in sha256:
             if not re.fullmatch(r"\w[\w.-]*", name):

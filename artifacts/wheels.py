@@ -9,12 +9,13 @@ import importlib.metadata
 import io
 import re
 import zipfile
+from datetime import datetime, timezone
 from pathlib import Path
 
 from .. import __version__
 from ..core.documents import write_whole
 from ..core.errors import InvalidValueError
-from .manifest import MANIFEST, Artifact
+from .manifest import MANIFEST, Artifact, digest
 
 # A wheel's entry point in this group names the folder of its artifact.
 _GROUP = "convsmith.kernels"
@@ -22,9 +23,18 @@ _TAKEN = ("convsmith", "convsmith_slim", "causal_conv1d")
 
 
 @functools.cache
-def installed() -> list[Path]:
+def installed() -> list[tuple[str, Path]]:
+    """Each package's name and the folder of its artifact, by name."""
     points = importlib.metadata.entry_points(group=_GROUP)
-    return sorted({Path(str(p.dist.locate_file(p.value))) for p in points if p.dist})
+    return sorted({(p.dist.name, Path(str(p.dist.locate_file(p.value)))) for p in points if p.dist})
+
+
+def _version(artifact: Artifact) -> str:
+    """A later build has a higher one, and other contents have another."""
+    manifest = artifact.folder / MANIFEST
+    built = datetime.fromtimestamp(manifest.stat().st_mtime, timezone.utc)
+    # The letter keeps a digest of digits alone from being read as a number.
+    return f"{__version__}.post{built:%Y%m%d%H%M%S%f}"[:-3] + f"+k{digest(manifest.read_bytes())[:8]}"
 
 
 def _package_name(name: str) -> str:
@@ -46,12 +56,12 @@ def pack(artifact: Artifact, folder: Path, name: str | None = None) -> Path:
     """Write the wheel into `folder`, and return its path."""
     target = artifact.target
     name = name or f"convsmith-kernels-{target.name}"
-    package = _package_name(name)
+    package, version = _package_name(name), _version(artifact)
     # Not manylinux: the libraries need the build machine's glibc, and on a CPU libgomp.
     tag = f"py3-none-linux_{target.machine}"
-    info = f"{package}-{__version__}.dist-info"
+    info = f"{package}-{version}.dist-info"
     texts = {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {__version__}\n"
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
         f"Summary: convsmith kernels for {target.name}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: convsmith\nRoot-Is-Purelib: false\n"
         f"Tag: {tag}\n",
@@ -66,9 +76,12 @@ def pack(artifact: Artifact, folder: Path, name: str | None = None) -> Path:
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
 
     content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(content, "w") as archive:
         for path, data in files.items():
-            archive.writestr(path, data)
-    wheel = folder / f"{package}-{__version__}-{tag}.whl"
+            # With no date, the same artifact always gives the same file.
+            entry = zipfile.ZipInfo(path)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    wheel = folder / f"{package}-{version}-{tag}.whl"
     write_whole(wheel, content.getvalue())
     return wheel

@@ -1,4 +1,4 @@
-"""What the adapters of vLLM and SGLang share."""
+"""What the adapters share."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..core.errors import Error
 from ..ops.provider import require_tensors
-from ..runtime.requests import shape_of
+from ..runtime.requests import Activation, shape_of
 
 
-def activation_of(flag: bool) -> str | None:
+def activation_of(flag: bool) -> Activation:
     return "silu" if flag else None
 
 

@@ -4,7 +4,8 @@ With `kernels` 0.19, each layer has its own slot for them, which is what `kernel
 that, or without `kernels`, they are globals of the model's module. Those are wrapped, and hooks on
 a patched layer tell the wrappers whose call it is. Either way, other instances are unaffected.
 
-Pickles of patched models name the functions in this module.
+Each route's first argument is the slot, or the function that it stands in for. Pickles of patched
+models name the functions in this module.
 """
 
 from __future__ import annotations
@@ -20,13 +21,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.errors import InvalidValueError, UnsupportedError
+from ..core.errors import UnsupportedError
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import Fused
-from ..ops.internals import assert_at_run_time
 from ..ops.provider import differentiating, needs_gradient
 from ..ops.update import causal_conv1d_update
 from ._depthwise import is_depthwise
+from ._packing import packing, sequence_ids
 
 _FUSED = (None, "silu", "swish")
 _REPLACED = "_convsmith_replaced"
@@ -41,28 +42,6 @@ def _unfused(y: Tensor, activation: str) -> Tensor:
     return result
 
 
-def _sequence_ids(name: str, offsets: Tensor, x: Tensor, width: int) -> Tensor:
-    """For each token of x, from offsets that count through its rows.
-
-    The cache may have put up to `width` columns in front of each row. They go with its first token.
-    """
-    batch, _, length = x.shape
-    offsets = offsets.to(x.device, torch.int64)
-    tokens_per_row = offsets[-1] // batch
-    history = length - tokens_per_row
-    covers = (offsets[0] == 0) & (offsets[-1] % batch == 0) & (history >= 0) & (history <= width)
-    if not x.is_cpu or torch.compiler.is_compiling():
-        assert_at_run_time(covers)
-    elif not covers:
-        raise InvalidValueError(
-            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to the number of tokens, "
-            f"which is at most {batch * length}."
-        )
-    within_row = (torch.arange(length, device=x.device) - history).clamp(min=0)
-    positions = within_row + torch.arange(batch, device=x.device)[:, None] * tokens_per_row
-    return torch.searchsorted(offsets, positions, right=True)
-
-
 def _whole(
     slot: Any,
     hidden_states: Tensor,
@@ -70,29 +49,20 @@ def _whole(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    seq_idx: Tensor | None = None,
-    **others: Any,
+    **keywords: Any,
 ) -> Tensor:
-    for name in ("cu_seqlens", "cu_seq_lens_q"):
-        if seq_idx is None and others.get(name) is not None:
-            width = (weight.shape[-1] - 1) * dilation + 1
-            seq_idx = _sequence_ids(name, others[name], hidden_states, width)
     if activation not in _FUSED:
-        return _unfused(
-            _whole(slot, hidden_states, weight, bias, None, dilation, seq_idx), activation
-        )
-    if seq_idx is not None and (history := hidden_states.shape[-1] - seq_idx.shape[-1]) > 0:
-        # The cache has put the history in front, and it goes with the first token.
-        seq_idx = torch.cat([seq_idx[:, :1].expand(-1, history), seq_idx], dim=1)
-    y: Tensor = causal_conv1d_fn(
+        plain = _whole(slot, hidden_states, weight, bias, None, dilation, **keywords)
+        return _unfused(plain, activation)
+    width = (weight.shape[-1] - 1) * dilation + 1
+    return causal_conv1d_fn(
         hidden_states,
         weight,
         bias,
-        seq_idx,
+        sequence_ids(slot.__module__, keywords, hidden_states, width),
         activation="silu" if activation else None,
         dilation=dilation,
     )
-    return y
 
 
 def _step(
@@ -102,26 +72,32 @@ def _step(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    **ignored: Any,
+    **keywords: Any,
 ) -> Tensor:
     if activation not in _FUSED:
-        return _unfused(_step(slot, hidden_states, conv_state, weight, bias), activation)
-    if not (needs_gradient(hidden_states, conv_state, weight, bias) or differentiating()):
+        plain = _step(slot, hidden_states, conv_state, weight, bias, **keywords)
+        return _unfused(plain, activation)
+    has_gradient = needs_gradient(hidden_states, conv_state, weight, bias) or differentiating()
+    if not (has_gradient or (keywords and packing(keywords))):
         return causal_conv1d_update(
             hidden_states, conv_state, weight, bias, "silu" if activation else None
         )
-    # The update has no gradient, and the function that it replaces does.
+    # The update has no gradient, and takes one sequence in each row.
     joined = torch.cat([conv_state, hidden_states], dim=-1)
+    y = _whole(slot, joined, weight, bias, activation, **keywords)
     conv_state.copy_(joined[..., -conv_state.shape[-1] :])
-    y = _whole(slot, joined, weight, bias, activation)
     return y[..., -hidden_states.shape[-1] :].to(hidden_states.dtype)
 
 
-_DYNAMIC = Fused("conv(x, taps[t, h, -k])")
+DYNAMIC = Fused("conv(x, taps[t, h, -k])")
 
 
 def _dynamic(
-    slot: Any, hidden_states: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **ignored: Any
+    slot: Any,
+    hidden_states: Tensor,
+    static_weight: Tensor,
+    dynamic_weights: Tensor,
+    **keywords: Any,
 ) -> Tensor:
     """Inkling 2's, for a prompt or a step. The cache has put its state in front of the tokens."""
     _, length, _, width = dynamic_weights.shape
@@ -131,7 +107,8 @@ def _dynamic(
         state = hidden_states[..., :state_length]
         state = torch.nn.functional.pad(state, (max(width - 1 - state_length, 0), 0))
     tokens, weight = hidden_states[..., state_length:], static_weight.flip(0).T
-    y = _DYNAMIC(tokens.float(), weight, initial_states=state, taps=dynamic_weights)
+    seq_idx = sequence_ids(slot.__module__, keywords, tokens, 0)
+    y = DYNAMIC(tokens.float(), weight, None, seq_idx, state, taps=dynamic_weights)
     assert isinstance(y, Tensor)
     return y.mT
 
@@ -191,7 +168,7 @@ class _Switch:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         if _current.inside_patched_layer:
-            return _ROUTES[self.name](None, *arguments, **keywords)
+            return _ROUTES[self.name](self.original, *arguments, **keywords)
         return self.original(*arguments, **keywords)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import Error, InvalidValueError
+from ..core.errors import Error, InvalidValueError, UnsupportedError
 from ..ops.provider import needs_gradient, whole_when_traced
 from ..ops.serving import DECODE, PREFILL, serve
 from ._engines import activation_of, ragged, renamed
@@ -34,7 +34,6 @@ def causal_conv1d_fn(
     validate_data: bool = False,
     block_table: Tensor | None = None,
     output_split_size: int | None = 0,
-    **kwargs: Any,
 ) -> Tensor:
     """Prefill x (D, total). With `output_split_size` S, the result is (D / S, total, S).
 
@@ -103,8 +102,12 @@ def causal_conv1d_update(
 ) -> Tensor:
     """Decode x (B, D) or (B, D, L), which may be a tree of drafts, into a new tensor.
 
-    `cache_seqlens` is ignored, as it is in SGLang.
+    `metadata` is not needed, and arguments are always validated.
     """
+    if cache_seqlens is not None:
+        raise UnsupportedError(
+            "cache_seqlens is given, but SGLang's states are no circular buffers; expected None."
+        )
     # SGLang looks at the rest of a tree, or of the windows, only beside its first tensor.
     if retrieve_next_token is None:
         retrieve_next_sibling = retrieve_parent_token = None

@@ -1,7 +1,6 @@
 """vLLM's two convolution functions. States are left-aligned: columns 0 to W - 2.
 
-The parameters are those of 0.28, and 0.36's `enable_pdl`. 0.35 has dropped the ones for prefix
-caching, which moves the rest up; where they come by position, their types tell them apart.
+The parameters are those of 0.28, in its order, and 0.36's `enable_pdl`.
 """
 
 from __future__ import annotations
@@ -39,9 +38,6 @@ def causal_conv1d_fn(
     validate_data: bool = False,
 ) -> Tensor:
     """Prefill x (D, total). `metadata` is not needed, and arguments are always validated."""
-    first, last = block_idx_first_scheduled_token, block_idx_last_scheduled_token
-    if not isinstance(first, Tensor) and (last is None or isinstance(last, bool)):
-        first = last = None  # 0.35's metadata and validate_data.
     y: Tensor = serve(
         ragged(x, query_start_loc),
         conv_states,
@@ -52,8 +48,8 @@ def causal_conv1d_fn(
         cache_indices=cache_indices,
         has_initial_state=has_initial_state,
         num_computed_tokens=num_computed_tokens,
-        block_idx_first_scheduled_token=first,
-        block_idx_last_scheduled_token=last,
+        block_idx_first_scheduled_token=block_idx_first_scheduled_token,
+        block_idx_last_scheduled_token=block_idx_last_scheduled_token,
         initial_state_idx=initial_state_idx,
         block_size=0 if block_size_to_align is None else block_size_to_align,
         pad_slot_id=-1 if pad_slot_id is None else pad_slot_id,
@@ -89,10 +85,6 @@ def causal_conv1d_update(
     `pad_slot_id` takes the place of `null_block_id`, as it does in vLLM's CPU variant.
     `enable_pdl` asks for programmatic dependent launch, which needs sm_90 or later.
     """
-    last: Any = block_idx_last_scheduled_token
-    initial = initial_state_idx
-    if type(last) is bool:  # 0.35's validate_data and out.
-        last, initial, out = None, None, initial if out is None else out
     source = target = result = x
     if out is not None:
         require_tensors({"x": x, "out": out})
@@ -119,8 +111,8 @@ def causal_conv1d_update(
             num_accepted_tokens,
             None,
             None,
-            last,
-            initial,
+            block_idx_last_scheduled_token,
+            initial_state_idx,
             activation=activation_of(activation) if type(activation) is bool else activation,
             null_block_id=-1 if padding is None else padding,
             enable_pdl=enable_pdl,

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import CrashError, Error, FileError
+from .errors import CrashError, Error, MachineError
 from .installation import explained
 
 if TYPE_CHECKING:
@@ -82,7 +82,10 @@ class Child:
                 raise CrashError(f"The child process gave no answer in {timeout} s.")
             succeeded, result = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise CrashError(self._last_words(self._process.wait())) from None
+            status = self._process.wait()
+            # No fault in a program sends it this signal. Linux does, when memory runs out.
+            kind = MachineError if status == -signal.SIGKILL else CrashError
+            raise kind(self._last_words(status)) from None
         except BaseException:
             self.close()
             raise
@@ -99,7 +102,7 @@ class Child:
         return f"The child process died ({cause}). {output}".strip()
 
     def kill(self) -> None:
-        """For another thread to use: the call that is waiting raises a CrashError."""
+        """For another thread to use: the call that is waiting fails."""
         if (process := self._process) and process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -195,11 +198,5 @@ def _serve(descriptor: int, parent: int) -> None:
             # This imports the function's module, which may fail too.
             function, arguments = pickle.loads(message)
             connection.send((True, function(*arguments)))
-        except Error as error:
-            connection.send((False, error))
-        except ModuleNotFoundError as error:
-            connection.send((False, explained(error)))
-        except OSError as error:
-            connection.send((False, FileError(f"A file could not be read or written: {error}")))
-        except Exception:
-            connection.send((False, RuntimeError(traceback.format_exc())))
+        except Exception as error:
+            connection.send((False, explained(error) or RuntimeError(traceback.format_exc())))

@@ -21,6 +21,15 @@ def _is_silu(term: Term) -> bool:
     return term.op == "*" and term.args[1] is make("sigmoid", term.args[0])
 
 
+def chain(term: Term, g: Term) -> Term:
+    """`g` times the slope of a primitive of one argument."""
+    (v,) = term.args
+    if term.op == "rsqrt":
+        # The slope alone, a cube, underflows long before its product with g does.
+        return g * term * -0.5 * term * term
+    return g * SLOPES[term.op](v, term)
+
+
 def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
     """Each input of one operation, with its part of the gradient `g` of the result."""
     if _is_silu(term):
@@ -46,8 +55,8 @@ def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
             return [(whole, where(make("within", value=term.value), g, 0))]
         case "sum", (summand,):
             return [(summand, g)]
-        case primitive, (v,):
-            return [(v, g * SLOPES[primitive](v, term))]
+        case _, (v,):
+            return [(v, chain(term, g))]
     return []
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,17 +66,46 @@ def write_document(path: Path, kind: str, version: int, content: dict[str, Any])
     write_whole(path, ("{\n" + ",\n".join(fields) + "\n}\n").encode())
 
 
+def began_as(path: Path, kind: str) -> bool:
+    """Whether a file that cannot be read is what remains of a document of this kind."""
+    start = f'{{"kind":"convsmith{kind}"'.replace(" ", "").encode()
+    with suppress(OSError), path.open("rb") as file:
+        return start.startswith(b"".join(file.read(128).split())[: len(start)])
+    return False
+
+
 def write_whole(path: Path, data: bytes) -> None:
+    """A file that is there keeps its mode, and if it has this content already, its date."""
     staging = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     with writing(path):
+        if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
+            return
         try:
             with staging.open("xb") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, staging)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             staging.replace(path)
         finally:
             staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make a folder, and wait for any other command that writes there. No lock file is left."""
+    # Not at the top: another system must get as far as being told that it is not supported.
+    import fcntl
+
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -36,6 +36,12 @@ def _rms_norm(v: Term, n: Group, eps: float = 1e-6) -> Term:
     return v * rsqrt(_mean(v * v, n) + eps)
 
 
+def _layer_norm(v: Term, n: Group, eps: float = 1e-5) -> Term:
+    """The mean is rounded, and the norm would magnify what that leaves. So it is taken twice."""
+    nearly_centred = v - _mean(v, n)
+    return _rms_norm(nearly_centred - _mean(nearly_centred, n), n, eps)
+
+
 def _at_least(v: Term, low: Term) -> Term:
     """NaN if either is. Only a NaN fails `low <= low`, so a constant bound pays nothing for it."""
     return where(low <= low, where(v < low, low, v), low)
@@ -92,7 +98,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "mean": _mean,
     "l2norm": lambda v, n, eps=1e-6: v * rsqrt(_sum(v * v, n) + eps),
     "rms_norm": _rms_norm,
-    "layer_norm": lambda v, n, eps=1e-5: _rms_norm(v - _mean(v, n), n, eps),
+    "layer_norm": _layer_norm,
 }
 # These names were never operands. Any other function's name is one, where no call follows it.
 RESERVED = (

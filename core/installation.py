@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import importlib
 import os
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from .errors import MachineError, MissingPackageError
+from .errors import Error, FileError, MachineError, MissingPackageError
 
 _NO_COMPILER = (
     "This needs convsmith's compiler, which convsmith-slim leaves out. Run `pip install .` in "
@@ -51,9 +52,17 @@ def require_compiler() -> None:
         raise MachineError(_NO_COMPILER)
 
 
-def explained(error: ModuleNotFoundError) -> MachineError:
-    package = str(error.name).partition(".")[0]
-    return MachineError(_REMEDIES.get(package, f"This needs a package that is missing: {error}."))
+def explained(error: Exception) -> Error | None:
+    """The error to show a user, unless this one is a fault in convsmith."""
+    if isinstance(error, ModuleNotFoundError):
+        remedy = _REMEDIES.get(str(error.name).partition(".")[0])
+        return MachineError(remedy or f"This needs a package that is missing: {error}.")
+    if isinstance(error, MemoryError):
+        return MachineError(f"This machine has too little memory. {error}".strip())
+    if isinstance(error, OSError):
+        kind = MachineError if error.errno == errno.ENOMEM else FileError
+        return kind(f"A file or memory could not be read or written: {error}")
+    return error if isinstance(error, Error) else None
 
 
 def import_lazily(module: str) -> ModuleType:

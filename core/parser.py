@@ -47,6 +47,8 @@ _TYPESET = str.maketrans(
 )
 # What may stand before a function's name, as it does in a PyTorch model.
 _MODULES = ("", "torch", "F", "nn.functional", "torch.nn.functional")
+# PyTorch's functions of these names take an axis or a shape, where ours take numbers of channels.
+_UNLIKE_PYTORCH = ("sum", "mean", "rms_norm", "layer_norm", "split")
 _NUMBER = re.compile(r"(?<!\w)(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][+-]?\d+)?")
 # Operands are passed by keyword, beside these arguments.
 _TAKEN = """self weight bias out dout activation residual dilation seq_idx cu_seqlens lengths
@@ -285,6 +287,9 @@ class _Parser:
         if module not in _MODULES or name not in ("conv", "split", *FUNCTIONS):
             known = ", ".join(FUNCTIONS)
             self.refuse(node, f"the function {written!r}; expected conv, {known} or split")
+        if module and name in _UNLIKE_PYTORCH:
+            expected = f"{name}(…) with no prefix, which is over channels and takes no axis"
+            self.refuse(node, f"PyTorch's {written}; expected {expected}")
         node.func = ast.Name(name)
         self.is_extended |= name not in RESERVED
         return name

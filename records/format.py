@@ -1,13 +1,10 @@
-"""A record file: the best schedules found, and the trials from which a search resumes.
-
-Estimates, fused kernels and extended formulas have lists of their own in the file, which a reader
-that does not know of them passes by.
-"""
+"""A record file: the best schedules found, and the trials from which a search resumes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -16,8 +13,8 @@ from typing import Any
 from ..core.documents import document, write_document, writing
 from ..core.spec import Spec, whole
 
-FORMAT_VERSION = 1
-_KIND = "record file"
+FORMAT_VERSION = 2
+KIND = "record file"
 # How the name of a device begins if it is the cost model's, and nothing was timed.
 ESTIMATE = "estimate for "
 
@@ -91,8 +88,9 @@ def _knobs(data: dict[str, Any]) -> dict[str, int]:
     return {name: whole(name, value, -1) for name, value in data.items()}
 
 
-def _record(data: dict[str, Any], origin: str) -> Record:
-    return Record(
+def _record(data: dict[str, Any]) -> Record:
+    origin = "estimated_by" if "estimated_by" in data else "measured_on"
+    record = Record(
         Spec.from_json(data["spec"]),
         str(data["target"]),
         whole("min_bytes", data["min_bytes"], 0),
@@ -101,6 +99,9 @@ def _record(data: dict[str, Any], origin: str) -> Record:
         float(data["default_us"]),
         data[origin] | {"device": str(data[origin]["device"])},
     )
+    if origin == "estimated_by" and not record.estimated:
+        raise ValueError(f"the device of an estimate does not begin with {ESTIMATE!r}")
+    return record
 
 
 def _trial(data: dict[str, Any]) -> Trial:
@@ -115,20 +116,24 @@ def _trial(data: dict[str, Any]) -> Trial:
     )
 
 
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    """It kept estimates, formulas and the later formulas in lists of their own."""
+
+    def gathered(plain: str, *names: str) -> list[Any]:
+        lists = [*names, *(f"extended_{name}" for name in names)]
+        return [*data[plain], *(item for name in lists for item in data.get(name, []))]
+
+    return {
+        "records": gathered("records", "fused_records", "estimates"),
+        "trials": gathered("trials", "fused_trials", "estimated_trials"),
+    }
+
+
 def read_records(path: Path) -> Records:
-    with document(path, _KIND, FORMAT_VERSION) as data:
-
-        def items(*lists: str) -> list[dict[str, Any]]:
-            plain = [item for name in lists for item in data.get(name, [])]
-            return plain + [item for name in lists for item in data.get(f"extended_{name}", [])]
-
-        measured = (*data["records"], *items("fused_records"))
-        records = [_record(item, "measured_on") for item in measured]
-        estimates = [_record(item, "estimated_by") for item in items("estimates")]
-        if not all(record.estimated for record in estimates):
-            raise ValueError(f"the device of an estimate does not begin with {ESTIMATE!r}")
-        trials = (*data["trials"], *items("fused_trials", "estimated_trials"))
-        return Records(records + estimates, [_trial(item) for item in trials])
+    with document(path, KIND, FORMAT_VERSION) as data:
+        if data["format_version"] == 1:
+            data = _from_version_1(data)
+        return Records(list(map(_record, data["records"])), list(map(_trial, data["trials"])))
 
 
 def _to_json(item: Record | Trial) -> dict[str, Any]:
@@ -138,29 +143,22 @@ def _to_json(item: Record | Trial) -> dict[str, Any]:
     return data
 
 
-def _list_of(item: Record | Trial) -> str:
-    name = "records" if isinstance(item, Record) else "trials"
-    if item.estimated:
-        name = "estimates" if isinstance(item, Record) else "estimated_trials"
-    elif item.spec.fuse:
-        name = f"fused_{name}"
-    return f"extended_{name}" if item.spec.is_extended else name
-
-
 @contextlib.contextmanager
 def _editing(path: Path) -> Iterator[Records]:
     """The file's content, to be changed under its lock. Of two alike, the later one is written."""
     # Not at the top: loading an artifact reads this module, and needs no such package.
     import filelock
 
+    # Through a link, it is the linked file that changes, under the one lock.
+    path = Path(os.path.realpath(path))
     with writing(path), filelock.FileLock(path.with_name(f".{path.name}.lock")):
         found = read_records(path) if path.exists() else Records()
         yield found
-        items: list[Record | Trial] = [*found.records, *found.trials]
-        content: dict[str, list[Any]] = {"records": [], "trials": []}
-        for item in {item.key: item for item in items}.values():
-            content.setdefault(_list_of(item), []).append(_to_json(item))
-        write_document(path, _KIND, FORMAT_VERSION, content)
+        content = {
+            name: [_to_json(item) for item in {item.key: item for item in items}.values()]
+            for name, items in vars(found).items()
+        }
+        write_document(path, KIND, FORMAT_VERSION, content)
 
 
 def add_records(path: Path, records: Iterable[Record] = (), trials: Iterable[Trial] = ()) -> None:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ..core import targets
 from ..core.backends import CUDA
-from ..core.documents import writing
+from ..core.documents import began_as, writing
 from ..core.errors import FileError, MachineError, NewerFormatError
 from ..core.installation import cache_folder
 from ..core.spec import Spec
-from .format import Record, Schedule, read_records, shipped
+from .format import KIND, Record, Schedule, read_records, shipped
 
 _SAME_SIZE = {"float16": "bfloat16", "bfloat16": "float16"}
 
@@ -35,8 +35,10 @@ def set_aside_if_damaged() -> None:
     except NewerFormatError:
         raise
     except FileError as error:
+        if not began_as(path, KIND):
+            raise
         kept = path.with_name(f"records-{time.time_ns()}.damaged")
-        with writing(path):
+        with writing(path), contextlib.suppress(FileNotFoundError):
             path.rename(kept)
         warnings.warn(f"{error} It is now {kept}.", stacklevel=2)
 

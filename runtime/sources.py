@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ..artifacts import wheels
+from ..artifacts import builder, places
 from ..artifacts.manifest import Artifact, open_artifact
 from ..core import targets
-from ..core.errors import Error, InvalidValueError, MachineError, MissingKernelError
+from ..core.errors import Error, FileError, InvalidValueError, MissingKernelError
 from ..core.installation import require_linux
 from ..core.spec import LAYOUTS, Spec
 from . import calls, plans
@@ -87,32 +86,6 @@ class OneArtifact(Source):
         )
 
 
-@functools.lru_cache(64)
-def _checked(folder: Path, stamps: object) -> Artifact:
-    return open_artifact(folder)
-
-
-def _named_artifact(folder: Path) -> Artifact:
-    """Its files are hashed again only when one of them has changed."""
-    try:
-        stats = {path.name: path.stat() for path in folder.iterdir()}
-    except OSError:
-        return open_artifact(folder)
-    stamps = frozenset((n, s.st_ino, s.st_size, s.st_ctime_ns) for n, s in stats.items())
-    return _checked(folder.absolute(), stamps)
-
-
-def _installed(need: Need) -> list[Artifact]:
-    """The wheels' artifacts that run on the call's device, with the most demanding first."""
-    runnable = []
-    for artifact in map(_named_artifact, wheels.installed()):
-        if artifact.target.backend == need.backend:
-            with contextlib.suppress(MachineError):
-                targets.require_runnable(artifact.target, need.device or 0)
-                runnable.append(artifact)
-    return sorted(runnable, key=lambda a: (a.target.sm, len(a.target.requires)), reverse=True)
-
-
 class Environment(Source):
     """The artifacts in CONVSMITH_ARTIFACTS, then installed wheels, the cache and the compiler."""
 
@@ -126,13 +99,23 @@ class Environment(Source):
     def find(self, need: Need) -> Kernel:
         if found := _built(need):
             return found
-        if not _may_compile():
-            raise MissingKernelError(
-                f"No kernel {need.spec().title} is built, and CONVSMITH_JIT=0 forbids compiling "
-                f"one. Build it with: {need.build_line()}"
+        search = places.search(need.spec(), need.device)
+        if not (obstacle := builder.obstacle(search.target)):
+            (artifact,) = self._compile([need])
+            return Kernel(artifact, artifact.kernels[0])
+        host = places.host(need.device)
+        line = need.build_line(None if search.target == host else search.target.name)
+        if found := _first_in(search.other_wheels, need) or _cached(need, host):
+            _LOG.warning(
+                "%s is from another target or version than the rest of its layer, so their last "
+                "bits may differ. %s Build one that agrees with: %s",
+                *(found.path, obstacle, line),
             )
-        (artifact,) = self._compile([need])
-        return Kernel(artifact, artifact.kernels[0])
+            return found
+        damage = "".join(f" {error}" for error in places.installed()[1].values())
+        raise MissingKernelError(
+            f"No kernel {need.spec().title} is built.{damage} {obstacle} Build it with: {line}"
+        )
 
     def prepare(self, needs: Iterable[Need], done: Callable[[Spec], None] | None = None) -> None:
         """Compile side by side whichever of these kernels are not built yet.
@@ -142,14 +125,12 @@ class Environment(Source):
         """
         with contextlib.suppress(Error):
             missing = [need for need in needs if need not in self.found and not _built(need)]
-            if missing and _may_compile():
+            if missing := [need for need in missing if not builder.obstacle(_target(need))]:
                 self._compile(missing, done)
 
     def _compile(
         self, needs: Sequence[Need], done: Callable[[Spec], None] | None = None
     ) -> list[Artifact]:
-        from ..artifacts import builder
-
         orders = [*dict.fromkeys(builder.Order(need.spec(), _target(need)) for need in needs)]
         if done:
             return builder.kernels(orders, done)
@@ -168,27 +149,35 @@ class Environment(Source):
         return artifacts
 
 
-def _may_compile() -> bool:
-    return os.environ.get("CONVSMITH_JIT", "").lower() not in ("0", "false", "no", "off")
-
-
 def _target(need: Need) -> targets.Target:
-    return targets.host_cpu() if need.device is None else targets.host_gpu(need.device)
+    return places.search(need.spec(), need.device).target
 
 
 def _built(need: Need) -> Kernel | None:
     require_linux()
-    folders = os.environ.get("CONVSMITH_ARTIFACTS", "").split(os.pathsep)
-    named = [_named_artifact(Path(folder)) for folder in folders if folder]
-    return _first_match(named, need) or _first_match(_installed(need), need) or _cached(need)
+    if found := _first_match([place.open() for place in places.named()], need):
+        return found
+    search = places.search(need.spec(), need.device)
+    return _first_in(search.wheels, need) or _cached(need, search.target)
 
 
-def _cached(need: Need) -> Kernel | None:
-    from ..artifacts import builder
+def _first_in(wheels: Sequence[places.Place], need: Need) -> Kernel | None:
+    """A damaged wheel is an error only if it alone has the kernel."""
+    errors = []
+    for place in wheels:
+        if any(need.met_by(entry.spec) for entry in place.manifest().kernels):
+            try:
+                return _first_match([place.open()], need)
+            except FileError as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
 
-    layouts = [need.layout] if need.layout else [None, *LAYOUTS]
-    for layout in layouts:
-        if artifact := builder.cached(need._replace(layout=layout).spec(), _target(need)):
+
+def _cached(need: Need, target: targets.Target) -> Kernel | None:
+    for layout in [need.layout] if need.layout else [None, *LAYOUTS]:
+        if artifact := builder.cached(need._replace(layout=layout).spec(), target):
             return Kernel(artifact, artifact.kernels[0])
     return None
 

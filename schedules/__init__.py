@@ -2,6 +2,5 @@
 
 TVM's schedule primitives cannot split a symbolic loop into guarded edges and an unguarded interior,
 or carry a window in registers. So a template builds its own loops, and fills them with the
-definition's expressions. `assumed/` says what it takes the definition to be, and each build checks
-that. `docs/architecture.md` has the few words that are ours.
+definition's expressions. `docs/architecture.md` has the few words that are ours.
 """

@@ -15,13 +15,11 @@ import operator
 
 from ..core.formula import POSITIONS
 from ..tracing.arithmetic import arithmetic
-from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.reader import Known, Reader
 from ..tracing.statements import when
 from ..tracing.tensors import Channels, Tensor
 from ..tracing.values import Value
-from .assumed.sequences import assume_backward
 from .convolution import ByTap, Convolution, Elements, TapLoop
 from .operation import Operation
 from .sequences import Batch
@@ -57,9 +55,6 @@ class Backward(Operation):
 
     def check(self) -> None:
         self.batch.check()
-
-    def assume(self, f: Assumptions) -> None:
-        assume_backward(f)
 
     def _reader(self, at: Elements, **known: Known) -> Reader:
         """`at.load` must give zeros for a part's dout on other channels."""

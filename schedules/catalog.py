@@ -17,7 +17,6 @@ from ..definitions.forward import forward
 from ..definitions.serving import serving
 from ..definitions.update import update
 from ..tracing.arithmetic import Arithmetic
-from ..tracing.assumptions import Assumptions, MismatchError
 from ..tracing.blocks import Blocks
 from ..tracing.program import Program
 from ..tracing.statements import first_of
@@ -146,16 +145,6 @@ def _operation(spec: Spec, target: Target) -> Operation:
     return operation
 
 
-def mismatch(spec: Spec, target: Target) -> str | None:
-    """How the definition differs from what the templates assume of it, if it does."""
-    operation = _operation(spec, target)
-    try:
-        operation.assume(Assumptions(operation.program.definition))
-    except MismatchError as error:
-        return str(error)
-    return None
-
-
 def _bytes_of_first_tensor(program: Program) -> Value:
     first = Tensor(program, next(iter(program.fields.arguments)))
     size = constant(first.itemsize)
@@ -173,7 +162,7 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
     entry, device = _OPERATIONS[spec.op], _DEVICES[target.backend]
     operation = _operation(spec, target)
     program = operation.program
-    if variants and (reason := why_unscheduled(spec, target) or mismatch(spec, target)):
+    if variants and (reason := why_unscheduled(spec, target)):
         program.warning = f"{spec.title} runs unscheduled, and far slower, because {reason}."
 
     def host() -> None:

@@ -1,7 +1,7 @@
 """The convolution's blocks, as every causal template reads them.
 
 A template holds samples, weights and operands in registers, and passes them in. The arithmetic on
-them is traced from the definition. `assumed/convolution.py` says which elements they must be.
+them is traced from the definition.
 
 u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
 over the taps. The formula is the user's element-wise arithmetic around the convolution, and its
@@ -207,7 +207,9 @@ class Convolution:
         return reader
 
     def input(self, at: Elements) -> Value:
-        return self.reader(at).read("u")
+        u = self.reader(at).read("u")
+        # A bare sum is one value for all the channels.
+        return u.like(at.load(self.x)) if self.input_has_sums else u
 
     def start_of_z(self, load: Load) -> Value:
         """The bias, or zero."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.tensors import Channels, Stage, Tensor
 from ..tracing.values import Value
-from .assumed.sequences import assume_forward
 from .convolution import Convolution
 from .operation import Operation
 from .sequences import Batch
@@ -28,9 +26,6 @@ class Forward(Operation):
 
     def check(self) -> None:
         self.batch.check()
-
-    def assume(self, f: Assumptions) -> None:
-        assume_forward(f)
 
     @property
     def per_token(self) -> list[Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
-from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.values import Value
 
@@ -20,10 +19,6 @@ class Operation(ABC):
     @abstractmethod
     def check(self) -> None:
         """On the host: end the call with an error if its sizes or indices are wrong."""
-
-    @abstractmethod
-    def assume(self, f: Assumptions) -> None:
-        """State what the templates take the definition to be."""
 
     @property
     def overrides(self) -> Mapping[str, Callable[..., Value]]:

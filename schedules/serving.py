@@ -11,13 +11,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ..core.errors import InvalidValueError, OutOfRangeError
-from ..tracing.assumptions import Assumptions
 from ..tracing.program import Program
 from ..tracing.reader import Known, Reader
 from ..tracing.statements import loop, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, maximum, select
-from .assumed.steps import assume_serving
 from .checks import check_offset_values, check_offsets, check_tables_have_rows
 from .drafts import Drafts
 from .sequences import offsets_passed
@@ -49,9 +47,6 @@ class Serving(Step):
         self.last = Tensor(program, "block_idx_last_scheduled_token")
         self.initial = Tensor(program, "initial_state_idx")
         self.drafts = Drafts(program)
-
-    def assume(self, f: Assumptions) -> None:
-        assume_serving(f)
 
     def reader(
         self,

@@ -52,6 +52,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--huge", action="store_true", help="also test a tensor of over 2**31 elements"
     )
+    parser.addoption(
+        "--accept-definitions", action="store_true", help="rewrite tests/definitions/printed"
+    )
 
 
 def pytest_collection_modifyitems(items):

@@ -191,14 +191,14 @@ class Arithmetic(ABC):
         return _from_library("cos", v) if v.dtype == "float64" else self._sine(v, 0.25)
 
     def _sine(self, v: Value, extra_turns: float) -> Value:
-        """The angle is reduced in float64, to within a quarter turn of 0, for the series."""
+        """The angle is reduced in float64, to within a quarter turn of 0, for the series. Beyond
+        2**30 that loses digits which the result needs, so it is NaN."""
         turns = v.cast("float64") * (0.5 / math.pi) + extra_turns
-        # Adding this rounds to an integer. From there on, any number is a whole one.
+        # Adding this rounds to an integer.
         large = 1.5 * 2.0**52
         rest = turns - ((turns + large) - large)
-        rest = select((rest > 0.5) | (rest < -0.5), 0.0, rest)
         rest = select(rest > 0.25, 0.5 - rest, select(rest < -0.25, -0.5 - rest, rest))
-        angle = (rest * (2 * math.pi)).cast("float32")
+        angle = select(v * v > 2.0**60, math.nan, (rest * (2 * math.pi)).cast("float32"))
         series = tuple((-1) ** i / math.factorial(2 * i + 1) for i in range(7))
         return angle * self.polynomial(series, angle * angle)
 

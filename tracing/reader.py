@@ -26,6 +26,11 @@ Known = Value | int | Callable[[], Value | int]
 _SHORT_SUM = 128
 
 
+class NotSuppliedError(AssertionError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The definition reads {what}, which the template does not supply.")
+
+
 def _floor_divide(a: Value, b: Any) -> Value:
     return select(a % b < 0, a // b - 1, a // b)
 
@@ -66,8 +71,8 @@ class Reader:
 
     `known` has blocks, tensors and scalars that the caller holds already, whatever their indices:
     a value, or a function that traces one. `load` does the same for any other floating-point
-    argument. `indexed` has functions of the indices instead. A block that reads nothing else can be
-    read without indices. The caller's assumptions must then say which elements it stands for.
+    argument. `indexed` has functions of the indices instead. A block can be read without indices if
+    it reads nothing else, and all at its own place.
 
     What a reader has traced once it uses again, so memory that it reads must not change meanwhile.
     """
@@ -112,7 +117,7 @@ class Reader:
         return constant(self._trace(self.blocks[name].init.value, {}))
 
     def add(self, name: str, total: Value) -> Value:
-        """A sum's next value: `total` and one more term."""
+        """A sum's next value: `total` and one more term, whose factors are known."""
         return constant(self._trace(self.blocks[name].body.value, {name: total}))
 
     def extents(self, name: str) -> list[Value]:
@@ -155,6 +160,8 @@ class Reader:
             load = self.load
             return self._once(name, None, lambda: load(Tensor(self.program, name)))
         at = indices()
+        if not at and (argument or name in self.indexed or self._axes(name)[1]):
+            raise NotSuppliedError(f"the elements of {name}")
 
         def trace() -> Any:
             if name in self.indexed:
@@ -254,13 +261,18 @@ class Reader:
         if name in scope:
             return scope[name]
         # A block that is read without indices reads others without them.
-        has_indices = any(not isinstance(key, str) for key in scope)
-        wanted = expr.indices if has_indices else ()
-        return self._element(name, lambda: [self._trace(index, scope) for index in wanted])
+        if any(not isinstance(key, str) for key in scope):
+            return self._element(name, lambda: [self._trace(i, scope) for i in expr.indices])
+        is_factor = bool(scope) and name in self.known
+        if not is_factor and not all(isinstance(index, ir.Var) for index in expr.indices):
+            raise NotSuppliedError(f"{name} at another place")
+        return self._element(name, lambda: ())
 
     def _parameter(self, name: str) -> Any:
         if name in self.known:
             return self.known[name]
+        if name.removeprefix("has_") not in self.program.fields.names:
+            raise NotSuppliedError(f"the index {name}")
         if name not in self.program.fields.names:
             return Tensor(self.program, name.removeprefix("has_")).given
         return self.program.field(name)

@@ -2,7 +2,7 @@
 
 The workload is the definition at the sizes of one timed call. The template is the one schedule
 rule: it samples each knob and notes it on the root block. The kernel, whose sizes are symbolic, is
-generated from those notes, once the definition is found to be what the template assumes.
+generated from those notes.
 """
 
 from __future__ import annotations

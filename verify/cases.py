@@ -203,6 +203,8 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
     if spec.formula.mixes_channels and not spec.formula.channels:
         # Rows that are several warps of a GPU.
         cases += [Case(2, 512, 21, option, seed=i) for i, option in enumerate(options[:6])]
+    if spec.formula.mixes_channels:
+        cases.append(Case(2, 48, 9, options[0] | {"level"}))
     empty = [(0, 8, 5), (2, 0, 5), (2, 8, 0)]
     cases += [Case(*size, options[2]) for size in empty]
     return [case.for_spec(spec) for case in cases]

@@ -24,6 +24,7 @@ class _Maker:
         self.spec, self.case, self.options = spec, case, case.options
         self.random = np.random.default_rng(case.seed)
         self.dtypes = {argument.name: argument.kind for argument in signature(spec)}
+        self.axes = {argument.name: argument.axes for argument in signature(spec)}
         self.arguments: dict[str, Any] = {}
 
     def floats(self, name: str, *shape: int, option: str = "") -> None:
@@ -34,6 +35,11 @@ class _Maker:
             elif "extremes" in self.options and name == "x":
                 large = 1e3 if "float16" in self.spec.dtypes else 1e30
                 values *= self.random.choice(np.array([1, 30, 100, large], np.float32), shape)
+            elif "level" in self.options and not name.startswith("d"):
+                # Every channel is alike, so a norm sees a mean and no spread.
+                axes = self.axes[name]
+                for axis in (axes.index(each) for each in ("D", "heads") if each in axes):
+                    values[...] = values.take([0], axis)
             elif self.dtypes[name] == "float64":
                 values = values + self.random.standard_normal(shape) * 1e-7
             self.arguments[name] = values.astype(self.dtypes[name])

@@ -33,6 +33,13 @@ class _Node:
     sources: list[tuple[_Node, Callable[[Real], Real]]] = field(default_factory=list)
 
 
+def _is_level(real: Real, size: int) -> Array:
+    """For each element, whether all channels of its group have one finite value, and one S."""
+    rows, channels, length = real.value.shape
+    groups = np.stack([real.value, real.scale]).reshape(2, rows, channels // size, size, length)
+    return np.repeat((np.ptp(groups, axis=3) == 0).all(0), size, axis=1)
+
+
 class _Graph:
     """A formula's values, from its `leaves` on. They are all of the shape (B, channels, L)."""
 
@@ -82,7 +89,10 @@ class _Graph:
         if name in ("sum", "mean"):
             return self._sum(v, size) if name == "sum" else mean(v)
         if name == "layer_norm":
+            is_level = _is_level(v.real, size)
             v = self._apply("-", v, mean(v))
+            # Equal channels have equal errors, which the mean takes away with them.
+            v.real = v.real.map(lambda array: np.where(is_level, 0, array))
         square = self._apply("*", v, v)
         measure = self._sum(square, size) if name == "l2norm" else mean(square)
         root = self._apply("sqrt", self._apply("+", measure, options.get("eps", _EPSILONS[name])))

@@ -123,12 +123,17 @@ def power_rule(v: Real, exponent: float) -> tuple[Real, ...]:
     return _power(v, exponent), _power(v, exponent - 1) * exponent if exponent else Real.of(0.0)
 
 
+def _of_angle(v: Real, value: Array, slope: Array) -> Real:
+    """Beyond 2**30 the result may be NaN, which an S too large for float32 allows."""
+    return v.through(value, np.where(np.abs(v.value) > 2.0**30, 1e60, slope))
+
+
 def _sin(v: Real) -> Real:
-    return v.through(np.sin(v.value), np.cos(v.value))
+    return _of_angle(v, np.sin(v.value), np.cos(v.value))
 
 
 def _cos(v: Real) -> Real:
-    return v.through(np.cos(v.value), np.sin(v.value))
+    return _of_angle(v, np.cos(v.value), np.sin(v.value))
 
 
 def _sign(a: Real, b: Real) -> Real:

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from ...core.errors import InvalidValueError
 from ...definitions.dense import AXES
 from ...tracing.arithmetic import arithmetic
-from ...tracing.assumptions import Assumptions
 from ...tracing.program import Program
 from ...tracing.reader import Load, Reader
 from ...tracing.statements import Variable, choose, loop, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Int, Value, constant
-from ..assumed.dense import assume_gather, assume_weight_gradient
 from ..operation import Operation
 
 
@@ -134,9 +132,6 @@ class Gather(Dense):
         self.gathered, self.gathered_channels = gathered
         self.produced, self.produced_channels = produced
 
-    def assume(self, f: Assumptions) -> None:
-        assume_gather(f)
-
     def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
         """Whether tap k links `position` to a gathered position, and to which."""
         if self.forward:
@@ -171,9 +166,6 @@ class WeightGradient(Dense):
         super().__init__(program)
         self.dbias = Tensor(program, "dbias")
         self.terms = self.inputs * self.geometry.taps
-
-    def assume(self, f: Assumptions) -> None:
-        assume_weight_gradient(f)
 
     def add(self, total: Value, sample: Value, gradient: Value) -> Value:
         return Reader(self.program, {"window": sample, "g": gradient}).add("total", total)

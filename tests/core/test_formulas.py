@@ -54,6 +54,8 @@ PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
         ("update", "bfloat16", 4, "last", INKLING, "cpu"),
         ("backward", "float32", 4, "first", PARAKEET, "cpu"),
         ("backward", "float32", 2, "last", "a, b = split(conv(x), 5, 6); l2norm(a), b * x", "cpu"),
+        ("forward", "float32", 2, "last", "conv(mean(x, 8))", "cpu"),
+        ("forward", "float32", 2, "last", "conv(mean(x, 8))", "h100"),
         ("forward", "bfloat16", 4, "last", DELTANET, "h100"),
         ("backward", "bfloat16", 4, "last", DELTANET, "h100"),
         ("serving", "bfloat16", 4, "last", DELTANET, "h100"),
@@ -102,6 +104,7 @@ def terms(*leaves):
             st.builds("{}(1 + {} ** 2)".format, st.sampled_from(OF_POSITIVES), inner),
             st.builds("{}({}, {})".format, st.sampled_from(["maximum", "minimum"]), inner, inner),
             st.builds("clamp({}, -0.5, 2)".format, inner),
+            st.builds("{}({}, 8)".format, st.sampled_from(["sum", "mean"]), inner),
         )
 
     return st.recursive(st.sampled_from(leaves), grow, max_leaves=3)
@@ -110,10 +113,11 @@ def terms(*leaves):
 OPERANDS = terms("a", "b", "s[d]", "m[t]", "x", "1.5")
 SIGNS = st.sampled_from("+-*")
 FORMULAS = st.builds(
-    "y = {} {} {}(conv({} {} x{})); {}".format,
+    "y = {} {} {}(conv({}({} {} x){})); {}".format,
     OPERANDS,
     SIGNS,
-    st.sampled_from(["", "silu", "relu"]),
+    st.sampled_from(["", "silu", "relu", "mean"]),
+    st.sampled_from(["", "", "sum"]),
     OPERANDS,
     SIGNS,
     st.sampled_from(["", ", taps[t, h, k]", ", ahead=1"]),
@@ -202,6 +206,8 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("conv(x) + conv(x)", 11, "a second conv"),
         ("conv(conv(x))", 6, "a second conv"),
         ("x * conv(b)", 5, "without x"),
+        ("y = conv(x); y - torch.mean(y, 1)", 18, "PyTorch's torch.mean"),
+        ("F.layer_norm(conv(x), 64)", 1, "takes no axis"),
         ("conv(x) // 2", 1, "expected a number, a name"),
         ("conv(x) ** x", 12, "only a number"),
         ("conv(x) ** 100", 12, "exponent"),

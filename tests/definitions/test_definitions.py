@@ -5,7 +5,7 @@ from support import assert_correct, cli
 from tvm import ir, s_tir, tirx
 
 from convsmith.artifacts import builder
-from convsmith.codegen.library import build_library
+from convsmith.codegen.library import build_library, listing
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
 from convsmith.core.child import LightChild
@@ -114,3 +114,20 @@ def test_fast_kernels_follow_a_changed_sum(target, monkeypatch, tmp_path):
         (spec, lambda _: {}),
     )
     assert new["out"] <= 1 < old["out"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "missing"),
+    [
+        (lambda f, b, d, t: f.load("x", b, d, t - 1), "x at another place"),
+        (lambda f, b, d, t: f.load("x", b, d, t) * f.real(t), "the index t"),
+        (lambda f, b, d, t: f.load("x", b, d, t) * f.real(f["lengths"][b]), "elements of lengths"),
+    ],
+)
+def test_a_template_refuses_what_it_does_not_supply(edit, missing, monkeypatch):
+    def signal(f, *_):
+        f.compute("u", f.shape("x"), lambda b, d, t: edit(f, b, d, t))
+
+    monkeypatch.setattr("convsmith.definitions.forward.signal", signal)
+    with pytest.raises(AssertionError, match=missing):
+        listing(Spec.of("forward"), targets.host_cpu(), [(0, {})], "tir")

@@ -9,6 +9,16 @@ from convsmith import causal_conv1d_update
 from convsmith.ops.provider import kernels
 
 
+def test_two_rows_cannot_share_a_slot():
+    x, state, weight = torch.tensor([[100.0], [1.0], [2.0]]), torch.zeros(3, 1, 3), torch.ones(1, 4)
+    with pytest.raises(ValueError, match=r"indices\[0\] is 1, as is conv_state_indices\[2\]"):
+        convsmith.causal_conv1d_update(x, state, weight, conv_state_indices=torch.tensor([1, 0, 1]))
+    assert not state.any()
+    padded = torch.tensor([-1, 1, -1])
+    convsmith.causal_conv1d_update(x, state, weight, conv_state_indices=padded)
+    assert state.flatten().tolist() == [0, 0, 0, 0, 0, 1, 0, 0, 0]
+
+
 def test_one_step_of_1024_channels():
     x, state, weight, bias = (
         torch.randn(1, 1024, 1),

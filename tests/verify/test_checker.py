@@ -67,6 +67,26 @@ def test_a_wrong_kernel_is_caught(op, fault, tensor, monkeypatch):
     assert worst.tensor == tensor
 
 
+@pytest.mark.parametrize(
+    ("op", "formula", "off_by"),
+    [
+        ("forward", None, 4e-6),
+        ("update", None, 4e-6),
+        ("backward", None, 1e-5),
+        ("forward", "c * conv(b * x)", 1e-5),
+        ("backward", "c * conv(b * x)", 4e-5),
+    ],
+)
+def test_each_result_is_held_to_a_few_roundings(op, formula, off_by):
+    """With no term below zero, a result is as large as its scale."""
+    spec = Spec.of(op, fuse=formula)
+    arguments = make_arguments(spec, Case(2, 5, 9, frozenset({"bias"})))
+    arguments = {n: abs(v) if isinstance(v, np.ndarray) else v for n, v in arguments.items()}
+    for name, wanted in expected(spec, arguments).items():
+        got = (wanted.want * (1 + off_by)).astype(np.float32)
+        assert judge(name, got, wanted).error_to_bound > 1, name
+
+
 def test_the_bound_is_one_ulp_plus_the_scaled_epsilon():
     want = Expected(np.ones(3), np.full(3, 4.0), 16)
     bound = 2.0**-23 + 16 * 2.0**-24 * 4
