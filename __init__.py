@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from .core.errors import Error
 from .core.installation import import_lazily
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Error",
     "Fused",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -29,12 +31,13 @@ from convsmith.core.installation import explained, require_linux
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            try:
-                require_linux()
-                return super().invoke(ctx)
-            except ModuleNotFoundError as error:
-                raise explained(error) from None
-        except Error as error:
+            require_linux()
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (Error, MemoryError, ModuleNotFoundError, OSError) as cause:
+            error = explained(cause)
+            assert error
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
@@ -52,6 +55,9 @@ class _Group(click.Group):
 @click.version_option(__version__, prog_name="convsmith")
 def main() -> None:
     """Generate, tune and check causal convolution kernels for CPU and CUDA."""
+    # A formula's names may have letters that this terminal lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command(
@@ -68,6 +74,7 @@ def main() -> None:
     "--out", type=PATH, metavar="DIR", help="Where the artifact goes; by default, the cache."
 )
 @click.option("--add", is_flag=True, help="Keep the kernels that DIR already has.")
+@click.option("--replace", is_flag=True, help="Drop the kernels that DIR already has.")
 @reports("artifact")
 def build(**options: Any) -> Any:
     """Build kernels into an artifact."""
@@ -226,7 +233,7 @@ def records_list(**options: Any) -> Any:
 @selects
 @_any_target
 @records_option
-@click.option("--all", "everything", is_flag=True, help="Needed where no flag selects any.")
+@click.option("--all", "everything", is_flag=True, help="Needed with --model, or with no flag.")
 @reports("Removed {removed} record(s) from {path}".format_map)
 def records_remove(**options: Any) -> Any:
     """Remove records, so that builds go back to the shipped schedules."""

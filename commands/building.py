@@ -41,26 +41,30 @@ def build(
     seconds: float | None,
     records: Path | None,
     out: Path | None,
-    add: bool = False,
+    add: bool,
+    replace: bool,
 ) -> Report:
     found = targets.resolve(target)
     specs = selection.specs(found)
-    if add and not out:
-        raise InvalidValueError("--add is given with no --out; expected both.")
-    if not out:
+    if add and replace:
+        raise InvalidValueError("--add and --replace are both given; expected one of them.")
+    if (add or replace) and not out:
+        flag = "--add" if add else "--replace"
+        raise InvalidValueError(f"{flag} is given with no --out; expected both.")
+    others: builder.Others = "keep" if add else "drop" if replace else "refuse"
+    if out:
+        builder.check_output(out, specs, found, others)
+    else:
         # Otherwise the artifact would be in a folder that ends with this process.
         cache.writable_root()
-    before = [e.spec for e in read_manifest(out).kernels] if out and previous_files(out) else []
-    kept = builder.kept_kernels(out, found, specs) if out and add else []
     if seconds:
         tune(selection, target, seconds, None, records, None)
-    cached: set[Spec] = set()
-    artifact = build_with_progress(specs, found, out, records, kept, cached)
-    report = _describe(artifact, artifact.kernels)
-    for entry, kernel in zip(artifact.kernels, report["kernels"], strict=True):
-        is_new = entry.spec in specs
-        kernel["origin"] = "cached" if entry.spec in cached else "built" if is_new else "kept"
-    return report | {"removed": len({*before} - {entry.spec for entry in artifact.kernels})}
+    built = build_with_progress(specs, found, out, records, others)
+    report = _describe(built.artifact, built.artifact.kernels)
+    origins = {True: "cached", False: "built", None: "kept"}
+    for entry, kernel in zip(built.artifact.kernels, report["kernels"], strict=True):
+        kernel["origin"] = origins[built.was_cached.get(entry.spec)]
+    return report | {"removed": built.removed}
 
 
 def wheel(folder: Path, out: Path, name: str | None) -> Report:

@@ -12,6 +12,7 @@ from ..core import targets
 from ..core.backends import CPU
 from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
+from ..core.parser import parse
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, Spec
 from .shared import Report, build_with_progress, progress, selected
@@ -28,6 +29,12 @@ def _require_checkable(selection: Selection) -> None:
         raise InvalidValueError(
             f"The model has {selection.model.channels} channels; expected at most {_MAX_CHANNELS}."
         )
+    for text in selection.formulas:
+        formula = parse(text)
+        if (channels := formula.channels or formula.channel_multiple) > _MAX_CHANNELS:
+            raise InvalidValueError(
+                f"The formula needs {channels} channels; expected at most {_MAX_CHANNELS}."
+            )
     for spec in selection.exact:
         require_checkable(spec)
 
@@ -53,9 +60,8 @@ def compare(
         entries = selected(artifact, selection)
     else:
         found = targets.resolve(target)
-        artifact = build_with_progress(
-            list(dict.fromkeys(map(fitted, selection.specs(found)))), found
-        )
+        specs = list(dict.fromkeys(map(fitted, selection.specs(found))))
+        artifact = build_with_progress(specs, found).artifact
         entries = list(artifact.kernels)
     if inputs:
         entries = [e for e in entries if e.spec.op in CAUSAL_OPS and fitted(e.spec) == e.spec]
@@ -125,7 +131,7 @@ def bench(
                 for s in needed
                 if s.op == "forward" and not s.fuse and found.backend == CPU
             ]
-        artifact = build_with_progress(list(dict.fromkeys(needed)), found)
+        artifact = build_with_progress(list(dict.fromkeys(needed)), found).artifact
     counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite in ("quick", "headline") else counts
     with progress("timed", len(chosen) * len(counts)) as advance:

@@ -45,18 +45,14 @@ def build_with_progress(
     target: targets.Target,
     out: Path | None = None,
     records: Path | None = None,
-    kept: Sequence[Artifact] = (),
-    cached: set[Spec] | None = None,
-) -> Artifact:
-    """`cached` gets the specs that needed no compiling."""
+    others: builder.Others = "refuse",
+) -> builder.Built:
     with progress("built", len(specs)) as advance:
 
         def done(spec: Spec, was_cached: bool) -> None:
             advance(spec, verb="cached" if was_cached else "built")
-            if was_cached and cached is not None:
-                cached.add(spec)
 
-        return builder.build(specs, target, out, records, done, kept)
+        return builder.build(specs, target, out, records, done, others)
 
 
 def selected(artifact: Artifact, selection: Selection) -> list[Entry]:

@@ -111,6 +111,12 @@ def records_remove(
     if selection == Selection() and not target and not everything:
         raise InvalidValueError("Nothing is selected; expected flags such as --op, or --all.")
     is_chosen = _chooser(selection, target)
+    if selection.model and not everything:
+        count = len(records_list(selection, target, records)["records"])
+        raise InvalidValueError(
+            f"--model {selection.model.name} selects {count} record(s), which serve every model of "
+            "its width. Give --all too, to remove them."
+        )
     path = records or lookup.user_file()
     if records:
         read_records(records)

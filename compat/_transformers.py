@@ -78,7 +78,7 @@ def _step(
         plain = _step(slot, hidden_states, conv_state, weight, bias, **keywords)
         return _unfused(plain, activation)
     has_gradient = needs_gradient(hidden_states, conv_state, weight, bias) or differentiating()
-    if not (has_gradient or (keywords and packing(keywords))):
+    if not (has_gradient or (packing(keywords) and hidden_states.shape[-1] > 1)):
         return causal_conv1d_update(
             hidden_states, conv_state, weight, bias, "silu" if activation else None
         )

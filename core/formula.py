@@ -65,8 +65,6 @@ class Formula:
     # The number of channels that a split requires, and a number that must divide it.
     channels: int | None = None
     channel_multiple: int = 1
-    # Whether it has anything but one expression of the first functions. Older releases lack that.
-    is_extended: bool = False
 
     @functools.cached_property
     def tails(self) -> tuple[Tail, ...]:

@@ -34,8 +34,6 @@ MAX_DEPTH = 32
 MAX_CALL_DEPTH = 5
 MAX_EXPONENT = 64
 MAX_CHANNELS = 1 << 24
-# A formula of more characters than this is beyond the second release.
-_SHORT = 500
 
 _SUBSCRIPTS = {"d": CHANNELS, "t": POSITIONS}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
@@ -149,7 +147,6 @@ class _Parser:
         self.channels: int | None = None
         # Each size of a group of all the channels, and where it is written.
         self.group_sizes: dict[int, ast.expr] = {}
-        self.is_extended = self.source.has_statements
 
     def parse(self) -> Formula:
         *assignments, last = self.source.statements()
@@ -179,7 +176,6 @@ class _Parser:
             ahead=self.ahead,
             channels=self.channels,
             channel_multiple=math.lcm(*self.group_sizes),
-            is_extended=self.is_extended or is_tuple or _length(text) > _SHORT,
         )
 
     def assign(self, statement: ast.stmt) -> str:
@@ -234,7 +230,6 @@ class _Parser:
                 negated = self.value(inner, depth + 1, calls)
                 return self.combine(node, "*", [_Value(number(-1)), negated])
             case ast.BinOp(base, ast.Pow(), right):
-                self.is_extended = True
                 if abs(exponent := self.number(right)) > MAX_EXPONENT:
                     self.refuse(right, f"too large an exponent; expected at most {MAX_EXPONENT}")
                 return self.combine(node, "**", [self.value(base, depth + 1, calls)], exponent)
@@ -291,7 +286,6 @@ class _Parser:
             expected = f"{name}(…) with no prefix, which is over channels and takes no axis"
             self.refuse(node, f"PyTorch's {written}; expected {expected}")
         node.func = ast.Name(name)
-        self.is_extended |= name not in RESERVED
         return name
 
     def call(self, node: ast.Call, depth: int, calls: int) -> _Value:
@@ -339,7 +333,6 @@ class _Parser:
         if len(node.args) not in (1, 2) or [k.arg for k in node.keywords] not in ([], ["ahead"]):
             expected = "1 positional argument, and perhaps name[t, h, k] and ahead="
             self.refuse(node, f"a bad call of conv; expected {expected}")
-        self.is_extended |= len(node.args) + len(node.keywords) > 1
         convolved = self.value(node.args[0], depth, calls)
         if operand("x") not in in_order([convolved.term]):
             self.refuse(node, "a conv(…) without x; expected x in what it convolves")

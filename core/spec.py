@@ -337,11 +337,6 @@ class Spec:
         return self.formula.ahead * self.dilation
 
     @property
-    def is_extended(self) -> bool:
-        """Whether the second release would not understand it."""
-        return self.formula.is_extended or self.position_gradients
-
-    @property
     def dtypes(self) -> set[str]:
         own = {self.dtype, self.weight_dtype, self.bias_dtype, self.state_dtype, self.final_dtype}
         return own | (set(self.operand_dtypes) & set(DTYPES))

@@ -107,8 +107,7 @@ def export(
             for link in (folder / ARTIFACT).glob("libconvsmith_*.so"):
                 link.unlink()
             kernels = _pack(shortlists, folder)
-        version = max(3 if spec.is_extended else 2 if spec.fuse else 1 for spec in specs)
-        write_document(folder / INDEX, "kit", version, {"kernels": kernels})
+        write_document(folder / INDEX, "kit", FORMAT_VERSION, {"kernels": kernels})
     except BaseException:
         # Half a kit would only stand in the way of the next export.
         for part in (wheels.FOLDER, ARTIFACT, "convsmith", "candidates"):

@@ -16,7 +16,7 @@ from ..core.errors import Error
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..records.format import Schedule, add_records, read_records
-from ..tuning.contest import Contest
+from ..tuning.contest import Contest, trusted_records
 from ..tuning.measure import Candidate, rejection
 from ..tuning.runners import Failure, Job, Outcome, Runner
 from ..tuning.summary import Summary
@@ -133,7 +133,7 @@ def _contest(
         if candidate.knobs not in tried and time.monotonic() < stop:
             contest.try_out([candidate])
     verdicts = contest.final()
-    add_records(run.results, [verdict.record for verdict in verdicts], contest.trials)
+    add_records(run.results, trusted_records(verdicts), contest.trials)
     summary = Summary(spec, tuple(contest.trials), tuple(verdicts)).to_json()
     return {"ok": True, "finished": len(contest.trials) >= len(by_knobs), "kernel": summary}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import CrashError
@@ -40,6 +40,11 @@ class Verdict:
     noise: float
     changed: bool
     busy: bool
+
+
+def trusted_records(verdicts: Sequence[Verdict]) -> list[Record]:
+    """Of one kernel. They replace all its schedules, so one busy size class voids them all."""
+    return [] if any(v.busy for v in verdicts) else [v.record for v in verdicts]
 
 
 def _key(knobs: Mapping[str, int]) -> object:
@@ -207,4 +212,6 @@ class Contest:
             )
             changed = chosen != self.incumbents[number]
             verdicts.append(Verdict(record, str(size), round(before.us, 2), noise, changed, busy))
+        if any(verdict.busy for verdict in verdicts):
+            return [replace(verdict, changed=False, busy=True) for verdict in verdicts]
         return verdicts

@@ -17,7 +17,7 @@ from ..core.targets import Target
 from ..records import lookup
 from ..records.format import Trial, add_records, read_records
 from .candidates import Compilers
-from .contest import Contest
+from .contest import Contest, trusted_records
 from .runners import Runner
 from .search import Search
 from .summary import Summary
@@ -124,7 +124,7 @@ def _search(
         search.run(evaluate, room)
         verdicts = contest.final()
     except BaseException:
-        add_records(path, [verdict.record for verdict in contest.by_trials()])
+        add_records(path, trusted_records(contest.by_trials()))
         raise
-    add_records(path, [verdict.record for verdict in verdicts])
+    add_records(path, trusted_records(verdicts))
     return Summary(spec, tuple(contest.trials), tuple(verdicts), resumed)

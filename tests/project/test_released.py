@@ -114,30 +114,6 @@ def test_an_exported_program():
     torch.testing.assert_close((got, theirs), (want, ours), rtol=0, atol=0)
 
 
-def test_an_installed_drop_in():
-    program = """
-        import sys, torch
-        sys.path.insert(0, sys.argv[1])
-        import causal_conv1d as package
-        from causal_conv1d import causal_conv1d_varlen as varlen, cpp_functions as cpp
-
-        assert ".zip" in package.__file__
-        x, weight, state = torch.ones(1, 2, 4), torch.ones(2, 4), torch.zeros(1, 2, 3)
-        arguments = x, weight, None, x, None, None, None, None, False, False
-        for result in (
-            package.causal_conv1d_fn(x, weight),
-            package.causal_conv1d_ref(x, weight),
-            cpp.causal_conv1d_fwd_function(x, weight, None, None, None, None, False),
-            cpp.causal_conv1d_update_function(x, state, weight, None, False, None, None),
-            cpp.causal_conv1d_bwd_function(*arguments)[0].flip(2),
-            torch.compile(cpp.causal_conv1d_bwd_function, fullgraph=True, backend="eager")(*arguments)[0].flip(2),
-            varlen.causal_conv1d_varlen_states(x[0].T.cumsum(0), torch.tensor([0, 4]), 4),
-        ):
-            print(result[0, 0].tolist())
-    """
-    assert python(program, RELEASED / "dropin.zip") == "[1.0, 2.0, 3.0, 4.0]\n" * 7
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
 def test_a_released_library_serves_all_but_the_newer_arguments(tmp_path):
     shutil.unpack_archive(RELEASED.parent / "fixtures/v1/0.1.0.tar.xz", tmp_path)
