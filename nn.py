@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from .core.errors import InvalidTypeError, InvalidValueError
 from .core.spec import DTYPES, MAX_EXTENT, Spec, truth, whole
-from .ops import dense, serving  # noqa: F401  # For their operators.
+from .ops import released  # noqa: F401  # It registers every operator.
 from .ops.causal import causal_conv1d_fn
 from .ops.fused import Fused, Results
-from .ops.provider import whole_when_traced
 from .ops.update import causal_conv1d_update
+from .ops.watchers import whole_when_traced
 from .runtime.requests import Activation, is_silu
 
 __all__ = ["CausalConv1d"]
+_OWN = ("weight", "bias", "activation", "dilation")
 
 
 def _empty(shape: tuple[int, ...], device: Any, dtype: Any) -> Tensor:
@@ -31,6 +33,17 @@ def _empty(shape: tuple[int, ...], device: Any, dtype: Any) -> Tensor:
             f"device is {device!r}; expected one that PyTorch has here."
         ) from error
     return torch.empty(shape, device=device, dtype=dtype)
+
+
+def _check_keywords(options: dict[str, Any], function: Callable[..., Any]) -> None:
+    known = [name for name in inspect.signature(function).parameters if name not in _OWN]
+    for name in options:
+        if name in _OWN:
+            raise InvalidTypeError(f"{name} is given; expected none, since the layer has its own.")
+        if name not in known and "operands" not in known:
+            raise InvalidTypeError(
+                f"{name} is given; expected keywords among {', '.join(known[1:])}."
+            )
 
 
 class CausalConv1d(torch.nn.Module):
@@ -98,14 +111,19 @@ class CausalConv1d(torch.nn.Module):
         Returns:
             What `causal_conv1d_fn` or the formula does: as a rule, one tensor like x.
         """
-        weight = self.weight.squeeze(1)
-        if self.fused is not None:
-            fused: Callable[..., Results] = self.fused
-            return fused(x, weight, self.bias, dilation=self.dilation, **options)
-        plain: Callable[..., Results] = causal_conv1d_fn
-        return plain(
-            x, weight, self.bias, activation=self.activation, dilation=self.dilation, **options
-        )
+        return self._call(causal_conv1d_fn if self.fused is None else self.fused, [x], options)
+
+    def _call(
+        self, function: Callable[..., Results], inputs: list[Tensor], options: dict[str, Any]
+    ) -> Results:
+        own = {"activation": self.activation} if self.fused is None else {}
+        try:
+            return function(
+                *inputs, self.weight.squeeze(1), self.bias, dilation=self.dilation, **own, **options
+            )
+        except TypeError:
+            _check_keywords(options, function)
+            raise
 
     def new_state(self, batch: int) -> Tensor:
         """Zeros of (batch, channels, H): the state of `batch` sequences that have not begun."""
@@ -124,11 +142,8 @@ class CausalConv1d(torch.nn.Module):
         Returns:
             A tensor like x, or a formula's tuple of results.
         """
-        weight = self.weight.squeeze(1)
-        if self.fused is not None:
-            return self.fused.update(x, state, weight, self.bias, dilation=self.dilation, **options)
-        return causal_conv1d_update(
-            x, state, weight, self.bias, self.activation, dilation=self.dilation, **options
+        return self._call(
+            causal_conv1d_update if self.fused is None else self.fused.update, [x, state], options
         )
 
     def extra_repr(self) -> str:

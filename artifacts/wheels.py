@@ -34,7 +34,9 @@ def _version(artifact: Artifact) -> str:
     manifest = artifact.folder / MANIFEST
     built = datetime.fromtimestamp(manifest.stat().st_mtime, timezone.utc)
     # The letter keeps a digest of digits alone from being read as a number.
-    return f"{__version__}.post{built:%Y%m%d%H%M%S%f}"[:-3] + f"+k{digest(manifest.read_bytes())[:8]}"
+    return (
+        f"{__version__}.post{built:%Y%m%d%H%M%S%f}"[:-3] + f"+k{digest(manifest.read_bytes())[:8]}"
+    )
 
 
 def _package_name(name: str) -> str:

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from ..compat import vllm
 from ..core.spec import LAST, Spec
-from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
+from ..runtime.kernels import kernels
 from ..runtime.requests import Need
 from ..runtime.sources import ENVIRONMENT
 from . import peers

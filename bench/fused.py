@@ -16,7 +16,7 @@ from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS
 from ..core.spec import LAST, Spec
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import Results, fuse
-from ..ops.provider import kernels
+from ..runtime.kernels import kernels
 from . import peers
 from .tensors import Contest, Tensors
 from .timing import Call

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.signatures import signature
 from ..core.spec import DTYPES, LAST
 from ..ops.causal import causal_conv1d_fn
-from ..ops.provider import kernels
+from ..runtime.kernels import kernels
 from ..verify.cases import named_case
 from ..verify.inputs import make_arguments
 from ..verify.placement import axis_order

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.spec import LAST
 from ..ops.causal import causal_conv1d_fn
-from ..ops.provider import kernels
+from ..runtime.kernels import kernels
 from ..runtime.requests import Activation
 from . import peers
 from .timing import Call

@@ -8,8 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..artifacts import builder, cache, wheels
-from ..artifacts.assemble import previous_files
-from ..artifacts.manifest import Artifact, Entry, open_artifact, read_manifest, stem
+from ..artifacts.manifest import Artifact, Entry, open_artifact, stem
 from ..core import targets
 from ..core.backends import CUDA
 from ..core.child import LightChild
@@ -18,7 +17,6 @@ from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
 from ..core.installation import cache_folder
 from ..core.selection import Selection
-from ..core.spec import Spec
 from ..records import lookup
 from .shared import Report, build_with_progress, progress, selected
 from .tuning import tune

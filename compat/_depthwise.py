@@ -23,7 +23,7 @@ from ..ops.causal import causal_conv1d_fn
 from ..ops.dense import conv
 from ..ops.fused import Fused
 from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
-from ..ops.provider import PLAIN_TYPES, eager
+from ..ops.watchers import PLAIN_TYPES, eager
 
 # From a stride of 4 on, PyTorch's CPU kernel is about as fast, and faster on short inputs.
 _MAX_STRIDE = 3

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ..core.errors import Error
-from ..ops.provider import require_tensors
+from ..ops.watchers import require_tensors
 from ..runtime.requests import Activation, shape_of
 
 

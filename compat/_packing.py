@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..ops.internals import assert_at_run_time
-from ..ops.provider import require_tensors
+from ..ops.watchers import require_tensors
 
 # These all say where the sequences in a row start. The first that is given is used.
 _PACKING = ("seq_idx", "cu_seqlens", "cu_seq_lens_q", "position_ids")

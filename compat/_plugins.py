@@ -74,7 +74,9 @@ class _StandIn:
             _say(f"Warning: convsmith leaves to {self.engine} the calls {description}")
 
 
-def _stand_ins(engine: str, routes: Mapping[str, tuple[Function | None, Function]]) -> dict[str, _StandIn]:
+def _stand_ins(
+    engine: str, routes: Mapping[str, tuple[Function | None, Function]]
+) -> dict[str, _StandIn]:
     """By name, for those of the engine's functions whose parameters are all known to ours."""
     found, left = {}, []
     for name, (theirs, ours) in routes.items():
@@ -101,7 +103,10 @@ def vllm() -> None:
         # LFM2 and Gated DeltaNet call these. In some versions they are the first two again.
         suffixes[f"{_VLLM}.cpu.causal_conv1d"] = "_cpu"
     routes = {
-        name + suffix: (getattr(importlib.import_module(path), name + suffix, None), getattr(ours, name))
+        name + suffix: (
+            getattr(importlib.import_module(path), name + suffix, None),
+            getattr(ours, name),
+        )
         for path, suffix in suffixes.items()
         for name in ours.__all__
     }

@@ -24,8 +24,8 @@ from torch.nn import Module
 from ..core.errors import UnsupportedError
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import Fused
-from ..ops.provider import differentiating, needs_gradient
 from ..ops.update import causal_conv1d_update
+from ..ops.watchers import differentiating, needs_gradient
 from ._depthwise import is_depthwise
 from ._packing import packing, sequence_ids
 

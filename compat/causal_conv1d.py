@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.spec import whole
-from ..ops.causal import backward_op, causal_conv1d_fn
-from ..ops.provider import eager, kernels, require_tensors
+from ..ops.causal import causal_conv1d_fn
+from ..ops.convolution import Backward
 from ..ops.update import causal_conv1d_update
+from ..ops.watchers import require_tensors
 from ..runtime.requests import is_silu, shape_of
 from ._engines import activation_of
 
@@ -23,6 +24,7 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "causal_conv1d_varlen_states_ref",
 ]
+_backward = Backward.of(None).entry
 
 
 # These three have no autograd: mamba_ssm calls them from its own fused operators.
@@ -64,38 +66,18 @@ def causal_conv1d_bwd_function(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     if return_dinitial_states and initial_states is None:
         initial_states = x.new_zeros(*x.shape[:2], weight.shape[1] - 1)
-    if eager(x, weight, bias, dout, seq_idx, initial_states, dfinal_states, dx):
-        result, dweight, dbias, dinitial = kernels.backward(
-            x,
-            weight,
-            bias,
-            dout,
-            activation=activation_of(silu_activation),
-            seq_idx=seq_idx,
-            initial_states=initial_states,
-            dfinal_states=dfinal_states,
-            out=dx,
-        )
-    else:
-        result, dweight, dbias, dinitial = backward_op(
-            x,
-            weight,
-            bias,
-            initial_states,
-            seq_idx,
-            None,
-            dout,
-            dfinal_states,
-            bool(silu_activation),
-            1,
-        )
-        result = result if dx is None else dx.copy_(result)
-    return (
-        result,
-        dweight,
-        None if bias is None else dbias,
-        dinitial if return_dinitial_states else None,
+    result, dweight, dbias, dinitial = _backward(
+        x,
+        weight,
+        bias,
+        dout,
+        dx,
+        activation=activation_of(silu_activation),
+        seq_idx=seq_idx,
+        initial_states=initial_states,
+        dfinal_states=dfinal_states,
     )
+    return result, dweight, dbias, dinitial if return_dinitial_states else None
 
 
 def causal_conv1d_update_function(

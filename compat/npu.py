@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..core.errors import InvalidValueError
 from ..core.spec import canonical, truth
-from ..ops.provider import require_tensors
 from ..ops.serving import serve
+from ..ops.watchers import require_tensors
 from ..runtime.requests import shape_of
 
 __all__ = ["npu_fused_causal_conv1d", "npu_fused_causal_conv1d_v2"]

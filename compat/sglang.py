@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..core.errors import Error, InvalidValueError, UnsupportedError
-from ..ops.provider import needs_gradient, whole_when_traced
 from ..ops.serving import DECODE, PREFILL, serve
+from ..ops.watchers import needs_gradient, whole_when_traced
 from ._engines import activation_of, ragged, renamed
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -53,6 +53,7 @@ def causal_conv1d_fn(
         "has_initial_state": has_initial_state,
         "pad_slot_id": -1 if pad_slot_id is None else pad_slot_id,
         "start_empty": True,
+        "keep_skipped": False,
         "engine": PREFILL,
     }
     if size and _can_be_cut(x, size, weight, bias, conv_states):

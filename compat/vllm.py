@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import Error, InvalidValueError
-from ..ops.provider import require_tensors
 from ..ops.serving import DECODE, PREFILL, serve
+from ..ops.watchers import require_tensors
 from ..runtime.requests import shape_of
 from ._engines import activation_of, ragged, renamed
 

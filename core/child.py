@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import CrashError, Error, MachineError
+from .errors import CrashError, MachineError
 from .installation import explained
 
 if TYPE_CHECKING:

@@ -53,6 +53,8 @@ def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
         case "part", (whole,):
             # Outside the part, g may be anything, even NaN.
             return [(whole, where(make("within", value=term.value), g, 0))]
+        case "detach", _:
+            return []
         case "sum", (summand,):
             return [(summand, g)]
         case _, (v,):

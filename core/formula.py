@@ -28,6 +28,10 @@ class Operand:
     name: str
     axes: tuple[str, ...]
 
+    def has_gradient(self, dtype: str, position_gradients: bool) -> bool:
+        """That of a `name[t]` costs a sum over channels, so a kernel has it only if asked."""
+        return self.axes != POSITIONS or (position_gradients and "float" in dtype)
+
 
 @dataclass(frozen=True)
 class Result:

@@ -70,7 +70,9 @@ def _has_assignment(text: str) -> bool:
 def _length(text: str) -> int:
     """A number counts as one character, since its canonical spelling may be longer. So do the
     separators of statements, which it adds."""
-    return len("".join(_NUMBER.sub("0", text).replace(";", "").split()))
+    return len("".join(_NUMBER.sub("0", text).replace(";", "").split())) - len(
+        "detach()"
+    ) * text.count("detach(")
 
 
 class _Source:
@@ -236,6 +238,9 @@ class _Parser:
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
                 sides = [self.value(side, depth + 1, calls) for side in (left, right)]
                 return self.combine(node, _OPERATORS[type(operator)], sides)
+            case ast.Call(ast.Name("detach")):
+                # It is exempt from the limits, so that `detached` can add it to any formula.
+                return self.call(node, depth, calls)
             case ast.Call(ast.Name() | ast.Attribute()):
                 return self.call(node, depth + 1, calls + 1)
         found = ast.get_source_segment("\n".join(self.source.lines), node)
@@ -405,3 +410,27 @@ def parse(text: object) -> Formula:
     if not isinstance(text, str):
         raise InvalidTypeError(f"The formula is {type(text).__name__}; expected a str.")
     return _parse(text)
+
+
+@functools.lru_cache(maxsize=256)
+def detached(text: str, results: tuple[int, ...], convolved: bool) -> str:
+    """The formula with `detach` around these results, and perhaps around what it convolves."""
+
+    def wrapped(node: ast.expr) -> ast.expr:
+        return ast.Call(ast.Name("detach"), [node], [])
+
+    tree = ast.parse(text)
+    last = tree.body[-1]
+    assert isinstance(last, ast.Expr)
+    for node in ast.walk(tree):
+        if convolved and isinstance(node, ast.Call) and ast.unparse(node.func) == "conv":
+            node.args[0] = wrapped(node.args[0])
+    match last.value:
+        case ast.Tuple(values):
+            values[:] = [wrapped(v) if i in results else v for i, v in enumerate(values)]
+        case ast.Call(ast.Name("split"), arguments):
+            if len(results) == len(arguments) - 1:
+                arguments[0] = wrapped(arguments[0])
+        case value:
+            last.value = wrapped(value)
+    return parse(ast.unparse(tree)).text

@@ -7,10 +7,12 @@ that they have. So a new argument is `later`: it is appended, and is passed afte
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .formula import POSITIONS, TAPS, TOKENS
-from .spec import DTYPES, STEP_OPS, Spec
+from .formula import TAPS, TOKENS
+from .spec import STEP_OPS, Spec
 
 # Kinds of argument that are not a floating-point dtype.
 INDEX, FLAGS, NUMBER = "index", "flags", "number"
@@ -46,6 +48,11 @@ class Argument:
         return self.axes == TOKENS or self.channels is not None
 
     @property
+    def is_pool(self) -> bool:
+        """Whether it holds the states of a step."""
+        return self.axes == _POOL
+
+    @property
     def shown_as(self) -> str:
         return self.label or self.name
 
@@ -79,7 +86,7 @@ def _operands(spec: Spec) -> list[Argument]:
             operand.name, dtype, axes, optional=False, may_drop_axis=may_drop, label=operand.label
         )
         operands.append(argument)
-        if operand.axes != POSITIONS or (spec.position_gradients and dtype in DTYPES):
+        if operand.has_gradient(dtype, spec.position_gradients):
             label = f"the gradient of {operand.label}"
             gradients.append(replace(argument, name=f"d{operand.name}", written=True, label=label))
     return _later(*operands, *gradients) if spec.op == "backward" else _later(*operands)
@@ -222,7 +229,8 @@ def _dense(spec: Spec) -> list[Argument]:
     ]
 
 
-def signature(spec: Spec) -> list[Argument]:
+@functools.lru_cache(1024)
+def signature(spec: Spec) -> Sequence[Argument]:
     causal = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
     return causal.get(spec.op, _dense)(spec) + _operands(spec) + _later(*_results(spec)[1:])
 

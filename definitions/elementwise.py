@@ -64,7 +64,8 @@ class Elementwise:
         """Kernels compute a part on all channels, and store only its own."""
         if term not in self._without_parts:
             args = [self._plain(arg) for arg in term.args]
-            plain = args[0] if term.op == "part" else make(term.op, *args, value=term.value)
+            is_same = term.op in ("part", "detach")
+            plain = args[0] if is_same else make(term.op, *args, value=term.value)
             self._without_parts[term] = plain
         return self._without_parts[term]
 

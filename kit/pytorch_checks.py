@@ -20,8 +20,8 @@ from ..compat import vllm
 from ..core.errors import MissingKernelError
 from ..core.spec import LAST, Spec
 from ..ops.causal import causal_conv1d_fn
-from ..ops.provider import kernels
 from ..ops.update import causal_conv1d_update
+from ..runtime.kernels import kernels
 
 Function = Callable[..., Any]
 _BATCH, _CHANNELS, _LENGTH = 3, 264, 517

@@ -1,1 +1,4 @@
-"""The PyTorch functions and their custom operators. Private."""
+"""PyTorch, as one adapter over the runtime's operations. Private.
+
+Start at `functions.py`, which has a call's way to its kernel.
+"""

@@ -6,52 +6,9 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from ..core.errors import InvalidValueError
-from ..core.spec import truth
-from ..runtime.plans import operation
-from ..runtime.requests import Activation, is_silu
-from . import onnx
-from .calls import TorchCall, as_returned
-from .convolution import Options, backward_operator, forward
-from .direct import public_entry
-from .dispatch import dispatch
-from .no_gradient import require_writable
-from .provider import Tensors, require_tensors, whole_when_traced
-
-# Installed drop-ins import this from here.
-backward_op = backward_operator.op
-
-
-def _run(call: TorchCall) -> Tensors:
-    tensors = dict(call.tensors)
-    returns_states = truth("return_final_states", call.options["return_final_states"])
-    final_dtype = tensors["x"].dtype if returns_states else None
-    # Autograd follows the final states, so they are made anew and then copied to their place.
-    target = tensors.pop("final_states_out", None)
-    if target is not None:
-        require_writable("final_states_out", target)
-        final_dtype = target.dtype
-        if "initial_states" in tensors:
-            # The backward pass needs them, and the copy may overwrite them.
-            tensors["initial_states"] = tensors["initial_states"].clone()
-    dilation = whole_when_traced("dilation", call.options["dilation"])
-    options = Options(dilation, is_silu(call.options.get("activation")), call.formula, final_dtype)
-    results = onnx.forward(tensors, options) if onnx.exporting() else forward(tensors, options)
-    if target is not None:
-        final = results["final_states_out"]
-        if target.shape != final.shape:
-            raise InvalidValueError(
-                f"final_states_out has shape {tuple(target.shape)}; expected {tuple(final.shape)}."
-            )
-        results["final_states_out"] = onnx.write("final_states_out", target, final)
-    return results
-
-
-def dispatch_forward(**arguments: Any) -> object:
-    """A call that autograd or a tracer has to see, with the arguments of the signature."""
-    results = dispatch("forward", arguments, _run)
-    out = as_returned(results, "forward", arguments.get("fuse"))
-    return (out, results["final_states_out"]) if arguments["return_final_states"] else out
+from ..runtime.requests import Activation
+from .convolution import Forward
+from .watchers import require_tensors, whole_when_traced
 
 
 def newest(states: Any, weight: Any, dilation: Any) -> Any:
@@ -64,7 +21,7 @@ def newest(states: Any, weight: Any, dilation: Any) -> Any:
     return states[..., spare:] if spare > 0 else states
 
 
-_entry = public_entry(operation("forward"), dispatch_forward)
+_entry = Forward.of(None).entry
 
 
 @overload

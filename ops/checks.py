@@ -6,7 +6,6 @@ A kernel checks its own arguments, but by then it may get copies of them, or nev
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,36 +13,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import Error, InvalidValueError
-from ..core.signatures import Argument
-from ..runtime import plans
-from ..runtime.arrays import Facts
+from ..core.errors import InvalidValueError
+from ..runtime.arrays import Facts, Torch
 from ..runtime.checks import check_device
 from ..runtime.plans import Operation
 from ..runtime.requests import Call
 from . import internals
-from .calls import TorchCall
-from .provider import PLAIN_TYPES, Tensors
+from .watchers import PLAIN_TYPES, Options, Tensors
 
 # Stands for the address of a storage that has none. NumPy takes any but 0.
 _SOME_ADDRESS = 1 << 20
 
 
-def check(call: TorchCall, operation: Operation) -> None:
+def described(operation: Operation, tensors: Tensors, options: Options) -> Call:
+    """Its sizes stay symbolic."""
+    return Call({n: Torch.plain_facts(t) for n, t in tensors.items()}, operation.parsed(options))
+
+
+def check(operation: Operation, tensors: Tensors, options: Options) -> None:
     """All that can be known without the tensors' values."""
     with internals.jit_tracing_paused():
-        check_facts(call, operation)
-        check_memory(operation, call.tensors)
+        check_facts(operation, tensors, options)
+        _check_memory(operation, tensors)
 
 
-def check_facts(call: TorchCall, operation: Operation) -> None:
-    facts = {name: _facts(tensor) for name, tensor in call.tensors.items()}
-    options = {name: _example(value) for name, value in call.options.items()}
+def check_facts(operation: Operation, tensors: Tensors, options: Options) -> None:
+    """On the sizes of the call that is being traced, which adds no guards."""
+    facts = {name: _facts(tensor) for name, tensor in tensors.items()}
+    options = {name: _example(value) for name, value in options.items()}
     # Sizes that depend on data are left to the kernel.
     if all(None not in (*each.shape, *each.strides) for each in facts.values()):
-        options = {**operation.options, **options}
         converted = operation.conversions(Call(facts, options))
-        operation.plan(Call({n: f for n, f in facts.items() if n not in converted}, options))
+        call = Call({n: f for n, f in facts.items() if n not in converted}, options)
+        operation.check(call, operation.need(call))
 
 
 def _example(value: Any) -> Any:
@@ -97,20 +99,15 @@ def _overlaps_itself(array: Any) -> bool:
     return False
 
 
-def check_memory(operation: Operation, tensors: Tensors) -> None:
+def _check_memory(operation: Operation, tensors: Tensors) -> None:
     """That they are on one device, and that none that is written overlaps another, or itself."""
-    given = [argument for argument in operation.tensors if argument.name in tensors]
+    given = [operation.tensors[name] for name in tensors]
     for argument in given:
         check_device(
             argument, str(tensors[argument.name].device), str(tensors[given[0].name].device)
         )
-    outputs = [each for each in given if each.written and each.spared_by not in tensors]
-    if outputs:
-        internals.outside_dynamo(_check_overlaps)(outputs, given, tensors)
-
-
-def _check_overlaps(outputs: list[Argument], given: list[Argument], tensors: Tensors) -> None:
-    memory = {name: _memory(tensor) for name, tensor in tensors.items()}
+    outputs = [operation.tensors[name] for name in operation.written(tensors)]
+    memory = {name: _memory(tensor) for name, tensor in tensors.items() if outputs}
     for output, other in itertools.product(outputs, [None, *given]):
         written = memory[output.name]
         if written is None or other is output:
@@ -132,59 +129,3 @@ def _collide(one: _Memory, other: _Memory | None, may_be_equal: bool) -> bool:
         return False
     interfaces = (each.array.squeeze().__array_interface__ for each in (one, other))
     return not (may_be_equal and next(interfaces) == next(interfaces))
-
-
-# Dynamo cannot look at memory, but it runs an operator's fake kernel, which can. All that comes
-# back from there is a shape, so the error's text waits here.
-_refusals: list[str] = []
-
-
-def _check(op: str, formula: str | None, tensors: Sequence[Tensor | None]) -> Tensor:
-    operation = plans.operation(op, formula)
-    pairs = zip(operation.tensors, tensors, strict=True)
-    check_memory(operation, {each.name: tensor for each, tensor in pairs if tensor is not None})
-    return torch.empty(0, device="cpu")
-
-
-_check_op = torch.library.custom_op("convsmith::check_memory", _check, mutates_args=())
-
-
-@_check_op.register_fake
-def _would_refuse(op: str, formula: str | None, tensors: Sequence[Tensor | None]) -> Tensor:
-    """The result has an element if the check fails, and none if it passes."""
-    try:
-        return _check(op, formula, tensors)
-    except Error as error:
-        if not any(tensor is not None and internals.is_fake(tensor) for tensor in tensors):
-            raise
-        _refusals[:] = [str(error)]
-        return torch.empty(1, device="cpu")
-
-
-@_check_op.register_vmap
-def _mapped_check(
-    info: object, dims: object, op: str, formula: str | None, tensors: Sequence[Tensor | None]
-) -> tuple[Tensor, None]:
-    return _check_op(op, formula, tensors), None
-
-
-def _last_refusal() -> str:
-    return _refusals[0]
-
-
-internals.constant_when_compiled(_last_refusal)
-
-
-def check_while_compiling(call: TorchCall) -> None:
-    """A compiled call's kernel checks all but memory, as the compiler may give it copies.
-
-    When Dynamo meets an error it leaves the call to Python, which raises the same one.
-    """
-    parameters: Mapping[str, Any] = call.parameters
-    devices = {tensor.device for tensor in call.tensors.values()}
-    if len(devices) == 1 and not any(parameters[name].written for name in call.tensors):
-        return
-    with torch.no_grad():
-        refusal = _check_op(call.op, call.formula, [call.tensors.get(name) for name in parameters])
-    if refusal.numel():
-        raise InvalidValueError(_last_refusal())

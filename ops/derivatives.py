@@ -22,10 +22,10 @@ from torch import Tensor
 from ..core.derive import derive
 from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS, Formula, Result
 from ..core.functions import expander
-from ..core.terms import CONV, make, operand
+from ..core.terms import CONV, make, number, operand
 from .duals import Dual, Evaluator, dual, on_channels, plus
 from .padding import SEQUENCES, unpadded
-from .provider import Tensors
+from .watchers import Tensors
 
 # The name of the per-token taps in a bilinear call.
 _TAPS = "operand0"
@@ -45,15 +45,15 @@ def arithmetic_dtype(tensors: Tensors) -> torch.dtype:
 
 
 class Direction:
-    """A call's inputs `tensors`, as they move by `steps`. An input with no step stands still."""
+    """A call's inputs `tensors`, and their tangents `moves`. An input with none stands still."""
 
     def __init__(
-        self, bilinear: Bilinear, formula: Formula, tensors: Tensors, steps: Tensors
+        self, bilinear: Bilinear, formula: Formula, tensors: Tensors, moves: Tensors
     ) -> None:
         self.bilinear = bilinear
         self.formula = formula
         self.tensors = tensors
-        self.steps = steps
+        self.moves = moves
         self.dtype = arithmetic_dtype(tensors)
         self.sequences = {name: tensors[name] for name in SEQUENCES if name in tensors}
         # The inputs of the element-wise parts. Per-token taps go to the bilinear call instead.
@@ -80,7 +80,7 @@ class Direction:
         return unpadded(tokens.expand(self.tensors["x"].shape), self.tensors)
 
     def dual(self, name: str) -> Dual:
-        return Dual(self.tensors[name], self.steps.get(name)).map(lambda t: t.to(self.dtype))
+        return Dual(self.tensors[name], self.moves.get(name)).map(lambda t: t.to(self.dtype))
 
     def _leaf(self, name: str) -> Dual:
         """Masking each leaf keeps NaN in the padding out of the derivatives too."""
@@ -105,7 +105,7 @@ class Direction:
         final = self._convolve(final_dtype is not None)
         found = {}
         for result, term in self.results.items():
-            tangent = plus(_tangent_of(dual(self.evaluate(term))), self.steps.get("residual"))
+            tangent = plus(_tangent_of(dual(self.evaluate(term))), self.moves.get("residual"))
             tangent = on_channels(self.unpadded(tangent), result)
             found[result.name] = tangent.to(self.tensors["x"].dtype)
         if final is not None:
@@ -122,7 +122,7 @@ class Direction:
 
     def of_gradients(self) -> Tensors:
         """The tangents of the backward pass's results, by the names of the inputs that they are
-        gradients of. `dout` and `dfinal_states` are among the inputs, and may have steps."""
+        gradients of. `dout` and `dfinal_states` are among the inputs, and may move."""
         backward, evaluate = self.bilinear.backward, self.evaluate
         self._convolve(with_states=False)
         evaluate.leaves |= {f"d{result.name}": self._upstream(result) for result in self.results}
@@ -131,7 +131,7 @@ class Direction:
             [(term, operand(f"d{r.name}")) for r, term in self.results.items()]
         )
         before_gradients = derive([(self.before, operand("du"))])
-        dconv = dual(evaluate(result_gradients[CONV])).map(self.unpadded)
+        dconv = dual(evaluate(result_gradients.get(CONV, number(0)))).map(self.unpadded)
         incoming = {"dout": dconv.value}
         incoming_tangents = {"dout": _tangent_of(dconv)}
         if "dfinal_states" in self.tensors:
@@ -176,6 +176,6 @@ def _filter_of(tensors: Tensors) -> Tensors:
     return {name: tensors[name] for name in ("weight", _TAPS) if name in tensors}
 
 
-def _tangent_of(number: Dual) -> Tensor:
-    tangent: Tensor | None = number.tangent
-    return torch.zeros_like(number.value) if tangent is None else tangent
+def _tangent_of(each: Dual) -> Tensor:
+    tangent: Tensor | None = each.tangent
+    return torch.zeros_like(each.value) if tangent is None else tangent

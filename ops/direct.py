@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.signatures import FLAGS, INDEX, Argument
-from ..runtime.arrays import Allocator, Array, Library, Torch
-from ..runtime.calls import Caller, Generated, entry
+from ..runtime.arrays import Allocator, Array, Facts, Library, Torch
+from ..runtime.calls import Caller, Generated, Provider, entry
 from ..runtime.plans import Operation
 from ..runtime.sources import ENVIRONMENT
 from . import internals
-from .provider import WATCHERS
+from .watchers import WATCHERS
 
 # Source that is true of a tensor whose values do not lie at its address. A storage has no address
 # on meta, in autograd's zero tensors, and in a sharded parameter that has not been gathered.
@@ -31,7 +31,7 @@ class _Tensors(Torch):
         )
 
 
-def _any_tensor(operation: Operation, condition: str, among: Sequence[Argument]) -> str:
+def _any_tensor(operation: Operation, condition: str, among: Iterable[Argument]) -> str:
     """Source for whether `condition` holds of any of these arguments, which it calls {0}."""
 
     def test(argument: Argument) -> str:
@@ -44,14 +44,18 @@ def _any_tensor(operation: Operation, condition: str, among: Sequence[Argument])
 
 
 class _PlainTensors(Caller):
-    """Serves PyTorch's tensors, unless one of `reasons` holds. Then `otherwise` gets the call."""
+    """Serves PyTorch's tensors. Each of `exits` is a condition, as source, and the function that
+    gets the arguments by name if that holds."""
 
-    def __init__(self, reasons: Sequence[str], otherwise: Callable[..., object]) -> None:
-        self._reasons = reasons
+    def __init__(self, exits: dict[str, Callable[..., object]], by_name: bool = False) -> None:
+        super().__init__(by_name)
+        self._exits = exits
         self._tensors = _Tensors()
         self.names = {
             **{f"_watcher{number}": watcher for number, watcher in enumerate(WATCHERS)},
-            "_otherwise": otherwise,
+            **{f"_exit{number}": function for number, function in enumerate(exits.values())},
+            "_profiling": internals.profiling,
+            "_profiled_as": internals.profiled_as,
             "_Tensor": Tensor,
             "_Parameter": torch.nn.Parameter,
             "_is_neg": Tensor.is_neg,
@@ -64,6 +68,13 @@ class _PlainTensors(Caller):
     def library(self, name: str, array: Array) -> Library:
         return self._tensors
 
+    def facts(self, name: str, array: Array) -> Facts:
+        return (
+            self._tensors.plain_facts(array)
+            if array.is_cpu or array.is_cuda
+            else super().facts(name, array)
+        )
+
     def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
         # Dynamo's TensorGuards reads these in a third of the time, but aborts the process when it
         # meets a nested tensor.
@@ -75,37 +86,42 @@ class _PlainTensors(Caller):
         return facts
 
     def preface_source(self, operation: Operation, keywords: str) -> list[str]:
-        return [
-            "try:",
-            f"    _declined = {' or '.join(self._reasons)}",
-            # A sparse tensor has no storage to ask for.
-            "except RuntimeError:",
-            "    _declined = True",
-            "if _declined:",
-            f"    return _otherwise({keywords})",
+        first, *others = self._exits
+        # A sparse tensor has no storage to ask for.
+        lines = ["try:", f"    _leaves = {first}", "except RuntimeError:", "    _leaves = True"]
+        for number, condition in enumerate(["_leaves", *others]):
+            lines += [f"if {condition}:", f"    return _exit{number}({keywords})"]
+        return lines
+
+    def launch_source(self, operation: Operation, launch: str) -> list[str]:
+        name = f"convsmith::{operation.name.replace('-', '_')}"
+        profiled = [
+            "if _profiling():",
+            f"    with _profiled_as({name!r}):",
+            f"        return {launch}",
         ]
+        return [*profiled, f"return {launch}"]
 
     def wrote_source(self, names: Sequence[str]) -> list[str]:
         return [f"_wrote(({', '.join(names)},))"] if names else []
 
 
 def public_entry(
-    operation: Operation, otherwise: Callable[..., object], differentiable: bool = True
+    operation: Operation, watched: Callable[..., object], with_gradient: Callable[..., object]
 ) -> Generated:
-    """`operation` for a user's call. `otherwise` gets, by name, the arguments of one that PyTorch
-    has to see: one that is traced, needs a gradient or has special tensors."""
+    """`operation` for a user's call. `watched` gets one that is traced or has special tensors."""
+    tensors = operation.tensors.values()
     reasons = [f"_watcher{number}()" for number in range(len(WATCHERS))]
-    reasons.append(_any_tensor(operation, f"{_SUBCLASS} or {_NO_PLAIN_MEMORY}", operation.tensors))
-    if differentiable:
-        floats = [each for each in operation.tensors if each.kind not in (INDEX, FLAGS)]
-        needed = _any_tensor(operation, "{0}.requires_grad", floats)
-        reasons.append(f"_grad_enabled() and ({needed})")
-    return entry(operation, ENVIRONMENT.provide, _PlainTensors(reasons, otherwise))
+    reasons.append(_any_tensor(operation, f"{_SUBCLASS} or {_NO_PLAIN_MEMORY}", tensors))
+    floats = [each for each in tensors if each.kind not in (INDEX, FLAGS)]
+    needs_gradient = f"_grad_enabled() and ({_any_tensor(operation, '{0}.requires_grad', floats)})"
+    exits = {" or ".join(reasons): watched, needs_gradient: with_gradient}
+    return entry(operation, ENVIRONMENT.provide, _PlainTensors(exits))
 
 
-def kernel_entry(operation: Operation) -> Generated:
-    """`operation` inside an operator or an autograd function, where PyTorch has seen the call."""
-    reasons = [_any_tensor(operation, _NO_PLAIN_MEMORY, operation.tensors)]
+def kernel_entry(operation: Operation, provide: Provider = ENVIRONMENT.provide) -> Generated:
+    """`operation` where PyTorch has seen the call already. It gives its results by name."""
+    has_no_memory = _any_tensor(operation, _NO_PLAIN_MEMORY, operation.tensors.values())
     # This one says what is wrong with such a tensor, and takes an empty one.
-    careful = entry(operation, ENVIRONMENT.provide, Caller())
-    return entry(operation, ENVIRONMENT.provide, _PlainTensors(reasons, careful))
+    careful = entry(operation, provide, Caller(by_name=True))
+    return entry(operation, provide, _PlainTensors({has_no_memory: careful}, by_name=True))

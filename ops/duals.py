@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..core.derive import chain
 from ..core.formula import Result
-from ..core.functions import SLOPES
 from ..core.terms import Group, Term, in_order, make, operand
 
 Number: TypeAlias = "Dual | Tensor | float"
@@ -158,6 +158,8 @@ class Evaluator:
             case "part":
                 # No derivative passes to the other channels, whatever is made of them.
                 return _where(self._within(term.value), args[0], self.one)
+            case "detach":
+                return args[0].value.detach() if isinstance(args[0], Dual) else args[0].detach()
             case "where":
                 return _where(*args)
             case "sum":
@@ -184,8 +186,7 @@ class Evaluator:
         return sums[:, before : before + channels]
 
     def _primitive(self, term: Term, v: Any) -> Any:
-        """A function of one argument. For a dual, the chain rule with its derivative in
-        `SLOPES`."""
+        """A function of one argument. For a dual, the chain rule."""
         if not isinstance(v, Dual):
             if term.op == "rounded":
                 # Round to the dtype of x, with a derivative of 1.
@@ -196,6 +197,6 @@ class Evaluator:
             return Dual(y)
         argument = operand("argument")
         result = make(term.op, argument, value=term.value)
-        derivative = Evaluator({"argument": v.value}, self.x, self.one.dtype)
+        derivative = Evaluator({"argument": v.value, "step": v.tangent}, self.x, self.one.dtype)
         derivative.known[result] = y
-        return Dual(y, v.tangent * derivative(SLOPES[term.op](argument, result)))
+        return Dual(y, derivative(chain(result, operand("step"))))

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from ..runtime.calls import Generated
-from ..runtime.operands import Outline, by_argument, outline_fields
-from ..runtime.plans import operation
-from .causal import dispatch_forward, newest
-from .direct import public_entry
-from .internals import constant_when_compiled
-from .update import dispatch_update
+from ..core.parser import parse
+from ..runtime.fused import keywords_of
+from ..runtime.operands import by_argument
+from .causal import newest
+from .convolution import Forward
+from .internals import constant_when_compiled, whole_in_graph
+from .serving import Serving
+from .update import Update
 
-constant_when_compiled(outline_fields)
 # One tensor, or a tuple if the formula's last statement has commas.
 Results = Tensor | tuple[Tensor, ...]
+_KINDS = {kind.name: kind for kind in (Forward, Update, Serving)}
 
 
-@functools.cache
-def _forward_entry(formula: str) -> Generated:
-    return public_entry(operation("forward", formula), dispatch_forward)
+def _canonical(formula: str) -> str:
+    return parse(formula).text
 
 
-@functools.cache
-def _update_entry(formula: str) -> Generated:
-    return public_entry(operation("update", formula), dispatch_update, differentiable=False)
+constant_when_compiled(_canonical)
+
+
+@whole_in_graph
+def _call(op: str, formula: str, keywords: dict[str, Any], **arguments: Any) -> Any:
+    """`keywords` has the operands and, for `serving`, its options."""
+    function = _KINDS[op].of(formula)
+    options = keywords_of(op) if op == "serving" else ()
+    return function.entry(**by_argument(function.operation.formula, arguments, keywords, options))
 
 
 class Fused:
@@ -39,8 +43,7 @@ class Fused:
     """
 
     def __init__(self, formula: str) -> None:
-        self._outline = Outline(*outline_fields(formula))
-        self.formula = self._outline.text
+        self.formula = _canonical(formula)
 
     def __repr__(self) -> str:
         return f"convsmith.fuse({self.formula!r})"
@@ -121,9 +124,10 @@ class Fused:
             >>> convsmith.fuse("gate * conv(x)")(x, torch.ones(1, 2), gate=x * 10)
             tensor([[[10., 20., 20.]]])
         """
-        compiling = torch.compiler.is_dynamo_compiling()
-        call: Generated = dispatch_forward if compiling else _forward_entry(self.formula)
-        return call(
+        return _call(
+            "forward",
+            self.formula,
+            operands,
             x=x,
             weight=weight,
             bias=bias,
@@ -134,8 +138,6 @@ class Fused:
             final_states_out=final_states_out,
             return_final_states=return_final_states,
             dilation=dilation,
-            fuse=self.formula,
-            **by_argument(self._outline, x, weight, operands),
         )
 
     def update(
@@ -172,9 +174,10 @@ class Fused:
             >>> convsmith.fuse("conv(2 * x)").update(torch.ones(1, 1), state, torch.ones(1, 2))
             tensor([[3.]])
         """
-        compiling = torch.compiler.is_dynamo_compiling()
-        call: Generated = dispatch_update if compiling else _update_entry(self.formula)
-        y: Results = call(
+        y: Results = _call(
+            "update",
+            self.formula,
+            operands,
             x=x,
             conv_state=conv_state,
             weight=weight,
@@ -183,8 +186,44 @@ class Fused:
             conv_state_indices=conv_state_indices,
             final_state_out=final_state_out,
             dilation=dilation,
-            fuse=self.formula,
-            **by_argument(self._outline, x, weight, operands),
+        )
+        return y
+
+    def serving(
+        self,
+        x: Tensor,
+        conv_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        **keywords: Any,
+    ) -> Results:
+        """The formula on an engine's ragged batch, whose pool changes in place. It has no gradient.
+
+        Args:
+            x: (N, D, L), or (1, D, total) with query_start_loc.
+            conv_states: (slots, D, C): the last samples that `conv` took.
+            weight: (D, W), for `conv`.
+            bias: (D,), which `conv` adds.
+            **keywords: The formula's operands, and those of `Kernels.serving` but for activation
+                and residual.
+
+        Returns:
+            The result or the tuple of results, each with the axes of x.
+
+        Example:
+            >>> x, pool, weight = torch.ones(1, 1, 3), torch.zeros(2, 1, 1), torch.ones(1, 2)
+            >>> offsets = torch.tensor([0, 1, 3])
+            >>> convsmith.fuse("conv(2 * x)").serving(x, pool, weight, query_start_loc=offsets)
+            tensor([[[2., 2., 4.]]])
+        """
+        y: Results = _call(
+            "serving",
+            self.formula,
+            keywords,
+            x=x,
+            conv_states=conv_states,
+            weight=weight,
+            bias=bias,
         )
         return y
 
@@ -209,6 +248,7 @@ def fuse(formula: str) -> Fused:
         silu swish sigmoid tanh exp log relu gelu gelu_tanh softplus sqrt rsqrt abs sin cos
         maximum(a, b)  minimum(a, b)  clamp(v, low, high)
         rounded(v)                 v rounded to the dtype of x
+        detach(v)                  v, with no gradient
         a, b = split(v, m, n)      Ranges of channels, whose sizes add up to all of them
         sum(v, n)  mean(v, n)      Over each n adjacent channels, or without n over all
         l2norm(v, n, eps=1e-6)  rms_norm(v, n, eps=1e-6)  layer_norm(v, n, eps=1e-5)

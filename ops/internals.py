@@ -5,18 +5,22 @@ Each has no public equal, or one that takes a good part of a decode step's few m
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch._C
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ..core.errors import Error
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _functorch = torch._C._functorch
@@ -26,6 +30,8 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 transforms_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
 profiling = torch._C._autograd._profiler_enabled
+# A context that the profiler shows under a name.
+profiled_as = torch._C._profiler._RecordFunctionFast
 # False inside the `forward` of an autograd function, whose `jvp` sees to the tangents.
 tangents_enabled = torch._C._is_fwd_grad_enabled
 with_tangents = forward_ad._set_fwd_grad_enabled
@@ -50,12 +56,35 @@ def constant_when_compiled(function: Callable[..., object]) -> None:
     vars(function)["_dynamo_marked_constant"] = True
 
 
-def outside_dynamo(function: _Function) -> _Function:
-    """After a graph break, Dynamo tries each function that the eager code calls."""
-    if "torch._dynamo" not in sys.modules:
-        return function
-    disabled: _Function = torch.compiler.disable(function)
-    return disabled
+def whole_in_graph(function: _Function) -> _Function:
+    """Dynamo puts a call of it into its graph as it is, with no guards on what it reads.
+
+    It then runs on fake tensors, as it does under `torch.export`.
+    """
+    untraced: list[Callable[..., object]] = []
+
+    def node(*arguments: Any, **keywords: Any) -> object:
+        try:
+            return untraced[0](*arguments, **keywords)
+        except Error as error:
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+                raise
+            # On this one, Dynamo leaves the call to Python, which then raises the error itself.
+            raise NotImplementedError(str(error)) from error
+
+    def allow() -> None:
+        """Not before Dynamo runs, since importing it takes seconds."""
+        untraced[:] = [torch.compiler.disable(function)]
+        torch.compiler.allow_in_graph(node)
+
+    def call(*arguments: Any, **keywords: Any) -> object:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*arguments, **keywords)
+        allow()
+        return node(*arguments, **keywords)
+
+    constant_when_compiled(allow)
+    return cast(_Function, call)
 
 
 def forward_mode() -> bool:
@@ -74,7 +103,6 @@ def transform_hides_memory() -> bool:
 
 
 constant_when_compiled(transform_takes_gradients)
-constant_when_compiled(transform_hides_memory)
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -83,6 +111,47 @@ def is_fake(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def has_known_place(tensor: Tensor) -> bool:
+    """Whether Inductor will know where in its buffer a traced tensor lies. It misplaces a custom
+    operator's write into a slice whose offset is symbolic, or that is detached from its base."""
+    offset = tensor.storage_offset()
+    is_whole = isinstance(tensor, FunctionalTensor) and torch._is_functional_tensor_base(
+        tensor.elem
+    )  # type: ignore[attr-defined]
+    return type(offset) is int and (offset == 0 or is_view(tensor) or is_whole)
+
+
+@functools.cache
+def _register_copying(operator: object) -> None:
+    matcher = importlib.import_module("torch._inductor.pattern_matcher")
+    passes = importlib.import_module("torch._inductor.fx_passes.post_grad").pass_patterns
+    storage_of = importlib.import_module("torch._inductor.fx_utils").get_node_storage
+
+    def copy_outputs(match: Any, called: object, /, **arguments: Any) -> None:
+        graph, (step,) = match.graph, match.nodes
+        output = graph.output_node()
+        for item in list(step.users) if called is operator else ():
+            base = arguments["_all_bases"][item.args[1] - 1]
+            # A result that the call has just allocated is nobody else's.
+            is_fresh = "empty" in str(base.target) and base.op == "call_function"
+            for node in () if is_fresh else output.all_input_nodes:
+                if storage_of(node) == storage_of(item):
+                    with graph.inserting_after(node), node.meta["val"].fake_mode:
+                        copy = graph.call_function(torch.ops.aten.clone.default, (node,))
+                        copy.meta["val"] = node.meta["val"].clone()
+                    output.replace_input_with(node, copy)
+
+    step = matcher.CallFunctionVarArgs(torch.ops.higher_order.auto_functionalized_v2)
+    matcher.register_graph_pattern(step, pass_dict=passes[-1])(copy_outputs)
+
+
+def keep_copies_of_what_it_writes(operator: object) -> None:
+    """Inductor takes `state.clone()` for the state itself, and then updates that in place, so a
+    program that returns the copy would return memory that changes. This puts the copy back."""
+    if "torch._inductor.compile_fx" in sys.modules:
+        _register_copying(operator)
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.errors import InvalidValueError, UnsupportedError
-from .provider import needs_gradient
+from .watchers import needs_gradient
 
 
 def _refuse(gradient: Tensor) -> Tensor:
-    raise UnsupportedError(
-        "A gradient reached one of convsmith's engine adapters, which have none. Train with "
-        "causal_conv1d_fn, or call the adapter under torch.no_grad()."
-    )
+    """A compiled backward pass gives zeros to a result that the loss does not use."""
+    if gradient.any():
+        raise UnsupportedError(
+            "A gradient reached a decode step or an engine's adapter, which have none. Train with "
+            "causal_conv1d_fn and initial_states, or make the step under torch.no_grad()."
+        )
+    return gradient.new_zeros(())
+
+
+class Refusing(torch.autograd.Function):
+    """Gives what `compute()` does, which follows from `sources`. It keeps none of them."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *sources: Tensor) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+        for gradient in gradients:
+            _refuse(gradient)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def _copy(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
@@ -28,6 +45,7 @@ _refuse_op = torch.library.custom_op("convsmith::refuse_gradient", _refuse, muta
 _refuse_op.register_fake(lambda gradient: gradient.new_empty(()))
 _mark_op = torch.library.custom_op("convsmith::without_gradient", _copy, mutates_args=())
 _mark_op.register_fake(_copy)
+_mark_op.register_vmap(lambda info, dims, value, sources: (_mark_op(value, sources), dims[0]))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -44,7 +62,7 @@ _mark_op.register_autograd(_differentiate, setup_context=_remember)
 
 def marked(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """`value`, which was computed from `sources` behind autograd's back."""
-    result: Tensor = _mark_op(value.detach(), sources) if sources else value
+    result: Tensor = _mark_op(value.detach(), sources)
     return result
 
 

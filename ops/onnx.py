@@ -18,39 +18,18 @@ from ..core.errors import UnsupportedError
 from ..core.formula import CHANNELS, POSITIONS, Formula
 from ..core.functions import expander
 from . import internals, onnx_operator
-from .convolution import Options
 from .derivatives import arithmetic_dtype
 from .duals import Evaluator, on_channels
-from .provider import Tensors
-
-
-def _in_export() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-internals.constant_when_compiled(_in_export)
+from .watchers import Tensors
 
 
 def exporting() -> bool:
-    if not _in_export():
-        return False
-    # The exporter tries Dynamo only after a failure, which is then the error to report.
-    if torch.compiler.is_dynamo_compiling():
-        raise UnsupportedError("convsmith exports to ONNX only without strict tracing.")
-    return True
-
-
-def refuse(function: str) -> None:
-    if exporting():
-        raise UnsupportedError(
-            f"{function} does not export to ONNX; expected causal_conv1d_fn, "
-            "causal_conv1d_update, a formula or conv."
-        )
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def write(name: str, target: Tensor, value: Tensor) -> Tensor:
     """`target.copy_(value)`, in a form that either exporter follows."""
-    if not (exporting() and internals.jit_tracing()):
+    if not internals.jit_tracing():
         return target.copy_(value)
     # The TorchScript exporter does not see that writing a view changes its base.
     if internals.is_view(target):
@@ -196,20 +175,22 @@ class _Formula:
         return found, final
 
 
-def forward(tensors: Tensors, options: Options) -> Tensors:
+def forward(
+    formula: Formula, tensors: Tensors, dilation: int, final_dtype: torch.dtype | None
+) -> Tensors:
     final: Tensor | None
-    if onnx_operator.fits(tensors, options):
-        out, final = onnx_operator.convolve(tensors, options)
+    if onnx_operator.fits(formula, tensors, dilation):
+        out, final = onnx_operator.convolve(formula, tensors, dilation)
         results = {"out": out}
     else:
-        results, final = _Formula(options.as_formula, tensors, options.dilation).results(tensors)
-    if final is not None and options.final_dtype is not None:
-        results["final_states_out"] = final.to(options.final_dtype)
+        results, final = _Formula(formula, tensors, dilation).results(tensors)
+    if final is not None and final_dtype is not None:
+        results["final_states_out"] = final.to(final_dtype)
     return results
 
 
-def update(tensors: Tensors, options: Options) -> Tensors:
-    formula, x = options.as_formula, tensors["x"]
+def update(formula: Formula, tensors: Tensors, dilation: int) -> Tensors:
+    x = tensors["x"]
     per_token = ["x", "residual", *(o.name for o in formula.operands if o.axes != CHANNELS)]
     ranks = {o.name: len(o.axes) for o in formula.operands}
     tensors = {
@@ -223,8 +204,8 @@ def update(tensors: Tensors, options: Options) -> Tensors:
     if "cache_seqlens" in tensors:
         state = _columns(state, (columns + tensors["cache_seqlens"][:, None]) % size)
 
-    layer = _Formula(formula, tensors, options.dilation)
-    past = state[..., size - (tensors["weight"].shape[1] - 1) * options.dilation :]
+    layer = _Formula(formula, tensors, dilation)
+    past = state[..., size - (tensors["weight"].shape[1] - 1) * dilation :]
     served = None if slots is None else slots[:, None, None] >= 0
     results, _ = layer.results(tensors | {"initial_states": past}, served)
     state = torch.cat([state, layer.u.to(state.dtype)], 2)[..., length:]

@@ -12,23 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.formula import Formula
 from . import internals
-from .convolution import Options
-from .provider import Tensors
+from .watchers import Tensors
 
 _OPERATOR = "CausalConvWithState"
 _DOMAIN = "convsmith"
 _FIRST_OPSET = 27
 _FIRST_OPSET_WITH_DILATION = 29
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ACTIVATIONS = {"conv(x)": "none", "silu(conv(x))": "silu"}
 _INPUTS = ("x", "weight", "bias", "initial_states")
 
 
-def fits(tensors: Tensors, options: Options) -> bool:
-    first_opset = _FIRST_OPSET if options.dilation == 1 else _FIRST_OPSET_WITH_DILATION
+def fits(formula: Formula, tensors: Tensors, dilation: int) -> bool:
+    first_opset = _FIRST_OPSET if dilation == 1 else _FIRST_OPSET_WITH_DILATION
     dtypes = {tensor.dtype for tensor in tensors.values()}
     return (
-        not options.formula
+        formula.text in _ACTIVATIONS
         and tensors.keys() <= {*_INPUTS}
         and any(dtypes == {dtype} for dtype in _DTYPES)
         and internals.optimised_onnx_opset() >= first_opset
@@ -43,19 +44,19 @@ def _register_move() -> None:
     internals.when_optimising_onnx(_OPERATOR, _DOMAIN, move)
 
 
-def convolve(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+def convolve(formula: Formula, tensors: Tensors, dilation: int) -> tuple[Tensor, Tensor]:
     """The result and the final states."""
     _register_move()
     x, weight = tensors["x"], tensors["weight"]
-    attributes: dict[str, Any] = {"activation": "silu" if options.silu else "none"}
-    if options.dilation != 1:
-        attributes["dilation"] = options.dilation
+    attributes: dict[str, Any] = {"activation": _ACTIVATIONS[formula.text]}
+    if dilation != 1:
+        attributes["dilation"] = dilation
     out, final = torch.onnx.ops.symbolic_multi_out(
         f"{_DOMAIN}::{_OPERATOR}",
         [x, weight[:, None], tensors.get("bias"), tensors.get("initial_states")],
         attributes,
         dtypes=[x.dtype, x.dtype],
-        shapes=[x.shape, (*x.shape[:2], (weight.shape[1] - 1) * options.dilation)],
+        shapes=[x.shape, (*x.shape[:2], (weight.shape[1] - 1) * dilation)],
         version=1,
     )
     return out, final

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .provider import Tensors
+from .watchers import Tensors
 
 # The arguments that say which tokens form a sequence.
 SEQUENCES = ("seq_idx", "cu_seqlens", "lengths")

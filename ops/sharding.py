@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..core.errors import InvalidTypeError, InvalidValueError
 from ..core.spec import DENSE_OPS
-from .calls import TorchCall
-from .provider import Tensors
+from ..runtime.plans import Operation
+from .watchers import Options, Tensors
 
 # With one of these, a row of x does not go with the same row of the other tensors.
 _TABLES = (
@@ -30,26 +30,34 @@ _TABLES = (
 )
 
 
+class _Whole(NamedTuple):
+    """A call, before it is cut into shards."""
+
+    operation: Operation
+    tensors: Tensors
+    options: Options
+
+
 class _Division(enum.Enum):
     BATCH = enum.auto()
     CHANNEL = enum.auto()
     NONE = enum.auto()
 
 
-def _axis(call: TorchCall, name: str, division: _Division) -> int | None:
+def _axis(call: _Whole, name: str, division: _Division) -> int | None:
     """The axis on which the argument `name` is cut. None if every rank needs all of it."""
-    axes = call.parameters[name].axes
+    axes = call.operation.tensors[name].axes
     has_rows = axes[0] in ("B", "N", "slots")
     if division is _Division.BATCH:
         return 0 if has_rows else None
     if division is _Division.NONE:
         return None
-    if call.op in DENSE_OPS:
+    if call.operation.name in DENSE_OPS:
         return 1 if has_rows else 0
     return axes.index("D") if "D" in axes else None
 
 
-def _divisions(call: TorchCall, sharded: Mapping[str, DTensor], mesh: Any) -> list[_Division]:
+def _divisions(call: _Whole, sharded: Mapping[str, DTensor], mesh: Any) -> list[_Division]:
     """For each axis of the mesh. The first tensor that is cut in a possible way decides."""
     divisions: list[_Division] = []
     for mesh_axis in range(mesh.ndim):
@@ -57,10 +65,10 @@ def _divisions(call: TorchCall, sharded: Mapping[str, DTensor], mesh: Any) -> li
         if not any(name in call.tensors for name in _TABLES):
             possible.append(_Division.BATCH)
         pieces = _channel_pieces([*divisions, _Division.CHANNEL], mesh)
-        if call.op in DENSE_OPS:
+        if call.operation.name in DENSE_OPS:
             divides = call.options["geometry"].get("groups", 1) % pieces == 0
         else:
-            divides = not call.mixes_channels
+            divides = not call.operation.formula.mixes_channels
         if divides:
             possible.append(_Division.CHANNEL)
         fitting = [
@@ -79,7 +87,7 @@ def _channel_pieces(divisions: Sequence[_Division], mesh: Any) -> int:
     return math.prod([mesh.size(axis) for axis in by_channel])
 
 
-def _placement(call: TorchCall, name: str, division: _Division, uncut: Placement) -> Placement:
+def _placement(call: _Whole, name: str, division: _Division, uncut: Placement) -> Placement:
     """`uncut` is for a tensor that lacks the axis by which the call is divided."""
     if division is _Division.NONE:
         return Replicate()
@@ -87,30 +95,38 @@ def _placement(call: TorchCall, name: str, division: _Division, uncut: Placement
     return uncut if axis is None else Shard(axis)
 
 
-def _one_mesh(call: TorchCall, sharded: Mapping[str, DTensor]) -> Any:
+def _one_mesh(call: _Whole, sharded: Mapping[str, DTensor]) -> Any:
     first = next(iter(sharded))
     mesh = sharded[first].device_mesh
     for name, tensor in call.tensors.items():
-        label = call.parameters[name].label
+        label = call.operation.tensors[name].shown_as
         if name in sharded and sharded[name].device_mesh != mesh:
             raise InvalidValueError(f"{label} is on another device mesh; expected that of {first}.")
+        is_partial = name in sharded and any(p.is_partial() for p in sharded[name].placements)
+        if is_partial and call.operation.tensors[name].written:
+            raise InvalidValueError(
+                f"{label} is Partial; expected Shard or Replicate, since it is written."
+            )
         # Ids, offsets and masks are usually plain, and count as the same on every rank.
-        if name not in sharded and (tensor.is_floating_point() or call.parameters[name].written):
+        if name not in sharded and (
+            tensor.is_floating_point() or call.operation.tensors[name].written
+        ):
             raise InvalidTypeError(f"{label} is a plain tensor; expected a DTensor, as {first} is.")
     return mesh
 
 
-def _local_options(call: TorchCall, shards: Tensors, pieces: int) -> Mapping[str, Any]:
+def _local_options(call: _Whole, shards: Tensors, pieces: int) -> Mapping[str, Any]:
     """A dense call's options hold sizes, which are those of the whole tensors."""
-    if call.op not in DENSE_OPS:
+    if call.operation.name not in DENSE_OPS:
         return call.options
     geometry = call.options["geometry"]
     shape = call.options["shape"]
-    if call.op == "conv-backward-data":
+    if call.operation.name == "conv-backward-data":
         shape = (shards["dout"].shape[0], shape[1] // pieces, *shape[2:])
-    elif call.op == "conv-backward-weight":
+    elif call.operation.name == "conv-backward-weight":
         shape = (shape[0] // pieces, *shape[1:])
-    return {"geometry": {**geometry, "groups": geometry.get("groups", 1) // pieces}, "shape": shape}
+    geometry = {**geometry, "groups": geometry.get("groups", 1) // pieces}
+    return {**call.options, "geometry": geometry, "shape": shape}
 
 
 def _whole(
@@ -128,7 +144,13 @@ def _whole(
     return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
 
 
-def on_shards(call: TorchCall, run: Callable[[TorchCall], Tensors]) -> Tensors:
+def on_shards(
+    operation: Operation,
+    tensors: Tensors,
+    options: Options,
+    run: Callable[[Tensors, Options], Tensors],
+) -> Tensors:
+    call = _Whole(operation, tensors, options)
     sharded = {name: t for name, t in call.tensors.items() if isinstance(t, DTensor)}
     mesh = _one_mesh(call, sharded)
     divisions = _divisions(call, sharded, mesh)
@@ -151,8 +173,7 @@ def on_shards(call: TorchCall, run: Callable[[TorchCall], Tensors]) -> Tensors:
         # Where every rank has all of a tensor, each finds a part of its gradient.
         shards[name] = tensor.to_local(grad_placements=placements(name, Partial()))
 
-    options = _local_options(call, shards, _channel_pieces(divisions, mesh))
-    results = run(TorchCall(call.op, shards, options))
+    results = run(shards, _local_options(call, shards, _channel_pieces(divisions, mesh)))
 
     first = next(iter(call.tensors.values()))
 
@@ -161,13 +182,15 @@ def on_shards(call: TorchCall, run: Callable[[TorchCall], Tensors]) -> Tensors:
         if _Division.BATCH in divisions and _axis(call, name, _Division.BATCH) is not None:
             sizes[0] = first.shape[0]
         # A dense call's channels are only ever cut evenly.
-        channel_axis = None if call.op in DENSE_OPS else _axis(call, name, _Division.CHANNEL)
+        channel_axis = (
+            None if call.operation.name in DENSE_OPS else _axis(call, name, _Division.CHANNEL)
+        )
         if _Division.CHANNEL in divisions and channel_axis is not None:
             sizes[channel_axis] = first.shape[1]
         return _whole(shard, mesh, placements(name, Partial()), sizes)
 
     for name, tensor in sharded.items():
-        if call.parameters[name].written and placed[name] is not tensor:
+        if call.operation.tensors[name].written and placed[name] is not tensor:
             with torch.no_grad():
                 tensor.copy_(placed[name].redistribute(mesh, tensor.placements))
     return {

@@ -25,12 +25,10 @@ def _related(need: Need, gradients: bool) -> Iterator[Need]:
         return
     for layout in LAYOUTS:
         yield (alike := need._replace(layout=layout))
-        if gradients and need.op == "forward":
-            for final_dtype in (need.final_dtype, None):
-                yield alike._replace(op="backward", final_dtype=final_dtype)
-        elif gradients:
-            yield alike._replace(op="conv-backward-data", bias_dtype=None)
-            yield alike._replace(op="conv-backward-weight")
+        for each in alike.gradients() if gradients else ():
+            for final_dtype in (None, need.final_dtype):
+                yield (gradient := each._replace(final_dtype=final_dtype))
+                yield gradient.with_position_gradients()
     if need.op == "forward" and not need.spec().formula.ahead:
         # A cache holds what the layer computed, and `new_state` has the weight's dtype.
         for dtype in (need.state_dtype or need.dtype, need.final_dtype, need.weight_dtype):
@@ -62,6 +60,9 @@ def warmup(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         torch.func.functional_call(model, buffers, args, kwargs)
     gradients = torch.is_grad_enabled()
     needs = {related: None for need in ENVIRONMENT.asked for related in _related(need, gradients)}
-    console = rich.console.Console(stderr=True)
-    for need in rich.progress.track([*needs], "convsmith: warming up", console=console):
-        ENVIRONMENT.provide(need)
+    with rich.progress.Progress(console=rich.console.Console(stderr=True)) as progress:
+        task = progress.add_task("convsmith: warming up", total=len(needs))
+        ENVIRONMENT.prepare(needs, lambda spec: progress.advance(task))
+        for need in needs:
+            ENVIRONMENT.provide(need)
+        progress.update(task, completed=len(needs))

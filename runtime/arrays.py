@@ -121,8 +121,8 @@ class Library:
     def workspace(self, like: Array, size: int) -> Array:
         return self.export("workspace", self.allocator(like, [size], "uint8")(), written=True)
 
-    def copier(self, like: Array) -> Callable[[Array], Array] | None:
-        """Lays an array out as `like` is, where that is cheaper than reading it as it lies."""
+    def copier(self, like: Array, *new: Any) -> Callable[[Array], Array] | None:
+        """Copies an array into one of `allocator(like, *new)`, where that pays."""
         return None
 
     def export(self, name: str, array: Array, written: bool, stream: int | None = None) -> Array:
@@ -243,6 +243,10 @@ class Torch(Library):
 
     def facts(self, name: str, array: Array) -> Facts:
         self._require_memory(name, array)
+        return self.plain_facts(array)
+
+    @staticmethod
+    def plain_facts(array: Array) -> Facts:
         dtype = str(array.dtype).removeprefix("torch.")
         return Facts(tuple(array.shape), array.stride(), dtype, str(array.device))
 
@@ -289,8 +293,8 @@ class Torch(Library):
 
         return in_huge_pages
 
-    def copier(self, like: Array) -> Callable[[Array], Array]:
-        allocate = self.allocator_like(like)
+    def copier(self, like: Array, *new: Any) -> Callable[[Array], Array]:
+        allocate = self.allocator(like, *new)
         return lambda array: allocate().copy_(array.detach())
 
     def workspace(self, like: Array, size: int) -> Array:

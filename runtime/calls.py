@@ -1,8 +1,7 @@
 """The one path that every call takes, from its arguments to its kernel.
 
-A call's *key* holds every fact that its plan depends on. The first call with a key is checked and
-planned in full (`plans.py`). Later ones look the plan up, and the library's own launcher checks
-the rest each time.
+A call's *key* holds every fact that its plan depends on. The first call with a key is planned
+(`plans.py`). Later ones look the plan up, and the library's own launcher checks the rest each time.
 
 A decode step takes a few microseconds, which is what one Python loop over its arguments would
 cost. So the two functions on this path are written out from the signature, as `dataclasses` does
@@ -32,16 +31,16 @@ from types import CodeType
 from typing import Any
 
 from ..core.signatures import NUMBER, Argument
-from .arrays import Array, Library, Torch, library_of
+from .arrays import Array, Facts, Library, Torch, library_of
 from .library import Kernel
-from .plans import LIKE_X, Conversions, Operation, Plan, Returned
+from .plans import LIKE_X, Operation, Plan, Returned
 from .requests import Call, Need
 
 # A generated function, whose parameters are those of a signature.
 Generated = Callable[..., Any]
 Provider = Callable[[Need], Kernel]
 
-# Keys hold shapes, so there is no end to them. Planning again takes about 0.2 ms.
+# Keys hold shapes, so there is no end to them.
 _MAX_PLANS = 1024
 # Optional, but given so often that they have a fixed place in the key.
 _USUAL = ("bias", "activation")
@@ -50,12 +49,17 @@ _USUAL = ("bias", "activation")
 class Caller:
     """Whose arrays a call gets. These are anybody's, and each may be of another library."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_name: bool = False) -> None:
+        # Whether a call returns a dict of what it has made, in place of what its user expects.
+        self.by_name = by_name
         # What the source from the methods below refers to.
         self.names: dict[str, object] = {"_library": library_of}
 
     def library(self, name: str, array: Array) -> Library:
         return library_of(name, array)
+
+    def facts(self, name: str, array: Array) -> Facts:
+        return library_of(name, array).facts(name, array)
 
     def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
         """Expressions for a tensor's part of the key."""
@@ -64,6 +68,10 @@ class Caller:
     def preface_source(self, operation: Operation, keywords: str) -> list[str]:
         """Statements that come before the key. `keywords` passes all parameters on."""
         return []
+
+    def launch_source(self, operation: Operation, launch: str) -> list[str]:
+        """Statements that return the expression `launch`."""
+        return [f"return {launch}"]
 
     def wrote_source(self, names: Sequence[str]) -> list[str]:
         """Statements that tell the arrays' libraries about a write."""
@@ -107,35 +115,29 @@ def _listed(items: Iterable[str]) -> str:
     return "".join(f"{item}, " for item in items)
 
 
-def _source_of(returned: Returned) -> str:
-    return returned if isinstance(returned, str) else f"({_listed(map(_source_of, returned))})"
-
-
 def _labels(arguments: Iterable[Argument]) -> dict[str, str]:
     """What messages call each argument. It can be a user's text, so it stays out of the source."""
     return {f"_{argument.name}_label": argument.shown_as for argument in arguments}
 
 
 class _LaunchWriter:
-    """Writes the function that carries out one plan. That keeps none of `given` alive."""
+    """Writes the functions that carry out plans which differ only in their sizes.
+
+    `libraries` has that of each tensor that is given, and `converted` names those to convert.
+    """
 
     def __init__(
         self,
         caller: Caller,
         plan: Plan,
         kernel: Kernel,
-        given: Mapping[str, Array],
-        conversions: Conversions,
+        libraries: Mapping[str, Library],
+        converted: Sequence[str],
     ) -> None:
-        self.caller = caller
-        self.plan = plan
-        self.kernel = kernel
-        self.given = given
-        self.libraries = {name: caller.library(name, array) for name, array in given.items()}
+        self.caller, self.plan, self.kernel = caller, plan, kernel
+        self.libraries, self.converted = libraries, converted
         # The first tensor's library makes the results.
-        self.first = next(iter(given))
-        self.library = self.libraries[self.first]
-        self.conversions = conversions | self._layout_copies()
+        self.first, self.library = next(iter(libraries.items()))
         self.names: dict[str, Any] = {
             **caller.names,
             **_labels(kernel.arguments),
@@ -146,19 +148,28 @@ class _LaunchWriter:
         # The given tensors that the kernel writes.
         self.written: list[str] = []
 
-    def _layout_copies(self) -> Conversions:
-        names = [n for n in self.plan.copied_to_layout_of_x if self.libraries[n] is self.library]
-        copy = self.library.copier(self.given[self.first]) if names else None
-        return dict.fromkeys(names, copy) if copy else {}
-
-    def define(self, parameters: Sequence[str]) -> Generated:
+    def define(self, parameters: Iterable[str]) -> Callable[..., Generated]:
+        """A function that takes the allocators, then the converters, and gives a launch."""
+        made = self.plan.allocate
         self._prepare_device()
         self._run([self._value(argument) for argument in self.kernel.arguments])
         self.body += self.caller.wrote_source(self.written)
         if self.library.adopt:
-            self.body += [f"{name} = _results.adopt({name})" for name in self.plan.allocate]
-        self.body.append(f"return {_source_of(self.plan.returns)}")
-        return _define(parameters, self.body, self.names)
+            self.body += [f"{name} = _results.adopt({name})" for name in made]
+        named = f"{{{_listed(f'{name!r}: {name}' for name in made)}}}"
+        self.body.append(
+            f"return {named if self.caller.by_name else self._source_of(self.plan.returns)}"
+        )
+        launch = [f"def _launch({', '.join(parameters)}):", *_indented(self.body), "return _launch"]
+        helpers = [*(f"_new_{name}" for name in made), *(f"_convert_{n}" for n in self.converted)]
+        return _define(helpers, launch, self.names)
+
+    def _source_of(self, returned: Returned) -> str:
+        return (
+            returned
+            if isinstance(returned, str)
+            else f"({_listed(map(self._source_of, returned))})"
+        )
 
     def _prepare_device(self) -> None:
         gpu = self.plan.need.device
@@ -178,17 +189,16 @@ class _LaunchWriter:
         name = argument.name
         if argument.kind == NUMBER:
             # To a library, an absent number is 0.
-            return str(int(self.plan.numbers.get(name, 0)) or None)
-        writes = argument.written and argument.spared_by not in self.given
+            return str(self.plan.numbers[name] or None)
+        writes = argument.written and argument.spared_by not in self.libraries
         if name in self.plan.allocate:
-            self._allocate(name)
-        elif name not in self.given:
+            self.body.append(f"{name} = _new_{name}()")
+        elif name not in self.libraries:
             return "None"
         elif writes:
             self.written.append(name)
         value = name
-        if name in self.conversions:
-            self.names[f"_convert_{name}"] = self.conversions[name]
+        if name in self.converted:
             value = f"_convert_{name}({name})"
         if self.libraries.get(name, self.library).needs_export:
             value = f"_library({name!r}, {name}).export(_{name}_label, {value}, {writes}, _stream)"
@@ -197,24 +207,15 @@ class _LaunchWriter:
         self.body.append(f"_value_{name} = {value}")
         return f"_value_{name}"
 
-    def _allocate(self, name: str) -> None:
-        new, like = self.plan.allocate[name], self.given[self.first]
-        if new is LIKE_X:
-            self.names[f"_new_{name}"] = self.library.allocator_like(like)
-        else:
-            self.names[f"_new_{name}"] = self.library.allocator(like, *new)
-        self.body.append(f"{name} = _new_{name}()")
-
     def _run(self, values: Sequence[str]) -> None:
         """A kernel that needs a workspace does nothing without one, and returns the size."""
         at = self.kernel.workspace_at
-        method = "run_early" if self.plan.early else "run_brief" if self.plan.brief else "run"
 
         def run_with(workspace: str) -> str:
             passed = [*values[:at], workspace, *values[at:]]
             while passed[-1] == "None":
                 passed.pop()
-            return f"_kernel.{method}({_listed(passed)})"
+            return f"_kernel.{self.plan.method}({_listed(passed)})"
 
         lines = [
             f"if _bytes := {run_with('None')}:",
@@ -228,8 +229,7 @@ class _LaunchWriter:
 def _key_source(operation: Operation, caller: Caller) -> list[str]:
     """Statements that build `_key`. What a call leaves out costs it next to nothing."""
     always, sometimes = [], []
-    for argument in operation.tensors:
-        name = argument.name
+    for name, argument in operation.tensors.items():
         placed = name in operation.placed
         facts = caller.key_source(name, placed or name in operation.shaped, placed)
         if operation.requires(argument):
@@ -238,9 +238,10 @@ def _key_source(operation: Operation, caller: Caller) -> list[str]:
             always.append(f"None if {name} is None else ({', '.join(facts)})")
         else:
             sometimes.append(f"if {name} is not None: _key += ({name!r}, {_listed(facts)})")
-    for name in operation.options:
+    for name, option in operation.options.items():
         # Other values go by their text: they may not be hashable, and 1.0 and True equal 1.
-        fact = f"{name} if type({name}) is str or type({name}) is int else (repr({name}),)"
+        exact = f"type({name}) is {option.kind.__name__}" if option.kind is not list else "False"
+        fact = f"{name} if {exact} else (repr({name}),)"
         if name in _USUAL:
             always.append(f"None if {name} is None else {fact}")
         else:
@@ -248,55 +249,89 @@ def _key_source(operation: Operation, caller: Caller) -> list[str]:
     return [f"_key = ({_listed(always)})", *sometimes]
 
 
+class _Planner:
+    """Finds the launch for a key that is new."""
+
+    def __init__(self, operation: Operation, provide: Provider, caller: Caller) -> None:
+        self.operation, self.provide, self.caller = operation, provide, caller
+        self.launches = _Launches()
+        _ALL_LAUNCHES[id(self.launches)] = self.launches
+        # By all that their source depends on. An engine has a new length in every batch.
+        self.makers: dict[Hashable, Callable[..., Generated]] = {}
+        self.checked: set[Hashable] = set()
+
+    def given(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
+        return {
+            name: arguments[name] for name in self.operation.tensors if arguments[name] is not None
+        }
+
+    def explain(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse a tensor that has no plain memory."""
+        for name, array in self.given(arguments).items():
+            label = self.operation.tensors[name].shown_as
+            library_of(label, array).facts(label, array)
+
+    def prepare(self, key: Hashable, /, **arguments: Any) -> Generated:
+        operation, caller, given = self.operation, self.caller, self.given(arguments)
+        labels = {name: operation.tensors[name].shown_as for name in given}
+        facts = {name: caller.facts(labels[name], array) for name, array in given.items()}
+        call = Call(facts, operation.parsed(arguments))
+        converters = operation.conversions(call)
+        for name, convert in converters.items():
+            facts[name] = caller.facts(labels[name], convert(given[name]))
+        plan = operation.plan(call)
+        # Before a kernel is compiled. Where only a length is new, its launcher's checks will do.
+        if (sizes := (plan.need, *(each.shape[:2] for each in facts.values()))) not in self.checked:
+            operation.check(call, plan.need)
+            self.checked.add(sizes)
+        kernel = self.provide(plan.need)
+
+        libraries = {name: caller.library(name, array) for name, array in given.items()}
+        first, library = next(iter(given.values())), next(iter(libraries.values()))
+        for name, new in plan.relaid.items():
+            if libraries[name] is library and (copy := library.copier(first, *new)):
+                converters[name] = copy
+        form = kernel, plan.method, plan.returns, (*plan.allocate,), (*plan.numbers.values(),)
+        if (whole := (form, *libraries.items(), *converters)) not in self.makers:
+            kernel.require_arguments(given)
+            writer = _LaunchWriter(caller, plan, kernel, libraries, [*converters])
+            self.makers[whole] = writer.define(operation.tensors)
+        allocators = [
+            library.allocator_like(first) if new is LIKE_X else library.allocator(first, *new)
+            for new in plan.allocate.values()
+        ]
+        if len(self.launches) >= _MAX_PLANS:
+            self.launches.clear()
+            self.checked.clear()
+        launch = self.launches[key] = self.makers[whole](*allocators, *converters.values())
+        return launch
+
+
 def entry(operation: Operation, provide: Provider, caller: Caller) -> Generated:
     """The function that runs `operation`. It takes the signature's tensors, then the options."""
-    labels = {argument.name: argument.shown_as for argument in operation.tensors}
-    launches = _Launches()
-    _ALL_LAUNCHES[id(launches)] = launches
-
-    def describe(arguments: Mapping[str, Any]) -> Call:
-        """It refuses a tensor that has no plain memory."""
-        tensors = {
-            name: library_of(label, arguments[name]).facts(label, arguments[name])
-            for name, label in labels.items()
-            if arguments[name] is not None
-        }
-        return Call(tensors, {name: arguments[name] for name in operation.options})
-
-    def prepare(key: Hashable, /, **arguments: Any) -> Generated:
-        call = describe(arguments)
-        conversions = operation.conversions(call)
-        if conversions:
-            converted = {name: convert(arguments[name]) for name, convert in conversions.items()}
-            call = describe(arguments | converted)
-        plan = operation.plan(call)
-        kernel = provide(plan.need)
-        kernel.require_arguments(call.tensors)
-        if len(launches) >= _MAX_PLANS:
-            launches.clear()
-        given = {name: arguments[name] for name in call.tensors}
-        launches[key] = _LaunchWriter(caller, plan, kernel, given, conversions).define([*labels])
-        return launches[key]
-
-    keywords = _listed(f"{name}={name}" for name in (*labels, *operation.options))
+    planner, tensors, options = (
+        _Planner(operation, provide, caller),
+        operation.tensors,
+        operation.options,
+    )
+    keywords = _listed(f"{name}={name}" for name in (*tensors, *options))
+    launch = f"(_known(_key) or _prepare(_key, {keywords}))({_listed(tensors)})"
     body = [
         *caller.preface_source(operation, keywords),
         "try:",
-        *_indented(_key_source(operation, caller)),
-        f"    return (_known(_key) or _prepare(_key, {keywords}))({_listed(labels)})",
+        *_indented([*_key_source(operation, caller), *caller.launch_source(operation, launch)]),
         "except RuntimeError:",
         # tvm-ffi and PyTorch fail on a tensor with no plain memory, and do not say which it was.
         f"    _explain(dict({keywords}))",
         "    raise",
     ]
-    parameters = [f"{name}=None" for name in labels]
-    parameters += [f"{name}=_default_{name}" for name in operation.options]
+    parameters = [*(f"{name}=None" for name in tensors), *(f"{n}=_default_{n}" for n in options)]
     names = {
         **caller.names,
-        **{f"_default_{name}": value for name, value in operation.options.items()},
-        **_labels(operation.tensors),
-        "_known": launches.get,
-        "_prepare": prepare,
-        "_explain": describe,
+        **{f"_default_{name}": option.default for name, option in options.items()},
+        **_labels(tensors.values()),
+        "_known": planner.launches.get,
+        "_prepare": planner.prepare,
+        "_explain": planner.explain,
     }
     return _define(parameters, body, names)

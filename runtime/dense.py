@@ -22,8 +22,27 @@ class GeometryOptions(TypedDict, total=False):
     flip: bool
 
 
-def geometry_of(weight_shape: Sequence[int], options: Mapping[str, Any]) -> Geometry:
-    """`options` are the keywords of `conv`, as the user wrote them."""
+def encoded(geometry: Geometry) -> list[int]:
+    """Groups, flip, and for each axis its stride, dilation and two paddings."""
+    axes = zip(geometry.stride, geometry.dilation, geometry.padding, strict=True)
+    return [
+        geometry.groups,
+        int(geometry.flip),
+        *(n for s, d, sides in axes for n in (s, d, *sides)),
+    ]
+
+
+def keywords_of(geometry: Mapping[str, Any] | Sequence[int]) -> Mapping[str, Any]:
+    """The keywords of `conv`, from themselves or from what `encoded` gives."""
+    if isinstance(geometry, Mapping):
+        return geometry
+    groups, flip, *axes = geometry
+    padding = list(zip(axes[2::4], axes[3::4], strict=True))
+    return dict(zip(_OPTIONS, (axes[::4], padding, axes[1::4], groups, flip), strict=True))
+
+
+def geometry_of(weight_shape: Sequence[int], given: Mapping[str, Any] | Sequence[int]) -> Geometry:
+    options = keywords_of(given)
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise InvalidTypeError(f"{unknown[0]} is not an option; expected {', '.join(_OPTIONS)}.")
     if not isinstance(weight_shape, Sequence) or len(weight_shape) not in (3, 4):

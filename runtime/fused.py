@@ -6,14 +6,25 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
+from ..core.parser import parse
 from .arrays import Array
-from .operands import Outline, by_argument, outline_fields, spread
+from .operands import by_argument, spread
 from .plans import operation
 from .sources import Source
 
 A = TypeVar("A")
 # Arguments of the kernels that the formula says, or that no caller names.
-_NOT_KEYWORDS = ("activation", "residual", "dx", "dweight", "dbias", "dinitial_states", "dout")
+_NOT_KEYWORDS = (
+    "activation",
+    "residual",
+    "dx",
+    "dweight",
+    "dbias",
+    "dinitial_states",
+    "dout",
+    "final_dtype",
+    "keep_skipped",
+)
 
 
 class FusedGradients(NamedTuple):
@@ -28,10 +39,10 @@ class FusedGradients(NamedTuple):
 
 
 @functools.cache
-def _keywords(op: str) -> set[str]:
+def keywords_of(op: str) -> set[str]:
     """What a formula's method for `op` takes by keyword, besides the operands."""
     plain = operation(op)
-    return {*(argument.name for argument in plain.tensors), *plain.options} - set(_NOT_KEYWORDS)
+    return {*plain.tensors, *plain.options} - set(_NOT_KEYWORDS)
 
 
 class FusedKernels:
@@ -49,15 +60,14 @@ class FusedKernels:
     """
 
     def __init__(self, source: Source, formula: str) -> None:
-        self._outline = Outline(*outline_fields(formula))
+        self._parsed = parse(formula)
         self._source = source
-        self.formula = self._outline.text
+        self.formula = self._parsed.text
 
     def _run(self, op: str, x: Array, weight: Array, keywords: dict[str, Any], **more: Any) -> Any:
-        named = by_argument(self._outline, x, weight, keywords, _keywords(op))
-        if "out" in named:
-            named |= spread(self._outline, "out", named["out"])
-        return self._source.entry(op, self.formula)(x=x, weight=weight, **named, **more)
+        arguments = {"x": x, "weight": weight, **more}
+        named = by_argument(self._parsed, arguments, keywords, keywords_of(op))
+        return self._source.entry(op, self.formula)(**named)
 
     @overload
     def forward(
@@ -94,12 +104,12 @@ class FusedKernels:
         An operand `name[t]` gets one if it is floating-point, and has `requires_grad` or
         `position_gradients=True` is passed. That takes a kernel that was built for it.
         """
-        labels = [label for label, _ in self._outline.names]
+        labels = [operand.label for operand in self._parsed.operands]
         wanted = "position_gradients" not in labels and bool(keywords.pop("position_gradients", 0))
         for label in labels:
             operand = keywords.get(label)
             wanted |= getattr(operand, "ndim", 0) == 2 and getattr(operand, "requires_grad", False)
-        douts = spread(self._outline, "dout", dout)
+        douts = spread(self._parsed, "dout", dout)
         dx, dweight, dbias, dinitial, *others = self._run(
             "backward", x, weight, keywords, bias=bias, dx=out, position_gradients=wanted, **douts
         )

@@ -46,7 +46,7 @@ def load(folder: str | os.PathLike[str] | None = None) -> Kernels:
         array([[[1., 2., 2.]]], dtype=float32)
     """
     if folder is None:
-        return Kernels(ENVIRONMENT)
+        return kernels
     if not isinstance(folder, (str, os.PathLike)):
         raise InvalidTypeError(f"folder is {folder!r}; expected a path.")
     return Kernels(OneArtifact(Path(folder)))
@@ -504,3 +504,7 @@ class Kernels:
             x, dout, out, shape=weight_shape, geometry=geometry
         )
         return results
+
+
+# What `load()` gives.
+kernels = Kernels(ENVIRONMENT)

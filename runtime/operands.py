@@ -2,95 +2,84 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..core.errors import InvalidTypeError
-from ..core.formula import CHANNELS, RESULT_NAMES, TAPS
-from ..core.parser import parse
+from ..core.errors import InvalidTypeError, InvalidValueError
+from ..core.formula import CHANNELS, TAPS, Formula
 from .arrays import Array
 
 # A formula says these itself.
 _IN_THE_FORMULA = ("activation", "residual")
-
-
-class Outline(NamedTuple):
-    """What a call needs to know of a formula, in values that Dynamo takes for constants."""
-
-    text: str
-    # Each operand's label, with its name in the signature.
-    names: tuple[tuple[str, str], ...]
-    # The names of the operands `name[d]`, and of the per-token taps.
-    per_channel: tuple[str, ...]
-    taps: tuple[str, ...]
-    # The length of the tuple that a call gives, or 0 if it gives one tensor.
-    tuple_length: int
-
-
-def outline_fields(text: str) -> tuple[Any, ...]:
-    formula = parse(text)
-    return (
-        formula.text,
-        tuple((operand.label, operand.name) for operand in formula.operands),
-        tuple(operand.name for operand in formula.operands if operand.axes == CHANNELS),
-        tuple(operand.name for operand in formula.operands if operand.axes == TAPS),
-        len(formula.results) if formula.is_tuple else 0,
-    )
+_LARGEST_FLOAT32 = 3.4028235e38
 
 
 def by_argument(
-    outline: Outline,
-    x: Array,
-    weight: Array,
-    given: Mapping[str, Any],
+    formula: Formula,
+    arguments: Mapping[str, Any],
+    keywords: Mapping[str, Any],
     options: Collection[str] = (),
 ) -> dict[str, Any]:
-    """`given`, with each operand under its name in the signature, and with all its axes: a
-    number becomes (D,), and a step's taps (B, heads, W) gain the axis of tokens."""
-    names = dict(outline.names)
-    for key in given:
-        if key not in names and key not in options:
+    """A call's `arguments` and further `keywords`, which are `options` or else operands.
+
+    Each operand gets its name in the signature, and all its axes: a number becomes (D,), and a
+    step's taps (B, heads, W) gain the axis of tokens.
+    """
+    found, rest, x = dict(arguments), dict(keywords), arguments["x"]
+    operands = [(operand, rest.pop(operand.label, None)) for operand in formula.operands]
+    for key in rest:
+        if key not in options:
             why = "The formula says it" if key in _IN_THE_FORMULA else "It is no operand or option"
+            labels = ", ".join(operand.label for operand in formula.operands) or "none"
             raise InvalidTypeError(
-                f"{key} is given; expected the operands of {outline.text!r}: "
-                f"{', '.join(names) or 'none'}. {why}."
+                f"{key} is given; expected the operands of {formula.text!r}: {labels}. {why}."
             )
-    for label in names:
-        if given.get(label) is None:
-            raise InvalidTypeError(f"{label} is missing; expected a tensor, for {outline.text!r}.")
-    found = {names.get(key, key): value for key, value in given.items()}
-    for name in outline.per_channel:
-        value = found[name]
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-        if (is_number or getattr(value, "ndim", None) == 0) and getattr(x, "ndim", 0) > 1:
-            found[name] = _for_each_channel(value, x, weight)
-    for name in outline.taps:
-        if getattr(x, "ndim", None) == 2 and getattr(found[name], "ndim", None) == 3:
-            found[name] = found[name][:, None]
-    return found
+    for operand, value in operands:
+        if value is None:
+            raise InvalidTypeError(
+                f"{operand.label} is missing; expected a tensor, for {formula.text!r}."
+            )
+        if operand.axes == CHANNELS and getattr(x, "ndim", 0) > 1:
+            value = _for_each_channel(operand.label, value, x, arguments["weight"])
+        elif operand.axes == TAPS and (getattr(x, "ndim", 0), getattr(value, "ndim", 0)) == (2, 3):
+            value = value[:, None]
+        found[operand.name] = value
+    if "out" in rest:
+        rest |= spread(formula, "out", rest["out"])
+    return found | rest
 
 
-def _for_each_channel(value: Array | float, x: Array, weight: Array) -> Array:
-    """A number, or a 0-d array, as (D,). A number is float32, or float64 beside such tensors."""
+def _for_each_channel(label: str, value: Any, x: Array, weight: Array) -> Array:
+    """One value as (D,). A number is float32, or float64 beside such tensors."""
+    torch, channels = sys.modules.get("torch"), x.shape[1]
+    is_torch = torch and isinstance(x, torch.Tensor)
+    number_types = (numbers.Real, torch.SymFloat, torch.SymInt) if torch else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, number_types):
+        if getattr(value, "ndim", 2) > 1 or math.prod(value.shape) != 1:
+            return value
+        if torch and isinstance(value, torch.Tensor):
+            return value.to(getattr(x, "device", None)).expand(channels)
+        return value.reshape(1).repeat(channels)
     is_double = any("float64" in str(getattr(each, "dtype", "")) for each in (x, weight))
-    dtype = "float64" if is_double else "float32"
-    torch = sys.modules.get("torch")
-    if torch and isinstance(x, torch.Tensor) and isinstance(value, (int, float)):
-        return x.new_full((x.shape[1],), value, dtype=getattr(torch, dtype))
-    if torch and isinstance(value, torch.Tensor):
-        return value.to(getattr(x, "device", None)).expand(x.shape[1])
-    if isinstance(value, (int, float)):
-        import numpy as np
+    dtype, largest = ("float64", sys.float_info.max) if is_double else ("float32", _LARGEST_FLOAT32)
+    if isinstance(value, numbers.Real):
+        if largest < abs(value) < math.inf:
+            raise InvalidValueError(f"{label} is {value}; expected a number that {dtype} holds.")
+        value = float(value)
+    if is_torch:
+        return x.new_ones(channels, dtype=getattr(torch, dtype)) * value
+    import numpy as np
 
-        return np.full(x.shape[1], value, dtype)
-    return value.reshape(1).repeat(x.shape[1])
+    return np.full(channels, value, dtype)
 
 
-def spread(outline: Outline, name: str, given: Array | Sequence[Array] | None) -> dict[str, Array]:
+def spread(formula: Formula, name: str, given: Array | Sequence[Array] | None) -> dict[str, Array]:
     """`out` or `dout`, as one argument for each of the formula's results."""
-    count = outline.tuple_length
-    if not count or given is None:
+    count = len(formula.results)
+    if not formula.is_tuple or given is None:
         return {name: given}
     if not isinstance(given, (tuple, list)) or len(given) != count or any(a is None for a in given):
         found = (
@@ -100,4 +89,6 @@ def spread(outline: Outline, name: str, given: Array | Sequence[Array] | None) -
             f"{name} is {found}; expected a tuple of {count} tensors, one for each result."
         )
     prefix = name.removesuffix("out")
-    return {prefix + result: array for result, array in zip(RESULT_NAMES, given, strict=False)}
+    return {
+        prefix + result.name: array for result, array in zip(formula.results, given, strict=True)
+    }

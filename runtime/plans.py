@@ -1,36 +1,53 @@
-"""What each operation checks, needs and allocates. A plan follows from a call's facts alone."""
+"""Each operation, described once: its arguments, its results and the kernel that it needs.
+
+All of that follows from a call's facts alone, with none of its data.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ..core.errors import InvalidValueError
 from ..core.formula import TOKENS
 from ..core.parser import parse
 from ..core.signatures import NUMBER, Argument, signature
-from ..core.spec import (
-    DENSE_OPS,
-    FIRST,
-    MAX_WIDTH,
-    STEP_OPS,
-    Geometry,
-    Spec,
-    truth,
-    whole,
-)
+from ..core.spec import DENSE_OPS, FIRST, MAX_WIDTH, STEP_OPS, Geometry, Spec, truth, whole
 from .arrays import Array
 from .checks import check_formula, check_tensors, operand_dtype
-from .dense import check_shapes, geometry_of, memory_order, result_shape
+from .dense import check_shapes, encoded, geometry_of, memory_order, result_shape
 from .requests import Call, Need, is_silu, layout_of, shape_of
 
 # Up to so many multiply-adds take only microseconds.
 _BRIEF_PRODUCTS = 1 << 16
 # States have their channels adjacent in memory.
-STATE_ORDER = (0, 2, 1)
+_STATE_ORDER = (0, 2, 1)
+
+
+class Option(NamedTuple):
+    """An argument that is no tensor. `parse(name, value)` checks a value, and gives a `kind`."""
+
+    kind: type
+    default: Any = None
+    parse: Callable[[str, Any], Any] = lambda name, value: value
+
+
+def _count(default: int, low: int, high: int | None = None) -> Option:
+    return Option(int, default, lambda name, value: whole(name, value, low, high))
+
+
+_FLAG = Option(bool, False, truth)
+_TEXT = Option(str)
+_ACTIVATION = Option(str, None, lambda name, value: "silu" if is_silu(value) else None)
+_CAUSAL_OPTIONS = {"activation": _ACTIVATION, "dilation": _count(1, 1)}
+# Whether a given `out` stays as it is where a row is skipped.
+_KEEP_SKIPPED = {"keep_skipped": Option(bool, True, truth)}
+_DENSE_OPTIONS = {"geometry": Option(list), "shape": Option(list)}
+_SLOT = _count(-1, -(2**62), 2**62)
 
 
 class NewArray(NamedTuple):
@@ -41,64 +58,125 @@ class NewArray(NamedTuple):
     order: Sequence[int] = ()
 
 
-# In place of a NewArray: one with the shape, dtype and layout of x.
+# In place of a NewArray: one with the shape, dtype and layout of the first tensor.
 LIKE_X = None
-# What a call returns: an argument by its name, or a tuple of such.
+Results: TypeAlias = "dict[str, NewArray | None]"
+# What a call returns: a tensor by its name, or a tuple of such. One that is absent is None.
 Returned: TypeAlias = "str | tuple[Returned, ...]"
-
-
-@dataclass
-class Plan:
-    """How to serve the calls that have the same facts."""
-
-    need: Need
-    returns: Returned
-    numbers: dict[str, int] = field(default_factory=dict)
-    allocate: dict[str, NewArray | None] = field(default_factory=dict)
-    # The kernels read any strides, but for these one transposing copy is faster than gathering.
-    copied_to_layout_of_x: list[str] = field(default_factory=list)
-    # Whether the kernel takes only microseconds.
-    brief: bool = False
-    # Whether it may be started before the GPU kernel ahead of it ends.
-    early: bool = False
-
-
 # What to make of an argument before the kernel gets it, by its name.
 Conversions = dict[str, Callable[[Array], Array]]
 
 
 @dataclass(frozen=True)
-class Operation:
+class Plan:
+    """How to serve the calls that have the same facts."""
+
+    need: Need
+    allocate: Results
+    numbers: dict[str, int]
+    returns: Returned
+    # The kernels read any strides, but for these one transposing copy is faster than gathering.
+    relaid: dict[str, NewArray]
+    # The method of `Kernel` that starts it.
+    method: str
+
+
+class Operation(ABC):
     """A plan is kept under its call's key, and serves every later call with that key.
 
     The key has the options, which tensors are given and their dtypes, the shapes of those in
     `shaped`, and all facts of those in `placed`. A plan may depend on nothing else.
     """
 
-    name: str
-    arguments: Sequence[Argument]
-    make_plan: Callable[[Call], Plan]
-    # Parameters that are not tensors, with their defaults.
-    options: Mapping[str, Any]
-    placed: Sequence[str]
-    shaped: Sequence[str]
-    # Tensors that the kernel needs, and a call may leave to the plan.
-    results: Sequence[str]
-    # For callers whose arguments the kernel does not take as they are.
-    conversions: Callable[[Call], Conversions] = lambda call: {}
+    name: ClassVar[str]
+    options: ClassVar[dict[str, Option]]
+    placed: Sequence[str] = ("x",)
+    shaped: Sequence[str] = ("weight",)
 
-    @property
-    def tensors(self) -> list[Argument]:
-        return [argument for argument in self.arguments if argument.kind != NUMBER]
+    def __init__(self, fuse: str | None = None) -> None:
+        """A formula's operands and further results are more tensors."""
+        self.fuse, self.formula = fuse, parse(fuse or "conv(x)")
+        # Every kernel of an operation has the same names in the same order, so any one will do.
+        geometry = Geometry.of(1, 1, 1) if self.name in DENSE_OPS else None
+        width = min(self.formula.ahead + 1, MAX_WIDTH)
+        dtypes = ["float32"] * len(self.formula.operands)
+        spec = Spec.of(
+            self.name,
+            width=width,
+            geometry=geometry,
+            fuse=fuse,
+            operand_dtypes=dtypes,
+            position_gradients=True,
+        )
+        self.tensors = {each.name: each for each in signature(spec) if each.kind != NUMBER}
+        self._numbers = [each.name for each in signature(spec) if each.kind == NUMBER]
 
-    def requires(self, argument: Argument) -> bool:
-        return not argument.optional and argument.name not in self.results
+    @staticmethod
+    def requires(argument: Argument) -> bool:
+        """Results are made where a call does not give them."""
+        return not argument.optional and (argument.is_pool or not argument.written)
+
+    def written(self, given: Mapping[str, object]) -> list[str]:
+        """Those of a call's tensors that its kernel writes."""
+        arguments = (self.tensors[name] for name in given)
+        return [each.name for each in arguments if each.written and each.spared_by not in given]
+
+    def parsed(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """All options, each of its own kind."""
+        return {
+            name: option.parse(name, options[name]) if name in options else option.default
+            for name, option in self.options.items()
+        }
+
+    def settled(self, call: Call) -> dict[str, Any]:
+        """The options, with those worked out that depend on the tensors."""
+        return dict(call.options)
+
+    def conversions(self, call: Call) -> Conversions:
+        """For callers whose arguments the kernel does not take as they are."""
+        return {}
+
+    @abstractmethod
+    def need(self, call: Call) -> Need: ...
+
+    @abstractmethod
+    def results(self, call: Call) -> Results:
+        """What the call makes. Its sizes may be symbolic."""
+
+    @abstractmethod
+    def returns(self, options: Mapping[str, Any]) -> Returned: ...
+
+    @abstractmethod
+    def multiply_adds(self, call: Call) -> int: ...
+
+    def method(self, call: Call) -> str:
+        return "run"
 
     def plan(self, call: Call) -> Plan:
-        """The plan of a call whose shapes, dtypes and devices agree."""
-        plan = self.make_plan(call)
-        check_tensors(signature(plan.need.spec()), call.tensors)
-        return plan
+        need = self.need(call)
+        values = {**call.options, "silu": call.options.get("activation") is not None}
+        values["keep_skipped"] = values.get("keep_skipped") and "out" in call
+        return Plan(
+            need,
+            {name: new for name, new in self.results(call).items() if name not in call},
+            {name: int(values[name]) for name in self._numbers},
+            self.returns(call.options),
+            self._relaid(call),
+            self.method(call),
+        )
+
+    def check(self, call: Call, need: Need) -> None:
+        """That shapes, dtypes and devices agree. A kernel's launcher checks the same."""
+        check_tensors(signature(need.spec()), call.tensors)
+
+    def _relaid(self, call: Call) -> dict[str, NewArray]:
+        found, x = {}, call[self.placed[0]]
+        for name in filter(call.__contains__, self.placed[1:]):
+            own = call[name]
+            is_alike = (len(own.shape), own.dtype, own.device) == (3, x.dtype, x.device)
+            if is_alike and layout_of(*x[:2]) not in (None, layout_of(*own[:2])):
+                found[name] = _in_layout_of_x(call, own.shape[1])._replace(shape=own.shape)
+        return found
 
 
 def _width(call: Call) -> int:
@@ -112,294 +190,262 @@ def _width(call: Call) -> int:
     return width
 
 
-def _causal_need(op: str, call: Call, state_dtype: str | None, final_dtype: str | None) -> Need:
+def _in_layout_of_x(call: Call, channels: int) -> NewArray:
     x = call["x"]
-    if op in STEP_OPS:
-        shape_of("x", x, (2, 3), "(batch, channels) or (batch, channels, length)")
-        layout = None
-    else:
-        length = shape_of("x", x, [3], "3 dimensions: (batch, channels, length)")[2]
-        layout = None if length == 1 else layout_of(x.shape, x.strides)
-    need = Need(
-        op,
-        x.gpu,
-        call.float_dtype("x"),
-        _width(call),
-        layout,
-        whole("dilation", call.options.get("dilation", 1)),
-        call.float_dtype("weight"),
-        call.optional_dtype("bias"),
-        state_dtype,
-        final_dtype,
-    )
-    if text := call.options.get("fuse"):
-        formula = parse(text)
-        check_formula(formula, call)
-        dtypes = tuple(operand_dtype(call, operand) for operand in formula.operands)
-        return need._replace(fuse=text, operand_dtypes=dtypes)
-    return need
+    is_in_order = len(x.shape) == 2 or layout_of(x.shape, x.strides) == FIRST
+    return NewArray((x.shape[0], channels, *x.shape[2:]), x.dtype, () if is_in_order else (0, 2, 1))
 
 
-def order_of_part(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The axes of a result that has some of the channels of x, from the outermost in memory."""
-    if len(shape) == 2:
-        return 0, 1
-    return (0, 1, 2) if layout_of(shape, strides) == FIRST else (0, 2, 1)
-
-
-def _plan_of_results(call: Call, need: Need, numbers: dict[str, int]) -> Plan:
-    """It allocates those of a forward pass or a step that are not given, and returns them."""
-    formula, x = need.spec().formula, call["x"]
-    names = tuple(result.name for result in formula.results)
-    plan = Plan(need, names if formula.is_tuple else names[0], numbers)
-    for result in formula.results:
-        if result.name in call:
-            continue
-        plan.allocate[result.name] = LIKE_X
-        if result.channels:
-            shape = (x.shape[0], len(result.channels), *x.shape[2:])
-            plan.allocate[result.name] = NewArray(shape, x.dtype, order_of_part(x.shape, x.strides))
-    return plan
-
-
-def state_shape(
-    x: Sequence[int], cu_seqlens: Sequence[int] | None, history: int
-) -> tuple[int, ...]:
-    """From the shapes of x and of cu_seqlens: a row for each sequence."""
-    sequences = x[0] if cu_seqlens is None else max(cu_seqlens[0] - 1, 0)
-    return sequences, x[1], history
-
-
-def _new_states(call: Call, need: Need, dtype: str) -> NewArray:
-    offsets = None
+def _states(call: Call, dtype: str) -> NewArray:
+    """A row for each sequence."""
+    sequences, channels, _ = call["x"].shape
     if "cu_seqlens" in call:
-        offsets = shape_of("cu_seqlens", call["cu_seqlens"], [1], "1 dimension")
-    return NewArray(state_shape(call["x"].shape, offsets, need.spec().history), dtype, STATE_ORDER)
+        sequences = max(shape_of("cu_seqlens", call["cu_seqlens"], [1], "1 dimension")[0] - 1, 0)
+    history = (call["weight"].shape[1] - 1) * call.options["dilation"]
+    return NewArray((sequences, channels, history), dtype, _STATE_ORDER)
 
 
-def _in_another_layout(call: Call, name: str) -> list[str]:
-    """`name`, if that tensor is given and differs from x in its layout alone."""
-    x = call["x"]
-    if name not in call or call[name]._replace(strides=x.strides) != x:
-        return []
-    layout = layout_of(x.shape, x.strides)
-    return [] if layout in (None, layout_of(x.shape, call[name].strides)) else [name]
+class _Causal(Operation):
+    def _need(self, call: Call, state_dtype: str | None, final_dtype: str | None = None) -> Need:
+        x, layout = call["x"], None
+        if self.name in STEP_OPS:
+            shape_of("x", x, (2, 3), "(batch, channels) or (batch, channels, length)")
+        elif shape_of("x", x, [3], "3 dimensions: (batch, channels, length)")[2] != 1:
+            layout = layout_of(x.shape, x.strides)
+        need = Need(
+            self.name,
+            x.gpu,
+            call.float_dtype("x"),
+            _width(call),
+            layout,
+            call.options.get("dilation", 1),
+            call.float_dtype("weight"),
+            call.optional_dtype("bias"),
+            state_dtype,
+            final_dtype,
+        )
+        if not self.fuse:
+            return need
+        check_formula(self.formula, call)
+        dtypes = tuple(operand_dtype(call, operand) for operand in self.formula.operands)
+        return need._replace(fuse=self.fuse, operand_dtypes=dtypes)
+
+    def results(self, call: Call) -> Results:
+        return {
+            result.name: _in_layout_of_x(call, len(result.channels)) if result.channels else LIKE_X
+            for result in self.formula.results
+        }
+
+    def returns(self, options: Mapping[str, Any]) -> Returned:
+        names = tuple(result.name for result in self.formula.results)
+        return names if self.formula.is_tuple else names[0]
+
+    def multiply_adds(self, call: Call) -> int:
+        return math.prod(call["x"].shape) * call["weight"].shape[1]
 
 
-def _forward(call: Call) -> Plan:
-    silu = is_silu(call.options["activation"])
-    final_dtype = call.optional_dtype("final_states_out")
-    returns_states = truth("return_final_states", call.options["return_final_states"])
-    if returns_states and final_dtype is None:
-        final_dtype = call.float_dtype("x")
-    need = _causal_need("forward", call, call.optional_dtype("initial_states"), final_dtype)
-    plan = _plan_of_results(call, need, {"silu": silu})
-    if returns_states:
-        plan.returns = plan.returns, "final_states_out"
-    if final_dtype and "final_states_out" not in call:
-        plan.allocate["final_states_out"] = _new_states(call, need, final_dtype)
-    plan.copied_to_layout_of_x = _in_another_layout(call, "residual")
-    return plan
+class Forward(_Causal):
+    name = "forward"
+    # With a `final_dtype`, the final states are made even if they are not returned.
+    options = _CAUSAL_OPTIONS | {"return_final_states": _FLAG, "final_dtype": _TEXT}
+    placed = ("x", "residual")
+    shaped = ("weight", "cu_seqlens")
+
+    def _final_dtype(self, call: Call) -> str | None:
+        found: str | None = call.optional_dtype("final_states_out") or call.options["final_dtype"]
+        return found or (call["x"].dtype if call.options["return_final_states"] else None)
+
+    def need(self, call: Call) -> Need:
+        return self._need(call, call.optional_dtype("initial_states"), self._final_dtype(call))
+
+    def results(self, call: Call) -> Results:
+        dtype = self._final_dtype(call)
+        return super().results(call) | ({"final_states_out": _states(call, dtype)} if dtype else {})
+
+    def returns(self, options: Mapping[str, Any]) -> Returned:
+        outputs = super().returns(options)
+        return (outputs, "final_states_out") if options.get("return_final_states") else outputs
 
 
-def _backward(call: Call) -> Plan:
-    silu = is_silu(call.options["activation"])
-    state_dtype = call.optional_dtype("initial_states")
-    need = _causal_need("backward", call, state_dtype, call.optional_dtype("dfinal_states"))
-    if call.options.get("position_gradients"):
-        wanted = need._replace(position_gradients=True).spec().position_gradients
-        need = need._replace(position_gradients=wanted)
-    returns = ["dx", "dweight", "dbias", "dinitial_states"]
-    plan = Plan(need, (), {"silu": silu})
-    channels = call["x"].shape[1]
-    if "dx" not in call:
-        plan.allocate["dx"] = LIKE_X
-    plan.allocate["dweight"] = NewArray((channels, need.width), need.weight_dtype)
-    if need.bias_dtype:
-        plan.allocate["dbias"] = NewArray((channels,), need.bias_dtype)
-    if state_dtype:
-        plan.allocate["dinitial_states"] = _new_states(call, need, state_dtype)
-    written = {argument.name for argument in signature(need.spec()) if argument.written}
-    for operand in need.spec().formula.operands:
-        name, facts = f"d{operand.name}", call[operand.name]
-        returns.append(name if name in written else "None")
-        if name in written:
-            like_x = operand.axes == TOKENS
-            plan.allocate[name] = LIKE_X if like_x else NewArray(facts.shape, facts.dtype)
-    plan.returns = tuple(returns)
-    plan.copied_to_layout_of_x = _in_another_layout(call, "dout")
-    return plan
+class Backward(_Causal):
+    """The gradient of an input `name` is the result `dname`."""
+
+    name = "backward"
+    options = _CAUSAL_OPTIONS | {"position_gradients": _FLAG}
+
+    def __init__(self, fuse: str | None = None) -> None:
+        super().__init__(fuse)
+        self.placed = ("x", *(f"d{result.name}" for result in self.formula.results))
+        self.shaped = ("weight", "cu_seqlens", *(each.name for each in self.formula.operands))
+
+    def need(self, call: Call) -> Need:
+        dtypes = map(call.optional_dtype, ("initial_states", "dfinal_states"))
+        need = self._need(call, *dtypes)
+        has_positions = call.options["position_gradients"]
+        return need.with_position_gradients() if has_positions else need
+
+    def results(self, call: Call) -> Results:
+        weight = call["weight"]
+        found: Results = {"dx": LIKE_X, "dweight": NewArray(weight.shape, weight.dtype)}
+        if "bias" in call:
+            found["dbias"] = NewArray(weight.shape[:1], call["bias"].dtype)
+        if "initial_states" in call:
+            found["dinitial_states"] = _states(call, call["initial_states"].dtype)
+        for operand in self.formula.operands:
+            own = call[operand.name]
+            if operand.has_gradient(own.dtype, call.options["position_gradients"]):
+                is_like_x = operand.axes == TOKENS
+                found[f"d{operand.name}"] = LIKE_X if is_like_x else NewArray(own.shape, own.dtype)
+        return found
+
+    def returns(self, options: Mapping[str, Any]) -> Returned:
+        operands = (f"d{operand.name}" for operand in self.formula.operands)
+        return "dx", "dweight", "dbias", "dinitial_states", *operands
+
+    def multiply_adds(self, call: Call) -> int:
+        # For the gradients of x and of the weight.
+        return 2 * super().multiply_adds(call)
 
 
-def _step(op: str, pool: str, call: Call) -> Plan:
-    state_dtype = call.float_dtype(pool)
-    numbers: dict[str, int] = {
-        "silu": is_silu(call.options["activation"]),
-        "keep_skipped": "out" in call,
-    }
-    plan = _plan_of_results(call, _causal_need(op, call, state_dtype, None), numbers)
-    plan.brief = math.prod(call["x"].shape) * plan.need.width <= _BRIEF_PRODUCTS
-    return plan
+class _Step(_Causal):
+    def method(self, call: Call) -> str:
+        if call.options.get("enable_pdl") and call["x"].gpu is not None:
+            return "run_early"
+        return "run_brief" if self.multiply_adds(call) <= _BRIEF_PRODUCTS else "run"
 
 
-def _update(call: Call) -> Plan:
-    return _step("update", "conv_state", call)
+class Update(_Step):
+    name = "update"
+    options = _CAUSAL_OPTIONS | _KEEP_SKIPPED
+
+    def need(self, call: Call) -> Need:
+        return self._need(call, call.float_dtype("conv_state"))
 
 
-def _serving(call: Call) -> Plan:
-    options = call.options
-    numbers = {
-        "block_size": whole("block_size", options["block_size"], 0, 2**31),
-        "pad_slot_id": whole("pad_slot_id", options["pad_slot_id"], -(2**62), 2**62),
-        "null_block_id": whole("null_block_id", options["null_block_id"], -(2**62), 2**62),
-        "right_aligned": truth("right_aligned", options["right_aligned"]),
-        "start_empty": truth("start_empty", options["start_empty"]),
-        "zero_first": truth("zero_first", options["zero_first"]),
-    }
-    plan = _step("serving", "conv_states", call)
-    plan.numbers |= numbers
-    plan.early = truth("enable_pdl", options["enable_pdl"]) and plan.need.device is not None
-    return plan
+class Serving(_Step):
+    name = "serving"
+    options = {
+        "activation": _ACTIVATION,
+        "block_size": _count(0, 0, 2**31),
+        "pad_slot_id": _SLOT,
+        "null_block_id": _SLOT,
+        **dict.fromkeys(("right_aligned", "start_empty", "zero_first", "enable_pdl"), _FLAG),
+    } | _KEEP_SKIPPED
+
+    def need(self, call: Call) -> Need:
+        return self._need(call, call.float_dtype("conv_states"))
 
 
-def _dense_need(
-    op: str, call: Call, image: str, geometry: Geometry, weight_dtype: str, bias_dtype: str | None
-) -> Need:
-    """`image` names the first tensor, whose device, dtype and layout the kernel has."""
-    facts = call[image]
-    layout = layout_of(facts.shape, facts.strides) or FIRST
-    dtype = call.float_dtype(image)
-    width = geometry.kernel[-1]
-    return Need(op, facts.gpu, dtype, width, layout, 1, weight_dtype, bias_dtype, geometry=geometry)
+class _Dense(Operation):
+    """The option `geometry` has the user's keywords, or what `encoded` has made of them."""
+
+    options = _DENSE_OPTIONS
+    result: ClassVar[str]
+
+    def geometry(self, call: Call) -> Geometry:
+        return geometry_of(call["weight"].shape, call.options["geometry"])
+
+    def settled(self, call: Call) -> dict[str, Any]:
+        return {**call.options, "geometry": encoded(self.geometry(call))}
+
+    def _need(self, call: Call, weight_dtype: str, bias_dtype: str | None = None) -> Need:
+        """The kernel has the device, dtype and layout of the first tensor."""
+        (name,), geometry = self.placed, self.geometry(call)
+        image, dtype, width = call[name], call.float_dtype(name), geometry.kernel[-1]
+        layout = layout_of(image.shape, image.strides) or FIRST
+        return Need(
+            self.name,
+            image.gpu,
+            dtype,
+            width,
+            layout,
+            1,
+            weight_dtype,
+            bias_dtype,
+            geometry=geometry,
+        )
+
+    def _image(self, call: Call, shape: Sequence[int]) -> Results:
+        like = call[self.placed[0]]
+        return {self.result: NewArray(shape, like.dtype, memory_order(like.shape, like.strides))}
+
+    def returns(self, options: Mapping[str, Any]) -> Returned:
+        return self.result
+
+    def multiply_adds(self, call: Call) -> int:
+        geometry = self.geometry(call)
+        outputs = call["dout"].shape if "dout" in call else result_shape(call["x"].shape, geometry)
+        return math.prod(outputs) * math.prod(geometry.weight_shape[1:])
 
 
-def _conv(call: Call) -> Plan:
-    x = call["x"]
-    geometry = geometry_of(call["weight"].shape, call.options["geometry"])
-    shape = result_shape(x.shape, geometry)
-    weight_dtype = call.float_dtype("weight")
-    need = _dense_need("conv", call, "x", geometry, weight_dtype, call.optional_dtype("bias"))
-    plan = Plan(need, "out")
-    if "out" not in call:
-        plan.allocate["out"] = NewArray(shape, x.dtype, memory_order(x.shape, x.strides))
-    return plan
+class Conv(_Dense):
+    name, result = "conv", "out"
+
+    def need(self, call: Call) -> Need:
+        result_shape(call["x"].shape, self.geometry(call))
+        return self._need(call, call.float_dtype("weight"), call.optional_dtype("bias"))
+
+    def results(self, call: Call) -> Results:
+        return self._image(call, result_shape(call["x"].shape, self.geometry(call)))
 
 
-def _conv_backward_data(call: Call) -> Plan:
-    dout = call["dout"]
-    shape = call.options["shape"]
-    geometry = geometry_of(call["weight"].shape, call.options["geometry"])
-    check_shapes(geometry, shape, dout.shape)
-    weight_dtype = call.float_dtype("weight")
-    plan = Plan(_dense_need("conv-backward-data", call, "dout", geometry, weight_dtype, None), "dx")
-    if "dx" not in call:
-        plan.allocate["dx"] = NewArray(shape, dout.dtype, memory_order(dout.shape, dout.strides))
-    elif call["dx"].shape != tuple(shape):
-        raise InvalidValueError(f"out has shape {call['dx'].shape}; expected {tuple(shape)}.")
-    return plan
+class ConvBackwardData(_Dense):
+    """`shape` is that of x."""
+
+    name, result = "conv-backward-data", "dx"
+    placed = ("dout",)
+    shaped = ("weight", "dx")
+
+    def need(self, call: Call) -> Need:
+        shape = call.options["shape"]
+        check_shapes(self.geometry(call), shape, call["dout"].shape)
+        if "dx" in call and call["dx"].shape != tuple(shape):
+            raise InvalidValueError(f"out has shape {call['dx'].shape}; expected {tuple(shape)}.")
+        return self._need(call, call.float_dtype("weight"))
+
+    def results(self, call: Call) -> Results:
+        return self._image(call, call.options["shape"])
 
 
-def _conv_backward_weight(call: Call) -> Plan:
-    geometry = geometry_of(call.options["shape"], call.options["geometry"])
-    check_shapes(geometry, call["x"].shape, call["dout"].shape)
-    dtype = call.optional_dtype("dweight") or call.float_dtype("x")
-    bias_dtype = call.optional_dtype("dbias")
-    need = _dense_need("conv-backward-weight", call, "x", geometry, dtype, bias_dtype)
-    plan = Plan(need, "dweight")
-    if "dweight" not in call:
-        plan.allocate["dweight"] = NewArray(geometry.weight_shape, dtype)
-    return plan
+class ConvBackwardWeight(_Dense):
+    """`shape` is that of the weight. With a `bias_dtype`, it gives dbias too."""
+
+    name, result = "conv-backward-weight", "dweight"
+    options = _DENSE_OPTIONS | {"weight_dtype": _TEXT, "bias_dtype": _TEXT}
+    shaped = ("dout",)
+
+    def geometry(self, call: Call) -> Geometry:
+        return geometry_of(call.options["shape"], call.options["geometry"])
+
+    def _weight_dtype(self, call: Call) -> str:
+        found: str | None = call.optional_dtype("dweight") or call.options["weight_dtype"]
+        return found or call["x"].dtype
+
+    def need(self, call: Call) -> Need:
+        check_shapes(self.geometry(call), call["x"].shape, call["dout"].shape)
+        return self._need(
+            call,
+            self._weight_dtype(call),
+            call.optional_dtype("dbias") or call.options["bias_dtype"],
+        )
+
+    def results(self, call: Call) -> Results:
+        shape, bias_dtype = self.geometry(call).weight_shape, call.options["bias_dtype"]
+        found: Results = {"dweight": NewArray(shape, self._weight_dtype(call))}
+        return found | ({"dbias": NewArray(shape[:1], bias_dtype)} if bias_dtype else {})
 
 
-def _operation(
-    name: str,
-    make_plan: Callable[[Call], Plan],
-    options: Mapping[str, Any],
-    placed: Sequence[str],
-    shaped: Sequence[str],
-    results: Sequence[str],
-) -> Operation:
-    # Every kernel of an operation has the same names in the same order, so any one will do.
-    geometry = Geometry.of(1, 1, 1) if name in DENSE_OPS else None
-    arguments = signature(Spec.of(name, geometry=geometry))
-    return Operation(name, arguments, make_plan, options, placed, shaped, results)
-
-
-_CAUSAL_OPTIONS = {"activation": None, "dilation": 1}
-_SERVING_OPTIONS = {
-    "activation": None,
-    "block_size": 0,
-    "pad_slot_id": -1,
-    "null_block_id": -1,
-    "right_aligned": False,
-    "start_empty": False,
-    "zero_first": False,
-    "enable_pdl": False,
-}
-_DENSE_OPTIONS = {"geometry": None, "shape": None}
-
-_PLAIN = (
-    _operation(
-        "forward",
-        _forward,
-        {**_CAUSAL_OPTIONS, "return_final_states": False},
-        placed=["x", "residual"],
-        shaped=["weight", "cu_seqlens"],
-        results=["out"],
-    ),
-    _operation(
-        "backward",
-        _backward,
-        _CAUSAL_OPTIONS,
-        placed=["x", "dout"],
-        shaped=["weight", "cu_seqlens"],
-        results=["dx", "dweight"],
-    ),
-    _operation(
-        "update", _update, _CAUSAL_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]
-    ),
-    _operation(
-        "serving", _serving, _SERVING_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]
-    ),
-    _operation("conv", _conv, _DENSE_OPTIONS, placed=["x"], shaped=["weight"], results=["out"]),
-    _operation(
-        "conv-backward-data",
-        _conv_backward_data,
-        _DENSE_OPTIONS,
-        placed=["dout"],
-        shaped=["weight", "dx"],
-        results=["dx"],
-    ),
-    _operation(
-        "conv-backward-weight",
-        _conv_backward_weight,
-        _DENSE_OPTIONS,
-        placed=["x"],
-        shaped=["dout"],
-        results=["dweight"],
-    ),
-)
+_KINDS: list[type[Operation]] = [
+    Forward,
+    Backward,
+    Update,
+    Serving,
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeight,
+]
 
 
 @functools.cache
 def operation(name: str, formula: str | None = None) -> Operation:
-    """With a formula, its operands are further tensors, and its text is the option `fuse`."""
-    plain = next(each for each in _PLAIN if each.name == name)
-    if formula is None:
-        return plain
-    parsed = parse(formula)
-    arguments = signature(Spec.of(name, width=min(parsed.ahead + 1, MAX_WIDTH), fuse=formula))
-    results = [argument.name for argument in arguments if argument.label and argument.written]
-    options = {**plain.options, "fuse": formula}
-    shaped = plain.shaped
-    if name == "backward":
-        options["position_gradients"] = False
-        # Their gradients get their shapes.
-        shaped = [*shaped, *(operand.name for operand in parsed.operands)]
-    return replace(
-        plain,
-        arguments=arguments,
-        options=options,
-        shaped=shaped,
-        results=[*plain.results, *results],
-    )
+    return next(kind for kind in _KINDS if kind.name == name)(formula)

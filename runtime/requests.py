@@ -71,6 +71,18 @@ class Need(NamedTuple):
     def spec(self) -> Spec:
         return Spec.of(**self._fixed())
 
+    def with_position_gradients(self) -> Need:
+        """The same, if it has no operand `name[t]` that can have a gradient."""
+        wanted = self._replace(position_gradients=True)
+        return wanted if wanted.spec().position_gradients else self
+
+    def gradients(self) -> list[Need]:
+        """The kernels that the backward pass of this call usually needs."""
+        if self.op == "conv":
+            data = self._replace(op="conv-backward-data", bias_dtype=None)
+            return [data, self._replace(op="conv-backward-weight")]
+        return [self._replace(op="backward", final_dtype=None)] if self.op == "forward" else []
+
     def met_by(self, spec: Spec) -> bool:
         same_formula = spec.fuse == self.fuse
         return same_formula and all(

@@ -117,6 +117,12 @@ class Environment(Source):
             f"No kernel {need.spec().title} is built.{damage} {obstacle} Build it with: {line}"
         )
 
+    def provide_for_training(self, need: Need) -> Kernel:
+        """Its gradients' kernels are compiled meanwhile, on other cores."""
+        if need not in self.found and not _built(need):
+            self.prepare([need, *need.gradients()])
+        return self.provide(need)
+
     def prepare(self, needs: Iterable[Need], done: Callable[[Spec], None] | None = None) -> None:
         """Compile side by side whichever of these kernels are not built yet.
 

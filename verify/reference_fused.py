@@ -126,6 +126,8 @@ class _Graph:
         args = [self._node(arg) for arg in term.args]
         if term.op == "part":
             return self._part(self._whole(args[0]), *term.value)
+        if term.op == "detach":
+            return self._add(_Node(args[0].real, args[0].channels))
         if term.op == "**":
             return self._apply(lambda v: power_rule(v, term.value), *args)
         if term.op == "rounded":
@@ -243,7 +245,7 @@ class _Call:
         )
         seeds = [(r.term, Real.of(self.a[f"d{r.name}"])) for r in self.formula.results]
         outward = after.gradients(seeds)
-        g = without_padding(outward[CONV])
+        g = without_padding(outward.get(CONV, Real.of(0.0)))
         found = self.linear("backward", dout=g)
         if taps := self.formula.taps:
             dtaps = found[f"d{taps.name}"] = Real(*np.zeros((2, *self.a[taps.name].shape)))

@@ -56,7 +56,7 @@ def test_eight_processes_make_their_first_call_at_once(cache):
 def test_a_fork_after_first_use(artifact, cache):
     program = """
         import os, signal, sys, numpy as np, convsmith
-        from convsmith.ops.provider import kernels
+        from convsmith.runtime.kernels import kernels
         x, weight = np.ones((1, 512, 1024), "f"), np.ones((512, 4), "f")
         loaded = convsmith.load(sys.argv[1])
         total = loaded.forward(x, weight).sum() + kernels.update(x, x[..., :1].copy(), weight[:, :2]).sum()

@@ -6,7 +6,7 @@ from support import assert_meets_rule, channel_last, close, plain_conv
 
 from convsmith import causal_conv1d_fn
 from convsmith.core.spec import Spec
-from convsmith.ops.provider import kernels
+from convsmith.runtime.kernels import kernels
 
 
 def leaves(*shapes, dtype=torch.float32):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import python, refused
 
 import convsmith
-from convsmith.ops.provider import kernels
+from convsmith.runtime.kernels import kernels
 
 ones, ints = torch.ones, torch.tensor
 

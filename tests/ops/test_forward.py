@@ -9,7 +9,7 @@ from support import assert_meets_rule, close, plain_conv
 
 from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.core.spec import Spec
-from convsmith.ops.provider import kernels
+from convsmith.runtime.kernels import kernels
 
 
 @given(problems())

@@ -14,7 +14,6 @@ from support import ROOT, cli, close, plain_conv, refused
 
 import convsmith
 from convsmith.nn import CausalConv1d
-from convsmith.ops import convolution
 
 ones, ints = torch.ones, torch.tensor
 GATED = "c * conv(b * x)"
@@ -126,8 +125,15 @@ def test_export_pickle_and_copy():
 
 def test_opcheck():
     x, c, b = (torch.randn(2, 6, 8).mT.requires_grad_() for _ in range(3))
-    inputs = x, leaf(8, 3), leaf(8), leaf(2, 8, 2), [c, b], None, None, ints([6, 2]), 1, GATED
-    outcome = torch.library.opcheck(convolution.fused_forward_operator.op, (*inputs, torch.float32))
+    options = {
+        "initial_states": leaf(2, 8, 2),
+        "lengths": ints([6, 2]),
+        "return_final_states": True,
+    }
+    options |= {"operand0": c, "operand1": b, "formula": GATED}
+    outcome = torch.library.opcheck(
+        torch.ops.convsmith.run_forward, (x, leaf(8, 3), leaf(8)), options
+    )
     assert set(outcome.values()) == {"SUCCESS"}
 
 

@@ -100,6 +100,10 @@ def step_of_parts(x, weight, bias, state, gate, mask):
     return parted.update(x, state, weight, w=gate.transpose(1, 2).unflatten(2, (2, 4)), m=mask)
 
 
+def formula_serving(x, weight, bias, state, gate, mask):
+    return gated.serving(x, state, weight, g=gate, s=bias, m=mask)
+
+
 def vllm_step(x, weight, bias, state, gate, mask):
     return vllm.causal_conv1d_update(x, state, weight, bias, "silu", out=gate)
 
@@ -123,7 +127,7 @@ DIFFERENTIABLE = [
     patched,
 ]
 STEPS = [step, step_by_slots, formula_step, step_of_parts]
-ADAPTERS = [vllm_step, sglang_step, npu_step]
+ADAPTERS = [formula_serving, vllm_step, sglang_step, npu_step]
 CALLS = [*DIFFERENTIABLE, into_states, formula_into_states, *STEPS, *ADAPTERS]
 NOT_IN_ONNX = [dense_gradients, *ADAPTERS]
 
@@ -290,11 +294,17 @@ def all_of(calls, take):
     return function
 
 
-@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-@pytest.mark.parametrize("name", MECHANISMS)
+# One arrangement is enough for the slowest.
+PAIRS = [
+    (name, arrangement)
+    for name in MECHANISMS
+    for arrangement in ARRANGEMENTS
+    if name not in SLOW[1:3] or "stacked" in arrangement
+]
+
+
+@pytest.mark.parametrize(("name", "arrangement"), PAIRS)
 def test_the_results_are_the_eager_ones(name, arrangement):
-    if name in ("AOTInductor", "inductor with dynamic shapes") and "stacked" not in arrangement:
-        pytest.skip("one arrangement is enough for the slowest")
     held, take = ARRANGEMENTS[arrangement]()
     calls = [call for call in CALLS if "ONNX" not in name or call not in NOT_IN_ONNX]
     # PyTorch's convolution, whose place a patched layer takes, follows autocast.
@@ -489,8 +499,40 @@ def test_inductor_leaves_a_pool_where_it_is():
 
     held = random(2, 16), random(1000, 3, 16), random(16, 4), torch.tensor([7, 900])
     _, (code,) = run_and_get_code(compiled(by_slots), *held)
-    assert "convsmith.update" in code
-    assert "empty_strided_cpu(" not in code and "cpp_fused" not in code
+    assert "convsmith.run_update_in_place" in code
+    assert code.count("empty_strided_cpu(") == 1 and "cpp_fused" not in code
+
+
+def test_a_compiled_step_is_one_operator_with_few_guards():
+    from torch._inductor.utils import run_and_get_code
+
+    def decode(x, state, weight):
+        return causal_conv1d_update(x, state, weight, None, "silu")
+
+    torch.compiler.reset()
+    function, weight = torch.compile(decode, fullgraph=True, dynamic=True), random(16, 4)
+    _, (code,) = run_and_get_code(function, random(2, 16, 7), random(2, 16, 3), weight)
+    assert code.count("= torch.ops.") + code.count("        torch.ops.") == 1
+    assert "cpp_fused" not in code
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        x, state = random(5, 16, 9), random(5, 16, 3)
+        want = decode(x, before := state.clone(), weight)
+        assert torch.equal(function(x, state, weight), want) and torch.equal(state, before)
+    assert len(torch._dynamo.explain(decode)(x, state, weight).out_guards) < 50
+
+
+def test_inductor_keeps_the_copies_of_a_state():
+    def two_steps(x, state, weight):
+        causal_conv1d_update(x, state, weight)
+        between = state.clone()
+        causal_conv1d_update(2 * x, state, weight)
+        return [between, state.clone()[1:]]
+
+    held = [random(2, 16), random(2, 16, 3), random(16, 4)]
+    want = two_steps(*copies(held))
+    got = inductor(two_steps, held)
+    held[1].zero_()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def test_vmap_refuses_one_state_for_many_steps():

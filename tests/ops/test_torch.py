@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.nn import CausalConv1d
-from convsmith.ops import convolution, dense, update
 
 
 def leaf(*shape):
@@ -27,30 +26,21 @@ def operator_calls():
     )
     last, packed = torch.randn(2, 6, 8).mT.requires_grad_(), torch.tensor([0, 2, 6])
     plain = [t.detach() for t in (x, weight, bias, state)]
-    step = (plain[0], plain[3].clone(), *plain[1:3], None, None, None, True, 1)
-    geometry, filters = [1, 0, 1, 1, 2, 0], leaf(4, 8, 3)
+    step = (plain[0], plain[3].clone(), *plain[1:3])
+    ops, filters = torch.ops.convsmith, leaf(4, 8, 3)
+    states = {"initial_states": state, "activation": "silu", "return_final_states": True}
+    dense, dout = {"geometry": [1, 0, 1, 1, 2, 0]}, torch.randn(2, 4, 6)
+    gradients = {"seq_idx": ids, "initial_states": plain[3], "dfinal_states": plain[3]}
     return [
-        (
-            convolution.forward_operator.op,
-            (x, weight, None, None, None, None, None, False, 1, None),
-        ),
-        (
-            convolution.forward_operator.op,
-            (last, weight, bias, state, leaf(2, 8, 6), ids, None, True, 1, torch.float32),
-        ),
-        (
-            convolution.forward_operator.op,
-            (leaf(1, 8, 6), weight, bias, state, None, None, packed, True, 1, torch.float32),
-        ),
-        (convolution.backward_operator.op, (*plain, ids, None, plain[0], plain[3], True, 1)),
-        (update.update_operator.op, (*step, None)),
-        (update.update_into_operator.op, (*step, torch.zeros(2, 8, 3))),
-        (dense.conv_operator.op, (x, filters, leaf(4), geometry)),
-        (dense.data_operator.op, (torch.randn(2, 4, 6), filters.detach(), x.shape, geometry)),
-        (
-            dense.weight_operator.op,
-            (plain[0], torch.randn(2, 4, 6), filters.shape, geometry, torch.float32, None),
-        ),
+        (ops.run_forward, (x, weight), {}),
+        (ops.run_forward, (last, weight, bias, leaf(2, 8, 6), ids), states),
+        (ops.run_forward, (leaf(1, 8, 6), weight, bias), states | {"cu_seqlens": packed}),
+        (ops.run_backward, (*plain[:3], plain[0]), gradients),
+        (ops.run_update_in_place, (*step, torch.zeros(2, 8, 6)), {"activation": "silu"}),
+        (ops.run_update, step, {"final_state_out": torch.zeros(2, 8, 3)}),
+        (ops.run_conv, (x, filters, leaf(4)), dense),
+        (ops.run_conv_backward_data, (dout, filters.detach()), dense | {"shape": x.shape}),
+        (ops.run_conv_backward_weight, (plain[0], dout), dense | {"shape": filters.shape}),
     ]
 
 
@@ -115,7 +105,7 @@ def test_export():
     program = torch.export.export(
         model, (torch.randn(2, 8, 6), torch.zeros(2, 8, 3)), dynamic_shapes=shapes
     )
-    assert "convsmith.forward" in str(program.graph)
+    assert "convsmith.run_forward" in str(program.graph)
     x, state = torch.randn(2, 8, 11), torch.zeros(2, 8, 3)
     close(program.module()(x, state), 2 * model.conv(x))
     assert torch.equal(state, x[..., -3:])

@@ -6,7 +6,7 @@ from tvm_ffi import libinfo
 
 import convsmith
 from convsmith import causal_conv1d_update
-from convsmith.ops.provider import kernels
+from convsmith.runtime.kernels import kernels
 
 
 def test_two_rows_cannot_share_a_slot():

@@ -61,6 +61,7 @@ def test_the_model_and_the_random_generator_are_unchanged(fetched):
 
 def test_a_call_that_compiles_says_so_once(fetched, monkeypatch, caplog):
     x, weight = torch.ones(1, 2, 5), torch.ones(2, 4)
+    monkeypatch.setattr(sources.ENVIRONMENT, "_compiled", 0)
     monkeypatch.setattr(builder, "cached", lambda spec, target: None)
     for length in (5, 4):
         convsmith.causal_conv1d_fn(x[..., :length], weight)

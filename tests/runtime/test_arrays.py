@@ -10,9 +10,9 @@ import tvm_ffi
 from support import cli, python
 
 import convsmith
-from convsmith.ops.provider import kernels
 from convsmith.runtime import dlpack
 from convsmith.runtime.arrays import library_of
+from convsmith.runtime.kernels import kernels
 
 random = np.random.default_rng(0)
 

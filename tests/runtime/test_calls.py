@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
+from convsmith.artifacts import places
 from convsmith.compat import npu, vllm
-from convsmith.ops import provider
 from convsmith.runtime import calls, library, sources
+from convsmith.runtime.kernels import kernels as any_kernels
 
 ones, ints = torch.ones, torch.tensor
 
@@ -28,7 +29,7 @@ def good_calls():
     return {
         "fn": (causal_conv1d_fn, whole | {"final_states_out": ones(2, 8, 3)}),
         "update": (causal_conv1d_update, step | {"dilation": 1}),
-        "runtime": (provider.kernels.update, step | {"dilation": 1}),
+        "runtime": (any_kernels.update, step | {"dilation": 1}),
         "vllm": (vllm.causal_conv1d_update, step | {"null_block_id": 0}),
         "npu": (npu.npu_fused_causal_conv1d, rows),
         "conv": (
@@ -149,18 +150,18 @@ def test_a_warm_call_is_still_seen_by_a_dispatch_mode():
         with Recording():
             function(**arguments)
     ours = [name.removeprefix("convsmith::") for name in seen if "convsmith" in name]
-    assert ours == ["forward", "update", "serving", "conv"]
+    assert ours == ["run_forward", "run_update_in_place", "run_serving_in_place", "run_conv"]
 
 
 def test_plans_are_bounded_and_keep_no_tensor(monkeypatch):
     monkeypatch.setattr(calls, "_MAX_PLANS", 5)
-    launchers, make = [], calls._LaunchWriter.define
+    launchers = []
 
-    def recorded(*arguments):
-        launchers.append(weakref.ref(launcher := make(*arguments)))
-        return launcher
+    def recorded(launches, key, launcher):
+        launchers.append(weakref.ref(launcher))
+        dict.__setitem__(launches, key, launcher)
 
-    monkeypatch.setattr(calls._LaunchWriter, "define", recorded)
+    monkeypatch.setattr(calls._Launches, "__setitem__", recorded, raising=False)
     for length in range(700, 720):
         x, residual = ones(1, 3, length), ones(1, length, 3).mT
         for _ in range(2):
@@ -179,14 +180,13 @@ def test_a_named_artifact_is_hashed_and_opened_once_until_it_changes(own_artifac
         monkeypatch.setattr(module, name, lambda path: seen.append(path) or original(path))
         return seen
 
-    hashed, opened = counted(sources, "open_artifact"), counted(library.tvm_ffi, "load_module")
+    hashed, opened = counted(places, "open_artifact"), counted(library.tvm_ffi, "load_module")
     monkeypatch.setenv("CONVSMITH_ARTIFACTS", str(own_artifact))
-    kernels, x, weight = type(provider.kernels)(sources.Environment()), ones(1, 2, 3), ones(2, 4)
+    kernels, x, weight = type(any_kernels)(sources.Environment()), ones(1, 2, 3), ones(2, 4)
     for runtime in (kernels, convsmith.load(own_artifact)):
         runtime.forward(x, weight), runtime.forward(x, weight, ones(2))
         runtime.update(x, x.clone(), weight)
-    # Once for the variable, and once for `load`.
-    assert len(hashed) == 2
+    assert len(hashed) == 1
     assert sorted(opened) == sorted(own_artifact.glob("*-*.so"))
     next(own_artifact.glob("backward*.so")).unlink()
     with pytest.raises(convsmith.Error, match="is damaged"):

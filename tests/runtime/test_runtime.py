@@ -10,7 +10,7 @@ from support import assert_meets_rule, cli, python
 
 import convsmith
 from convsmith.core.spec import Spec
-from convsmith.ops.provider import kernels as any_kernels
+from convsmith.runtime.kernels import kernels as any_kernels
 
 random = np.random.default_rng(0)
 

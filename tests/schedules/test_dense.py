@@ -14,7 +14,7 @@ from convsmith.core import targets
 from convsmith.core.backends import CUDA
 from convsmith.core.child import LightChild
 from convsmith.core.spec import DENSE_OPS, Geometry, Spec
-from convsmith.ops.provider import kernels
+from convsmith.runtime.kernels import kernels
 from convsmith.verify.cases import Case
 from convsmith.verify.check import Subject, check, outputs
 from convsmith.verify.inputs import make_arguments

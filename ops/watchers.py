@@ -1,7 +1,8 @@
-"""What PyTorch is doing around a call. Installed drop-ins import three names from here."""
+"""What PyTorch is doing around a call."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 from ..core.errors import InvalidTypeError
 from ..core.spec import whole
 from ..runtime.arrays import Torch
-from ..runtime.kernels import Kernels
-from ..runtime.sources import ENVIRONMENT
 from . import internals
 
 # The tensors of a call that are given, or its results, by their names in the signature.
 Tensors = dict[str, Tensor]
+# Its other arguments. One that is left out has its default.
+Options = Mapping[str, Any]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # While one of these is true, PyTorch has to see each call as an operator.
@@ -25,10 +26,7 @@ WATCHERS = (
     internals.transforms_active,
     internals.jit_tracing,
     internals.forward_mode,
-    internals.profiling,
 )
-
-kernels = Kernels(ENVIRONMENT)
 
 
 def require_tensors(required: dict[str, object], **optional: object) -> None:
@@ -53,11 +51,9 @@ def _holds_its_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or tensor.is_neg() or internals.is_zero(tensor))
 
 
-def eager(*tensors: Tensor | None) -> bool:
+def eager(*tensors: Tensor) -> bool:
     """Whether nothing is watching the call, so that it may skip PyTorch's dispatcher."""
-    if any(watcher() for watcher in WATCHERS):
-        return False
-    return all(tensor is None or _holds_its_values(tensor) for tensor in tensors)
+    return not any(watcher() for watcher in WATCHERS) and all(map(_holds_its_values, tensors))
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -72,7 +68,7 @@ def differentiating() -> bool:
 
 
 def whole_when_traced(name: str, value: Any, low: int = 1) -> Any:
-    """`whole`, but a symbolic integer stays one. The operator checks its value when it runs."""
+    """`whole`, but a symbolic integer stays one."""
     if torch.compiler.is_dynamo_compiling() and type(value) is int:
         return value
     traced = isinstance(value, Tensor) and internals.jit_tracing()
