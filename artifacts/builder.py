@@ -85,13 +85,11 @@ def compile_kernel(
     folder: Path,
     child: Child,
 ) -> Artifact:
-    """Write an artifact of one kernel into an empty folder. No schedules means unscheduled."""
+    """Write an artifact of one kernel into an empty folder. With no schedules it is scalar."""
     check_supported(spec, target)
     work = folder / "work"
     work.mkdir()
-    settled, warning = child.call(compiler.build_library, spec, target, schedules, work)
-    if warning:
-        warnings.warn(warning, stacklevel=2)
+    settled = child.call(compiler.build_library, spec, target, schedules, work)
     files, sha256 = {}, {}
     for role, suffix in _ROLES.items():
         if (path := work / f"kernel{suffix}").exists():

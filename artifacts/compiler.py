@@ -22,7 +22,7 @@ _CHILD_BYTES = 1 << 30
 
 def build_library(
     spec: Spec, target: Target, schedules: Sequence[Schedule], folder: Path
-) -> tuple[list[dict[str, int]], str | None]:
+) -> list[dict[str, int]]:
     """In the child: `codegen.library.build_library`."""
     from ..codegen import library
 

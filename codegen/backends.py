@@ -43,7 +43,8 @@ class _Llvm:
         self.workers = [worker.function for worker in program.workers.values()]
 
     def _llvm(self, functions: list[Any], **options: Any) -> Any:
-        options |= {"kind": "llvm", "mtriple": f"{self.target.machine}-linux-gnu"}
+        # Schedules unroll and vectorise by themselves, so a higher level would only take longer.
+        options |= {"kind": "llvm", "opt-level": 1, "mtriple": f"{self.target.machine}-linux-gnu"}
         target = tvm.target.Target(options)
         return tvm.get_global_func("target.build.llvm")(_module(functions, target), target)
 

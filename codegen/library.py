@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tvm_ffi import libinfo
@@ -37,10 +38,10 @@ def _distinct(variants: Variants) -> Variants:
 
 def build_library(
     spec: Spec, target: Target, variants: Variants, folder: Path
-) -> tuple[list[dict[str, int]], str | None]:
+) -> list[dict[str, int]]:
     """Write kernel.so into `folder`, and for a GPU kernel.cu, .ptx and .log too.
 
-    Returns each variant's knobs, with the defaults filled in, and a warning if it runs unscheduled.
+    Returns each variant's knobs, with the defaults filled in.
     """
     command = compiler(target.machine)
     variants = _settled(spec, target, variants)
@@ -49,19 +50,24 @@ def build_library(
     tables = header(program, target, generator.declarations())
 
     def compile_() -> None:
-        generator.host_module().write_to_file(str(folder / "kernel.o"))
         (folder / "generated.h").write_text(tables)
         (folder / "exports").write_text("{ global: __tvm_ffi_run*; convsmith_*; local: *; };")
-        inputs = generator.link_inputs(folder)
         includes = (".", libinfo.find_include_path(), libinfo.find_dlpack_include_path())
-        flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--version-script=exports,-S"]
-        flags += [f"-Wl,-soname,{soname(spec, target.backend)}"]
-        flags += [*(f"-I{path}" for path in includes), str(_NATIVE / "launcher.c"), "kernel.o"]
+        flags = ["-O2", "-fPIC", "-pthread", *(f"-I{path}" for path in includes)]
+        with ThreadPoolExecutor(1) as beside:
+            launcher = beside.submit(
+                run_compiler, [*command, *flags, "-c", str(_NATIVE / "launcher.c")], folder
+            )
+            generator.host_module().write_to_file(str(folder / "kernel.o"))
+            inputs = generator.link_inputs(folder)
+            launcher.result()
+        flags = ["-shared", "-pthread", "-Wl,--version-script=exports,-S"]
+        flags += [f"-Wl,-soname,{soname(spec, target.backend)}", "launcher.o", "kernel.o"]
         run_compiler([*command, *flags, *inputs, "-o", "kernel.so"], folder)
 
     facts = target, command, tables, getattr(program.arithmetic, "imports", None)
     compile_once([host, *generator.workers], facts, folder, compile_)
-    return [dict(knobs) for _, knobs in variants], program.warning
+    return [dict(knobs) for _, knobs in variants]
 
 
 def listing(spec: Spec, target: Target, variants: Variants, form: str) -> str:

@@ -58,7 +58,7 @@ def backward(f: Blocks) -> None:
         return where(s.label[b, t] >= 0, value, 0)
 
     f.compute("dz", tokens, through_results)
-    f.compute("g", tokens, lambda b, d, t: live(f["dz"][b, d, t], b, t), materialized=True)
+    f.compute("g", tokens, lambda b, d, t: live(f["dz"][b, d, t], b, t))
     _signal_gradient(f, s, "du", tokens, lambda b, t: (s.sequence[b, t], s.label[b, t], t))
     states = f.shape("dinitial_states")
     _signal_gradient(f, s, "dpast", states, lambda n, j: (n, s.first[n], s.start[n] - history + j))

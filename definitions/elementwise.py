@@ -137,7 +137,7 @@ class Elementwise:
             return where(tirx.all(d >= 0, d < channels), terms[b, d, t], 0)
 
         groups = (channels + missing + size - 1) // size
-        summed = f.sum(names.summed, [rows, groups, length], [size], term, materialized=True)
+        summed = f.sum(names.summed, [rows, groups, length], [size], term)
         f.compute(name, tokens, lambda b, d, t: summed[b, (d + missing) // size, t])
 
 

@@ -20,7 +20,6 @@ def offsets_passed(f: Blocks, name: str) -> Any:
         [f.number("L")],
         [f.number("offsets")],
         lambda t, i: select(f[name][i] <= t, 1, 0),
-        materialized=True,
     )
 
 

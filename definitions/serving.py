@@ -88,7 +88,7 @@ def _states(f: Blocks) -> None:
         return select(right, tirx.min(columns, past[r] + length[r]), left)
 
     source = f.compute("source", each, lambda r: where(f["real"][r], slot(r, initial[r]), -1))
-    f.compute("live", each, live, materialized=True)
+    f.compute("live", each, live)
     empty = f.compute(
         "empty", each, lambda r: tirx.any(tirx.Not(resumes[r]), tirx.all(right, computed[r] == 0))
     )

@@ -16,6 +16,7 @@ samples before position `upto`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,8 @@ class Step:
         self.formula = Primitives(f)
         self.terms = Elementwise(f, self.formula.all)
         signal(f, self.terms, self.formula)
+        # A host refuses a bad request with an error. A GPU overrides this, and gives it NaN.
+        f.compute("refused", [self.requests], lambda r: False)
         shape = [self.requests, self.columns]
         size = tirx.max(self.columns, 1)
         # Where a column lies, counted from the oldest.
@@ -44,8 +47,11 @@ class Step:
             "remembered",
             [self.requests, f.number("D"), self.columns],
             lambda r, d, j: where(
-                f["empty"][r], 0, f.load(pool, f["source"][r], d, self.column[r, j])
+                tirx.any(f["empty"][r], tirx.Not(f["live"][r])),
+                0,
+                f.load(pool, f["source"][r], d, self.column[r, j]),
             ),
+            materialized=True,
         )
 
     def sample(self, r: Expr, d: Expr, position: Expr) -> Expr:
@@ -82,7 +88,7 @@ class Step:
 
     def write(self, *pools: tuple[str, Expr]) -> None:
         """The new states, to each pool whose condition holds, and then the outputs. They may
-        overwrite the old states and x, so all that reads those is materialized beforehand."""
+        overwrite the old states and x, so `remembered` and z are materialized beforehand."""
         f = self.f
         shape = [self.requests, self.writes, f.number("D"), self.columns]
 
@@ -103,14 +109,15 @@ class Step:
 
             f.scatter(pool, shape, place)
 
-        new_state = f.compute("new_state", shape, state, materialized=True)
+        new_state = f.compute("new_state", shape, state)
         for pool in pools:
             into(*pool)
         for name, result in outputs(f).items():
 
             def output(b: Expr, d: Expr, t: Expr) -> Any:
-                served = f["served"][b, t]
-                wanted = tirx.any(served, tirx.Not(f.flag("keep_skipped")))
-                return wanted, (b, d, t), where(served, result(b, d, t), 0)
+                served, refused = f["served"][b, t], f["refused"][f["request"][b, t]]
+                wanted = tirx.any(served, refused, tirx.Not(f.flag("keep_skipped")))
+                skipped = select(refused, f.real(math.nan), 0)
+                return wanted, (b, d, t), where(served, result(b, d, t), skipped)
 
             f.scatter(name, f.shape(name), output)

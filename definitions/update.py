@@ -17,7 +17,7 @@ def update(f: Blocks) -> None:
     f.compute("start", each, lambda r: 0)
     f.compute("length", each, lambda r: length)
     source = f.compute("source", each, lambda r: f.optional("conv_state_indices", r, r))
-    f.compute("live", each, lambda r: source[r] >= 0, materialized=True)
+    f.compute("live", each, lambda r: source[r] >= 0)
     f.compute("past", each, lambda r: columns)
     f.compute("empty", each, lambda r: False)
     f.compute("leading_zeros", each, lambda r: 0)

@@ -144,14 +144,6 @@ class BackwardWeight(Function):
 _conv, _data, _weight = (kind.of(None).entry for kind in (Conv, BackwardData, BackwardWeight))
 
 
-def _is_unbatched(image: object, weight_shape: object) -> bool:
-    return (
-        isinstance(image, Tensor)
-        and isinstance(weight_shape, Sequence)
-        and image.ndim == len(weight_shape) - 1
-    )
-
-
 def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Unpack[GeometryOptions]
 ) -> Tensor:
@@ -173,7 +165,7 @@ def conv(
         >>> convsmith.conv(x, weight)
         tensor([[[2., 2.]]])
     """
-    if _is_unbatched(x, getattr(weight, "shape", None)):
+    if isinstance(x, Tensor) and isinstance(weight, Tensor) and x.ndim == weight.ndim - 1 > 1:
         return conv(x[None], weight, bias, **geometry)[0]
     y: Tensor = _conv(x, weight, bias, geometry=geometry)
     return y

@@ -7,7 +7,8 @@ lists.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -80,7 +81,8 @@ class _Operator:
 
     def __call__(self, function: Function, tensors: Tensors, options: Options) -> Tensors:
         operation = function.operation
-        values = self.defaults | operation.settled(checks.described(operation, tensors, options))
+        call = checks.described(operation, tensors, options)
+        values = self.defaults | operation.settled(call)
         values["formula"] = function.formula
         written, in_out = operation.written(tensors), []
         for name, tensor in tensors.items():
@@ -90,14 +92,18 @@ class _Operator:
                 is_spared = self.in_place and self.tensors[name].written and name not in written
                 values[_READ + name if is_spared else name] = tensor
         values[_IN_OUT] = " ".join(in_out) or None
-        return self._by_name(self.op(*(values[name] for name in self.names)))
+        returned = self.op(*(values[name] for name in self.names))
+        made = {*operation.results(call), *written}
+        found = given(self.results, returned if isinstance(returned, tuple) else [returned])
+        return {name: result for name, result in found.items() if name in made}
 
-    def _by_name(self, returned: Any) -> Tensors:
-        return given(self.results, returned if isinstance(returned, (tuple, list)) else [returned])
+    def _in_a_row(self, results: dict[str, Any], absent: Callable[[], object]) -> Any:
+        values = tuple(results[name] if name in results else absent() for name in self.results)
+        return values if len(values) > 1 else values[0]
 
-    def _in_a_row(self, results: dict[str, Any]) -> Any:
-        values = tuple(map(results.get, self.results))
-        return values if len(values) > 1 else next(iter(values), None)
+    def _returned(self, results: Tensors) -> Any:
+        """A result that the call does not have is empty, since AOTInductor takes no None."""
+        return self._in_a_row(results, functools.partial(next(iter(results.values())).new_empty, 0))
 
     def _unpacked(self, values: Sequence[Any]) -> tuple[Function, dict[str, Any]]:
         """The function, and the arguments of its kernel."""
@@ -124,7 +130,7 @@ class _Operator:
                 "expected a call of the Python function."
             )
         function, tensors, options = self._call(values)
-        return self._in_a_row(function.compute(tensors, options))
+        return self._returned(function.compute(tensors, options))
 
     def _fake(self, *values: Any) -> Any:
         function, tensors, options = self._call(values)
@@ -138,7 +144,7 @@ class _Operator:
         copies = {
             name: torch.empty_like(tensors[name]) for name in function.operation.written(tensors)
         }
-        return self._in_a_row(function.empty_results(tensors, options) | copies)
+        return self._returned(function.empty_results(tensors, options) | copies)
 
     def _flops(self, *values: Any, out_val: object = None) -> int:
         """Two for each multiply-add of the convolution, as PyTorch counts its own."""
@@ -151,7 +157,7 @@ class _Operator:
         function, tensors, options = self._call(values)
         mapped = {name: dim for name, dim in given(self.names, dims).items() if name in tensors}
         results = Application(function, tensors, options).mapped(info.batch_size, mapped, tensors)
-        return self._in_a_row(results), self._in_a_row(dict.fromkeys(results, 0))
+        return self._returned(results), self._in_a_row(dict.fromkeys(results, 0), lambda: None)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: object) -> None:
         function, tensors, options = self._call(inputs)
@@ -160,7 +166,7 @@ class _Operator:
     def _backward(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         call, needs = ctx.application, dict(zip(self.names, ctx.needs_input_grad, strict=False))
         wanted = [name for name in call.inputs if needs[name]]
-        tensors, gradients = call.named(ctx.saved_tensors), self._by_name(incoming)
+        tensors, gradients = call.named(ctx.saved_tensors), given(self.results, incoming)
         found = (
             call.function.gradients(tensors, call.options, gradients, wanted) if gradients else {}
         )

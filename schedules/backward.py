@@ -21,18 +21,16 @@ from ..tracing.statements import when
 from ..tracing.tensors import Channels, Tensor
 from ..tracing.values import Value
 from .convolution import ByTap, Convolution, Elements, TapLoop
-from .operation import Operation
-from .sequences import Batch
+from .sequences import OnSequences
 
 
-class Backward(Operation):
+class Backward(OnSequences):
     """A channel has `sum_count` sums over its tokens: one for each tap, then one for each of
     `channel_gradients`, of which dbias is the first."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.convolution = convolution = Convolution(program)
-        self.batch = Batch(program)
         self.douts = [Tensor(program, f"d{result.name}") for result in self.spec.formula.results]
         self.dweight = Tensor(program, "dweight")
         self.dfinal = Tensor(program, "dfinal_states")
@@ -52,9 +50,6 @@ class Backward(Operation):
         self._from_du = [*per_token, *self.channel_gradients[1:]]
         blocks = [f"{tensor.name}_each" for tensor in self._from_du]
         self.operands_need_z = "z" in program.definition.needed(blocks, given=["du"])
-
-    def check(self) -> None:
-        self.batch.check()
 
     def _reader(self, at: Elements, **known: Known) -> Reader:
         """`at.load` must give zeros for a part's dout on other channels."""

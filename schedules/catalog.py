@@ -19,29 +19,32 @@ from ..definitions.update import update
 from ..tracing.arithmetic import Arithmetic
 from ..tracing.blocks import Blocks
 from ..tracing.program import Program
-from ..tracing.statements import first_of
+from ..tracing.statements import Variable, first_of, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, constant
 from .backward import Backward
 from .convolution import has_ragged_groups
 from .cpu import backward as cpu_backward
 from .cpu import forward as cpu_forward
-from .cpu import stages as cpu_stages
 from .cpu import steps as cpu_steps
 from .cpu import tiling as cpu_tiling
 from .cpu.isa import Cpu
+from .cpu.lanes import CpuLanes
 from .cuda import backward as cuda_backward
 from .cuda import forward as cuda_forward
 from .cuda import grid as cuda_grid
-from .cuda import stages as cuda_stages
 from .cuda import steps as cuda_steps
 from .cuda.isa import Gpu
+from .cuda.lanes import GpuLanes
 from .dense.cpu import gather as cpu_gather
 from .dense.cpu import weight as cpu_weight
 from .dense.cuda import gather as cuda_gather
 from .dense.cuda import weight as cuda_weight
 from .dense.layer import Gather, WeightGradient
 from .forward import Forward
+from .generic import schedule as generic
+from .generic.lanes import Lanes
+from .generic.plan import Plan
 from .operation import Operation
 from .serving import Serving
 from .space import Knobs, Space
@@ -84,7 +87,7 @@ _OPERATIONS: dict[str, _Entry[Any]] = {
 @dataclass(frozen=True)
 class _Device:
     arithmetic: Callable[[Spec, Target], Arithmetic]
-    run_unscheduled: Callable[[Operation], None]
+    lanes: type[Lanes]
     # Why the causal templates cannot take a spec, if they cannot.
     obstacle: Callable[[Spec, Target], str | None]
     # The largest formula that they compile within a minute, by `_size_of`.
@@ -92,8 +95,8 @@ class _Device:
 
 
 _DEVICES: dict[Backend, _Device] = {
-    CPU: _Device(Cpu, cpu_stages.run_unscheduled, cpu_tiling.obstacle, 500),
-    CUDA: _Device(Gpu, cuda_stages.run_unscheduled, cuda_grid.obstacle, 200),
+    CPU: _Device(Cpu, CpuLanes, cpu_tiling.obstacle, 500),
+    CUDA: _Device(Gpu, GpuLanes, cuda_grid.obstacle, 200),
 }
 # About how many instructions a primitive takes, if more than one.
 _INSTRUCTIONS = {"exp": 12, "sigmoid": 12, "tanh": 20, "erf": 25, "log1p": 10, "log": 25} | {
@@ -110,7 +113,7 @@ def _size_of(spec: Spec) -> int:
     return sum(_INSTRUCTIONS.get(term.op, 1) for term in terms if term.args)
 
 
-def why_unscheduled(spec: Spec, target: Target) -> str | None:
+def why_generic(spec: Spec, target: Target) -> str | None:
     """The reason that no template takes this spec, if there is one."""
     device = _DEVICES[target.backend]
     if spec.geometry:
@@ -133,8 +136,8 @@ def definition(spec: Spec, fixed: Mapping[str, int] | None = None) -> Blocks:
 
 
 def space(spec: Spec, target: Target) -> Space:
-    if why_unscheduled(spec, target):
-        return {}
+    if why_generic(spec, target):
+        return generic.space(Plan(definition(spec)), _DEVICES[target.backend].lanes)
     return _OPERATIONS[spec.op].template(target).space(spec, target)
 
 
@@ -162,19 +165,24 @@ def trace(spec: Spec, target: Target, variants: Sequence[tuple[int, Knobs]]) -> 
     entry, device = _OPERATIONS[spec.op], _DEVICES[target.backend]
     operation = _operation(spec, target)
     program = operation.program
-    if variants and (reason := why_unscheduled(spec, target)):
-        program.warning = f"{spec.title} runs unscheduled, and far slower, because {reason}."
 
     def host() -> None:
         operation.check()
-        if program.warning or not variants:
-            device.run_unscheduled(operation)
+        if not variants:
+            generic.schedule(operation, device.lanes, None)
             return
-        size = _bytes_of_first_tensor(program)
+        size, declined = _bytes_of_first_tensor(program), Variable(0)
+        operation.is_declined = declined
         # Largest first, since the first that holds is taken. Variant 0 serves what is left.
         is_large_enough = {i: size >= variants[i][0] for i in reversed(range(1, len(variants)))}
         for number in first_of(is_large_enough, 0):
-            program.variant = str(number)
-            entry.template(target).schedule(operation, variants[number][1])
+            program.variant, knobs = str(number), variants[number][1]
+            if why_generic(spec, target):
+                generic.schedule(operation, device.lanes, knobs)
+            else:
+                entry.template(target).schedule(operation, knobs)
+        if operation.may_decline:
+            with when(declined.get().ne(0)):
+                generic.schedule(operation, device.lanes, {})
 
     return program, program.trace_host(host)

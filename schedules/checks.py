@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from ..core.errors import InvalidValueError
 from ..tracing.program import Program
-from ..tracing.statements import Variable, loop
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, maximum
 
@@ -72,16 +71,13 @@ def check_offsets(program: Program, offsets: Tensor) -> None:
     )
 
 
-def check_offset_values(program: Program, offsets: Tensor) -> None:
-    name, length = offsets.name, program.field("L")
-    previous = Variable(0)
-    for i in loop(offsets.size(0)):
-        offset, floor = offsets.index(i), previous.get()
-        program.require(
-            (offset >= floor) & (offset <= length),
-            InvalidValueError,
-            f"{name}[{{}}] is {{}}; expected {{}} to {{}}: offsets may neither decrease nor pass "
-            "the last token.",
-            *(i, offset, floor, length),
-        )
-        previous.set(offset)
+def check_offset(program: Program, offsets: Tensor, i: Value) -> None:
+    offset, length = offsets.index(i), program.field("L")
+    floor = offsets.index_or(0, i - 1, unless=i.eq(0))
+    program.require(
+        (offset >= floor) & (offset <= length),
+        InvalidValueError,
+        f"{offsets.name}[{{}}] is {{}}; expected {{}} to {{}}: offsets may neither decrease nor "
+        "pass the last token.",
+        *(i, offset, floor, length),
+    )

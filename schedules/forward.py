@@ -6,15 +6,13 @@ from ..tracing.program import Program
 from ..tracing.tensors import Channels, Stage, Tensor
 from ..tracing.values import Value
 from .convolution import Convolution
-from .operation import Operation
-from .sequences import Batch
+from .sequences import OnSequences
 
 
-class Forward(Operation):
+class Forward(OnSequences):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.convolution = Convolution(program)
-        self.batch = Batch(program)
         self.final = Tensor(program, "final_states_out")
         self.final_states = Stage(
             "final_states",
@@ -23,9 +21,6 @@ class Forward(Operation):
             wanted=lambda: self.final.given,
             cost=program.spec.history,
         )
-
-    def check(self) -> None:
-        self.batch.check()
 
     @property
     def per_token(self) -> list[Tensor]:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Mapping
 
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
 from ..tracing.reader import Reader
-from ..tracing.statements import Variable, choose, loop, otherwise, until, when
+from ..tracing.statements import Variable, otherwise, until, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, select
 from .checks import (
     check_call_fits_formula,
-    check_offset_values,
+    check_offset,
     check_offsets,
     check_tables_have_rows,
 )
 from .convolution import precision_of
+from .operation import Operation
 
 
 def offsets_passed(offsets: Tensor, position: Value) -> Value:
@@ -46,8 +48,13 @@ class Batch:
 
     def reader(self) -> Reader:
         """For any block at any index, with nothing computed beforehand."""
-        indexed = {"passed": lambda t: offsets_passed(self.offsets, t)}
-        return Reader(self.program, precision=precision_of(self.program.spec), indexed=indexed)
+        return Reader(
+            self.program, precision=precision_of(self.program.spec), indexed=self.shortcuts
+        )
+
+    @property
+    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
+        return {"passed": lambda t: offsets_passed(self.offsets, t)}
 
     @property
     def count(self) -> Value:
@@ -70,16 +77,44 @@ class Batch:
         check_offsets(program, offsets)
         check_tables_have_rows(program, self.count, one_for_each="sequence")
         # The rest reads the index tensors, which the host cannot do if they are on a GPU.
-        if not program.host_memory:
-            return
-        check_offset_values(program, offsets)
-        first = choose(offsets.given, lambda: offsets.index(0), 0)
-        program.require(first.eq(0), InvalidValueError, "cu_seqlens[0] is {}; expected 0.", first)
-        for row in loop(select(lengths.given, program.field("B"), 0)):
-            length = lengths.index(row)
+        count = select(lengths.given, program.field("B"), offsets.size(0))
+        program.share("bounds", count)
+        program.for_each("check_bounds", "bounds", self._check_bound)
+
+    def _check_bound(self, i: Value) -> None:
+        program, length = self.program, self.program.field("L")
+        with when(self.offsets.given):
+            first = self.offsets.index(0)
+            check_offset(program, self.offsets, i)
             program.require(
-                (length >= 0) & (length <= program.field("L")),
-                OutOfRangeError,
-                "lengths[{}] is {}; expected 0 to {}, the length of x.",
-                *(row, length, program.field("L")),
+                first.eq(0), InvalidValueError, "cu_seqlens[0] is {}; expected 0.", first
             )
+        with otherwise():
+            own = self.lengths.index(i)
+            message = "lengths[{}] is {}; expected 0 to {}, the length of x."
+            program.require((own >= 0) & (own <= length), OutOfRangeError, message, i, own, length)
+
+
+class OnSequences(Operation):
+    """What `forward` and `backward` share."""
+
+    options = (
+        "seq_idx",
+        "cu_seqlens",
+        "lengths",
+        "initial_states",
+        "dfinal_states",
+        "dinitial_states",
+        "residual",
+    )
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.batch = Batch(program)
+
+    def check(self) -> None:
+        self.batch.check()
+
+    @property
+    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
+        return self.batch.shortcuts

@@ -3,7 +3,7 @@
 A request's states lie in slots of the pool, which its row of cache_indices lists; a *block* is a
 column of that table. Write 0 is its new state, and write i is a snapshot for the prefix cache, i
 blocks earlier. The pool has C columns, and the filter needs `history` of them. `rules.expect`
-raises on the host, and on a GPU marks the request to be skipped.
+raises on the host, and on a GPU marks the request as refused.
 """
 
 from __future__ import annotations
@@ -12,11 +12,10 @@ from collections.abc import Callable, Mapping
 
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
-from ..tracing.reader import Known, Reader
 from ..tracing.statements import loop, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, maximum, select
-from .checks import check_offset_values, check_offsets, check_tables_have_rows
+from .checks import check_offset, check_offsets, check_tables_have_rows
 from .drafts import Drafts
 from .sequences import offsets_passed
 from .steps import Request, Rules, Step, Write
@@ -26,6 +25,8 @@ _PADDING_REQUESTS = 2
 
 
 class Serving(Step):
+    # Engines pad a batch with rows that all have slot 0.
+    first_own_slot = 1
     shared_blocks = ("real", "initial_block", "last_block", "first_block", "computed", "accepted")
     beyond_plain_decode = (
         *("query_start_loc", "has_initial_state", "num_accepted_tokens", "num_computed_tokens"),
@@ -48,13 +49,9 @@ class Serving(Step):
         self.initial = Tensor(program, "initial_state_idx")
         self.drafts = Drafts(program)
 
-    def reader(
-        self,
-        known: Mapping[str, Known] | None = None,
-        indexed: Mapping[str, Callable[..., Value]] | None = None,
-    ) -> Reader:
-        passed = {"passed": lambda t: offsets_passed(self.offsets, t)}
-        return super().reader(known, passed | dict(indexed or {}))
+    @property
+    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
+        return {"passed": lambda t: offsets_passed(self.offsets, t)}
 
     def check(self) -> None:
         super().check()
@@ -81,7 +78,8 @@ class Serving(Step):
         )
         drafts.check()
         if program.host_memory:
-            check_offset_values(program, self.offsets)
+            for i in loop(self.offsets.size(0)):
+                check_offset(program, self.offsets, i)
             self.check_requests()
 
     def expect(self, request: Request, rules: Rules) -> None:
@@ -94,6 +92,16 @@ class Serving(Step):
         for i in loop(select(rules.all_hold, request.writes, 0)):
             self._expect_write(rules, number, i, Write(request, i), request.length)
         self.drafts.expect(request, rules)
+        # A host has checked all the offsets already.
+        with when(not rules.raising and request.reader.given(self.offsets.name)):
+            self._expect_offsets(request, rules)
+
+    def _expect_offsets(self, request: Request, rules: Rules) -> None:
+        """That the definition has not had to clamp them, and that no earlier request overlaps."""
+        read, name = request.reader.read, self.offsets.name
+        before, start, end = (read(name, maximum(request.number + i, 0).let()) for i in (-1, 0, 1))
+        holds = (before <= start) & start.eq(request.start) & end.eq(request.start + request.length)
+        rules.expect(holds, InvalidValueError, f"{name} does not rise.")
 
     def _expect_blocks(self, rules: Rules, number: Value, *blocks: Value) -> None:
         """`blocks` are the columns of the table of slots for the last, first and initial state."""

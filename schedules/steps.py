@@ -9,16 +9,18 @@ samples are of u, the convolution's input.
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..core.errors import Error, InvalidValueError
 from ..core.signatures import NUMBER
+from ..tracing.arithmetic import arithmetic
 from ..tracing.program import Program
 from ..tracing.reader import Known, Reader
 from ..tracing.statements import Variable, branches, loop, when
 from ..tracing.tensors import Channels, Tensor
-from ..tracing.values import Int, Value, minimum, select
+from ..tracing.values import Condition, Int, Value, constant, minimum, select
 from .checks import check_call_fits_formula
 from .convolution import AtToken, Convolution
 from .operation import Operation
@@ -41,6 +43,8 @@ class Request:
         self.length = self.read("length")
         self.source = self.read("source")
         self.live = self.read("live")
+        # Whether it breaks a rule, which a host would have raised as an error.
+        self.refused: Condition = False
         self.empty = self.read("empty")
         self.past = self.read("past")
         self.leading_zeros = self.read("leading_zeros")
@@ -63,7 +67,7 @@ class Write:
 
 
 class Rules:
-    """Conditions on a request's metadata: errors on the host, reasons to skip it on a GPU."""
+    """Conditions on a request's metadata: errors on the host, reasons to refuse it on a GPU."""
 
     def __init__(self, program: Program, raising: bool) -> None:
         self.program = program
@@ -86,6 +90,9 @@ class Step(Operation):
     """What `update` and `serving` share."""
 
     pool: Tensor
+    slots: Tensor
+    # No two requests may write the same slot, from this one on.
+    first_own_slot = 0
     # Blocks that several of a request's others read.
     shared_blocks: tuple[str, ...] = ()
     # Arguments without which a call of one token a row only shifts each state by one column.
@@ -104,8 +111,12 @@ class Step(Operation):
 
     @property
     def overrides(self) -> Mapping[str, Callable[..., Value]]:
-        """The unscheduled kernel, too, skips the requests that break a rule."""
-        return {"live": lambda number: self.request(number).live}
+        if self.program.host_memory:
+            return {}
+        return {
+            "live": lambda number: self.request(number).live,
+            "refused": lambda number: constant(self.request(number).refused, "bool"),
+        }
 
     @abstractmethod
     def expect(self, request: Request, rules: Rules) -> None: ...
@@ -115,6 +126,7 @@ class Step(Operation):
         known: Mapping[str, Known] | None = None,
         indexed: Mapping[str, Callable[..., Value]] | None = None,
     ) -> Reader:
+        indexed = {**self.shortcuts, **(indexed or {})}
         return Reader(self.program, known, precision=self.convolution.precision, indexed=indexed)
 
     @property
@@ -146,12 +158,13 @@ class Step(Operation):
         return ~Tensor(self.program, name).given
 
     def request(self, number: Value, reader: Reader | None = None) -> Request:
-        """On a GPU, where nothing has checked it, one that breaks a rule is not live."""
+        """On a GPU, where nothing has checked it, one that breaks a rule is refused."""
         request = Request(reader or self.reader(), number, self.shared_blocks)
         if not self.program.host_memory:
             rules = Rules(self.program, raising=False)
             with when(request.live):
                 self.expect(request, rules)
+            request.refused = (~rules.all_hold).let("refused")
             request.live = (request.live & rules.all_hold).let("live")
         return request
 
@@ -168,13 +181,32 @@ class Step(Operation):
 
     def check_requests(self) -> None:
         """On the host, with the index tensors in its memory."""
+        program, slots = self.program, self.program.field("slots")
+        # For each slot the request that claimed it, and then for each request its slot. A claim
+        # counts only if the two agree, so neither needs clearing.
+        program.scratch("claims", "int64", slots + self.count)
+        claims = program.memory("claims", "int64")
         for number in loop(self.count):
             request = self.request(number)
+            claims.store(slots + number, -1)
             with when(request.live):
-                self.expect(request, Rules(self.program, raising=True))
+                self.expect(request, Rules(program, raising=True))
+                state = Write(request, 0)
+                with when(state.wanted & (state.target >= self.first_own_slot)):
+                    other = claims.load(state.target)
+                    with when((other >= 0) & (other < number)):
+                        program.require(
+                            claims.load(slots + other).ne(state.target),
+                            InvalidValueError,
+                            f"{self.slots.name} gives the rows {{}} and {{}} the same slot, {{}}; "
+                            "expected one for each, or a negative one to skip.",
+                            *(other, number, state.target),
+                        )
+                    claims.store(state.target, number)
+                    claims.store(slots + number, state.target)
 
     def remembered(self, request: Request, channels: Channels, t: Int) -> Value:
-        """u at a negative position, before any state has been written."""
+        """u at a negative position of a live request, before any state has been written."""
         return request.read("remembered", channels, (request.past + t).let()).like(channels.zero())
 
     def each_sample(
@@ -227,8 +259,17 @@ class Step(Operation):
 
             self.each_sample(request, (write.upto - back).let(), each_vector, store)
 
-    def skip(self, row: Value, channels: Channels, token: Value) -> None:
+    def skipped(self, refused: Condition) -> tuple[Value, Value]:
+        """Whether a request that is not live has its outputs written, and with what."""
+        return self.program.field("keep_skipped").eq(0) | refused, select(
+            refused, math.nan, arithmetic().zero()
+        )
+
+    def skip(
+        self, row: Value, channels: Channels, token: Value, refused: Condition = False
+    ) -> None:
         """The outputs of a token whose request is not live."""
+        is_written, value = self.skipped(refused)
         for output in self.outputs:
-            with when(self.program.field("keep_skipped").eq(0) & output.covers(channels.first)):
-                channels.store(output, row, token, channels.zero())
+            with when(is_written & output.covers(channels.first)):
+                channels.store(output, row, token, value.like(channels.zero()))

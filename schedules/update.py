@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
-from ..tracing.statements import loop, otherwise, when
+from ..tracing.statements import otherwise, when
 from ..tracing.tensors import Tensor
 from .steps import Request, Rules, Step
 
@@ -45,31 +45,9 @@ class Update(Step):
         if self.program.host_memory:
             with when(self.slots.given | self.seen.given):
                 self.check_requests()
-            with when(self.slots.given & (self.count > 1)):
-                self._check_slots_differ()
-
-    def _check_slots_differ(self) -> None:
-        """Each row signs its slot. Where two share one, the earlier finds the later's number."""
-        self.program.scratch("signed", "int32", self.program.field("slots"))
-        signed = self.program.memory("signed", "int32")
-        for is_signing in (True, False):
-            for row in loop(self.count):
-                slot = self.slots.index(row)
-                with when(slot >= 0):
-                    if is_signing:
-                        signed.store(slot, row.cast("int32"))
-                        continue
-                    last = signed.load(slot).cast("int64")
-                    self.program.require(
-                        last.eq(row),
-                        InvalidValueError,
-                        "conv_state_indices[{}] is {}, as is conv_state_indices[{}]; expected a "
-                        "slot of its own for each row, or a negative one to skip.",
-                        *(row, slot, last),
-                    )
 
     def expect(self, request: Request, rules: Rules) -> None:
-        """A request that breaks one of these rules is an error on a CPU, and skipped on a GPU."""
+        """A request that breaks one of these rules is an error on a CPU, and refused on a GPU."""
         number, slots = request.number, self.program.field("slots")
         rules.expect(
             request.source < slots,

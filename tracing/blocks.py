@@ -16,8 +16,8 @@ from ..core.terms import Group
 
 # A TensorIR expression, or a Python number where one may stand.
 Expr = Any
-# The annotation of a block that an unscheduled kernel stores. It evaluates the others where they
-# are read.
+# The annotation of a block that must be stored, since an output may overwrite what it reads, or
+# since it is a search.
 MATERIALIZED = "materialized"
 _SPATIAL, _REDUCE, _ORDERED = tirx.IterVar.DataPar, tirx.IterVar.CommReduce, tirx.IterVar.Ordered
 

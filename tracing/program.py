@@ -12,10 +12,12 @@ from tvm import ir, tirx
 
 from ..core.errors import Error
 from ..core.signatures import Fields
-from .arithmetic import Arithmetic, itemsize, using
+from .arithmetic import Arithmetic, itemsize, storage, using
 from .blocks import Blocks
-from .statements import Memory, extern, pointer_type, sequence, when
-from .values import Condition, Int, Trace, Value, constant, emit
+from .statements import Memory, extern, loop, pointer_type, sequence, when
+from .values import Condition, Int, Trace, Value, ceil_div, constant, emit
+
+_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,6 @@ class Program:
         self.workers: dict[str, Worker] = {}
         # Tells apart the workers of several schedules in one library.
         self.variant = ""
-        # Why the kernel runs unscheduled, if its user should be told.
-        self.warning: str | None = None
         # What every GPU kernel does first, if it may be started before the one ahead of it ends.
         self.wait_for_earlier_kernels: Callable[[], None] | None = None
         # The host function, and the worker that it is tracing, if any.
@@ -112,11 +112,15 @@ class Program:
         with when(address.eq(0)):
             self.stop()
         self.share(name, address)
-        self._open[-1].memories[name, dtype] = Memory.at(address.expr, dtype, name)
+        self._open[-1].memories[name, dtype] = Memory.at(address.expr, storage(dtype), name)
 
     def require(self, holds: Condition, error: type[Error], message: str, *numbers: Int) -> None:
-        """On the host: end the call with `error` unless `holds`. `{}` stands for a number."""
+        """End the call with `error` unless `holds`. `{}` stands for a number. A GPU kernel can
+        only trap, as one of PyTorch's does on a bad index."""
         with when(~constant(holds, "bool")):
+            if not self._open[-1].array:
+                extern("void", "__trap")
+                return
             texts = map(ir.StringImm, (error.__name__, message.replace("{}", "%ld")))
             self._service("void", "cs_fail", *texts, *numbers, *[0] * (4 - len(numbers)))
             self.stop()
@@ -166,6 +170,19 @@ class Program:
             blocks,
             threads if running is None else running,
         )
+
+    def for_each(self, name: str, count: str, body: Callable[[Value], None]) -> None:
+        """On the host: `body` of each number below the field `count`, where the tensors are."""
+
+        def kernel(block: Value, thread: Value) -> None:
+            with when((number := (block * _THREADS + thread).let()) < self.field(count)):
+                body(number)
+
+        if self.host_memory:
+            for number in loop(self.field(count)):
+                body(number)
+        else:
+            self.launch(name, ceil_div(self.field(count), _THREADS), _THREADS, kernel)
 
     def trace_host(self, body: Callable[[], None]) -> Any:
         with using(self.arithmetic), self._cpu_function("host"):

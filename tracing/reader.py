@@ -124,16 +124,51 @@ class Reader:
         """The sizes of a block's spatial axes."""
         return [constant(self._trace(axis.dom.extent, {})) for axis in self._axes(name)[0]]
 
+    def counts(self, name: str) -> list[Int]:
+        """The sizes of a sum's reduction axes."""
+        return [self._trace(axis.dom.extent, {}) for axis in self._axes(name)[1]]
+
+    def term(self, name: str, *indices: Index) -> Value:
+        """One term of a sum, at its spatial and then its reduction indices."""
+        return constant(self._trace(self.blocks[name].body.value.b, self._bind(name, indices)))
+
+    def writes(self, name: str, *indices: Index) -> Condition:
+        """Whether the block that writes the argument `name` does so at this point."""
+        statement = self.blocks[name].body
+        is_guarded = isinstance(statement, tirx.IfThenElse)
+        return self._trace(statement.condition, self._bind(name, indices)) if is_guarded else True
+
     def write(self, name: str, *indices: Index) -> None:
         """Run the block that writes the argument `name`, at one point."""
         statement, scope = self.blocks[name].body, self._bind(name, indices)
-        guarded = isinstance(statement, tirx.IfThenElse)
-        with when(self._trace(statement.condition, scope) if guarded else True):
-            store = statement.then_case if guarded else statement
+        with when(self.writes(name, *indices)):
+            store = statement.then_case if isinstance(statement, tirx.IfThenElse) else statement
             # Storing rounds, so the cast is left to it.
             cast = isinstance(store.value, tirx.Cast)
             value = constant(self._trace(store.value.value if cast else store.value, scope))
-            Tensor(self.program, name).put([self._trace(i, scope) for i in store.indices], value)
+            self._put(
+                Tensor(self.program, name), [self._trace(i, scope) for i in store.indices], value
+            )
+
+    # The generic schedule's reader does these four for vectors of channels.
+
+    def _get(self, tensor: Tensor, indices: Sequence[Any]) -> Value:
+        return tensor.get(indices)
+
+    def _put(self, tensor: Tensor, indices: Sequence[Any], value: Value) -> None:
+        tensor.put(indices, value)
+
+    def _turns(self, count: Int) -> Iterator[Int]:
+        return loop(count)
+
+    def _choose(
+        self, condition: Value, yes: Callable[[], Value], no: Callable[[], Value], is_real: bool
+    ) -> Value:
+        return choose(condition, yes, no)
+
+    def _nest(self, counts: Sequence[Int]) -> Iterator[list[Int]]:
+        for i in self._turns(counts[0]):
+            yield from ([i, *rest] for rest in (self._nest(counts[1:]) if counts[1:] else [[]]))
 
     def _axes(self, name: str) -> tuple[list[Any], list[Any]]:
         axes = list(self.blocks[name].iter_vars)
@@ -166,7 +201,9 @@ class Reader:
         def trace() -> Any:
             if name in self.indexed:
                 return self.indexed[name](*at)
-            return Tensor(self.program, name).get(at) if argument else self._evaluate(name, at)
+            return (
+                self._get(Tensor(self.program, name), at) if argument else self._evaluate(name, at)
+            )
 
         return self._once((name, *(i if isinstance(i, int) else (id(i),) for i in at)), at, trace)
 
@@ -181,18 +218,18 @@ class Reader:
         counts = [self._trace(axis.dom.extent, scope) for axis in reduced]
         start = constant(self._trace(block.init.value, scope) if block.init else 0)
         for index in indices:
-            if isinstance(index, Channels) and _is_real(block.body.value):
-                start = start.like(index.zero())
+            if not isinstance(index, int) and _is_real(block.body.value):
+                start = start.like(index.zero() if isinstance(index, Channels) else index)
         if any(each.summed == name for each in self.program.definition.group_sums.values()):
             return start + self._group_sum(name, indices, counts[0])
         is_short = len(counts) == 1 and isinstance(counts[0], int) and counts[0] <= _SHORT_SUM
         in_float64 = "float" in start.dtype and not is_short
         total = Variable(start.cast("float64") if in_float64 else start)
-        for turns in _nest(counts):
-            scope = self._bind(name, [*indices, *turns])
+        for turns in self._nest(counts):
             if in_float64:
-                total.add(self._trace(block.body.value.b, scope).cast("float64"))
+                total.add(self.term(name, *indices, *turns).cast("float64"))
             else:
+                scope = self._bind(name, [*indices, *turns])
                 total.set(self._trace(block.body.value, scope | {name: total.get()}))
         return total.get().cast(start.dtype)
 
@@ -205,8 +242,7 @@ class Reader:
         for run in loop(ceil_div(count, order.run)):
             total = Variable(zero)
             for j in loop(run * order.run, minimum((run + 1) * order.run, count)):
-                scope = self._bind(name, [*indices, j])
-                total.add(self._trace(self.blocks[name].body.value.b, scope))
+                total.add(self.term(name, *indices, j))
             own = (run % order.partials).let()
             partials.store(own, partials.load(own) + total.get())
         return add_halves([partials.load(number) for number in range(order.partials)])
@@ -290,7 +326,7 @@ class Reader:
 
         if eager:
             return select(condition, side(yes), side(no))
-        return choose(condition, lambda: side(yes), lambda: side(no))
+        return self._choose(condition, lambda: side(yes), lambda: side(no), _is_real(expr))
 
     def _constant(self, expr: Any) -> int | None:
         """The value of an integer, or of a scalar that is known to be one."""
@@ -320,8 +356,3 @@ def _converted(cast: Any, value: Any) -> Any:
     if _is_real(cast.value) and dtype != maths.dtype:
         return maths.rounded(value, dtype)
     return value.cast(maths.dtype)
-
-
-def _nest(counts: Sequence[Any]) -> Iterator[list[Value]]:
-    for i in loop(counts[0]):
-        yield from ([i, *rest] for rest in (_nest(counts[1:]) if counts[1:] else [[]]))

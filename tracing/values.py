@@ -99,6 +99,9 @@ class Value:
 
     def let(self, name: str = "v") -> Value:
         """Evaluate here, once."""
+        if self.dtype == "bool" and self.lanes > 1:
+            # TVM can neither name a vector of bools, nor load one as it has stored it.
+            return self
         names = [tirx.Var(name, self.type) for _ in self.items]
         for var, item in zip(names, self.items, strict=True):
             opaque = "float" in self.dtype and isinstance(item, ir.Call)

@@ -13,7 +13,7 @@
 The sizes alone decide the chunks, so the results are the same on any number of threads.
 
 Special cases:
-    an id that returns within the history, or heads that cut a vector      unscheduled
+    an id that returns within the history, or heads that cut a vector      the generic schedule
 
 u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
 over the taps. g and du are the gradients at z and at u. Operands are the formula's other
@@ -24,10 +24,6 @@ per-token taps. An id is a value of seq_idx. A sample's viewers are the tokens w
 
 Each channel has `sum_count` sums over its tokens: one for each tap, then dbias, then one for
 each per-channel operand.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
-range that falls to thread `part` of `parts`.
 """
 
 from __future__ import annotations
@@ -59,7 +55,7 @@ from .isa import cpu
 from .register_tiles import Edge, RegisterTile, TokenLoop, fence_streaming_stores
 from .scratch import Scratch, VectorTable, run_workers
 from .segments import Segment, Segments
-from .stages import run_stage, run_unscheduled, share
+from .stages import run_stage, share
 from .tiling import ChannelTile, Settings, Tiling
 from .vectors import add_lanes
 from .windows import Recent, new_window
@@ -104,7 +100,7 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
         run_workers(tiles, "backward", threads, functools.partial(_worker, backward, segments))
         run_stage(program, _adding_chunks(backward), cpu().lanes)
     with otherwise():
-        run_unscheduled(backward)
+        backward.decline()
 
 
 def _chunk_count(tiles: Tiling, tokens: Value, channels: Value) -> Value:

@@ -9,9 +9,6 @@ u is the convolution's input: x, or an element-wise formula of it. z is the bias
 over the taps. A pool holds the states, as (slots, channels, columns), oldest column first. A
 request reads `past` columns of the slot `source`, and writes the slot `target`. The history is
 (width - 1) * dilation tokens.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@
     then, if they are wanted, write the final states
 
 Special cases:
-    an id that returns within the history, or heads that cut a vector      unscheduled
+    an id that returns within the history, or heads that cut a vector      the generic schedule
     short channel-first rows                                               `short_rows.py`
 
 u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
@@ -18,10 +18,6 @@ over the taps. The history is (width - 1) * dilation tokens. A channel tile is t
 a thread takes along the tokens together, and a register tile is a few vectors of it. A segment
 is adjacent tokens of one sequence, or of padding. A head is the adjacent channels that share
 per-token taps. An id is a value of seq_idx.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
-range that falls to thread `part` of `parts`.
 """
 
 from __future__ import annotations
@@ -41,7 +37,7 @@ from .isa import cpu
 from .register_tiles import TokenLoop, fence_streaming_stores
 from .scratch import Scratch, run_workers
 from .segments import Segments
-from .stages import run_stage, run_unscheduled, share
+from .stages import run_stage, share
 from .tiling import Settings, Tiling
 
 # A thread's share of tokens is a multiple of this, which keeps its vectors aligned.
@@ -87,7 +83,7 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
         else:
             run_stage(program, forward.final_states, cpu().lanes if tiles.channel_last else 1)
     with otherwise():
-        run_unscheduled(forward)
+        forward.decline()
 
 
 def _worker(

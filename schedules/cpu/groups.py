@@ -19,9 +19,6 @@ hold a whole number of each. The smallest is the most that lie within one of eac
 A head is the adjacent channels that share per-token taps. A `Value` is a bundle of unrolled
 *items*, each a scalar or a vector. `Trace.current().scopes` is the stack of statement lists that
 are being written, and `__chandle__()` is a TVM variable's identity.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tvm import tirx
 
@@ -297,6 +298,32 @@ class Cpu(Arithmetic):
 
     def has_masks(self, dtype: str) -> bool:
         return self.avx512 or (self.avx2 and itemsize(dtype) >= 4)
+
+    def masked_load(self, memory: Memory, offset: Int, mask: Value) -> Value:
+        """The other lanes are zero, and their memory is not read."""
+        zeros = constant(0, memory.dtype).spread(mask.lanes)
+        load = tirx.call_llvm_intrin(
+            zeros.type, "llvm.masked.load", memory.pointer(offset), mask.expr, zeros.expr
+        )
+        return Value([load], memory.dtype, mask.lanes)
+
+    def bits_of(self, mask: Value) -> Value:
+        """An integer with a bit for each lane."""
+        name, lanes = f"cs_bits_{mask.lanes}", mask.lanes
+        widened = f"zext i{lanes} %b to i64" if lanes < 64 else "add i64 %b, 0"
+        self.imports[name] = (
+            f"define i64 @{name}(<{lanes} x i8> %bytes) alwaysinline {{\n"
+            f"  %m = icmp ne <{lanes} x i8> %bytes, zeroinitializer\n"
+            f"  %b = bitcast <{lanes} x i1> %m to i{lanes}\n  %r = {widened}\n  ret i64 %r\n}}"
+        )
+        return extern("int64", name, select(mask, constant(1, "uint8"), 0))
+
+    @contextmanager
+    def in_memory_order(self) -> Iterator[None]:
+        """Within it, no vector has its lanes split."""
+        usual, self.splits_bfloat16 = self.splits_bfloat16, False
+        yield
+        self.splits_bfloat16 = usual
 
     def prefetch(self, memory: Memory, offset: Int, size: int, level: int = 1) -> None:
         """Start loading `size` elements into the cache of that level."""

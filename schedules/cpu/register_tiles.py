@@ -14,9 +14,6 @@ vector is `lanes` channels of one token. Channel-first, it is `lanes` tokens of 
 tensor is *dense* if a vector's elements are adjacent in it. `bundle` makes one `Value` of a
 tile's rows. Lanes may be computed in another order than memory's, which `to_memory_order`
 undoes.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations

@@ -4,9 +4,6 @@ Within a segment no tap needs a test of its own.
 
 A label is a token's id in seq_idx, or else 0. u is the convolution's input, and the history is
 the (width - 1) * dilation samples of it that a state holds.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations

@@ -13,9 +13,6 @@ A row of a few vectors cannot repay converting its own weights, nor fill a pipel
 u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
 over the taps. A segment is adjacent tokens of one sequence, or of padding. A row here is one
 channel's tokens, and a `Filter` holds converted weights.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations

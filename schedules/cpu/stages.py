@@ -9,8 +9,6 @@ from ...tracing.program import Program
 from ...tracing.statements import loop, when
 from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Int, Value, ceil_div, constant, minimum
-from .. import unscheduled
-from ..operation import Operation
 from .vectors import ChannelVector
 
 # Scalar multiply-adds that make a thread worth waking.
@@ -58,8 +56,3 @@ def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
         rows, channel_count, columns = stage.extents()
         work = constant(rows) * channel_count * columns * stage.cost
         program.parallel(stage.name, work // (_GRAIN * lanes), worker)
-
-
-def run_unscheduled(operation: Operation) -> None:
-    for stage in unscheduled.stages(operation):
-        run_stage(operation.program, stage)

@@ -12,18 +12,7 @@ other's cache lines. A long one would unbalance them, so they share its channels
 
 Special cases:
     one token, whose state moves by one column      `decode.py`, for the vectors that are full
-    drafts                                          the window is filled anew for each token
-    heads that cut a vector                         unscheduled
-
-A request is one sequence's new tokens, with its state: the `history` samples of u, the
-convolution's input, before them. One that is not `live` is skipped. Drafts are speculative
-tokens, which may form a tree; a draft's window holds its ancestors. A channel tile is the
-channels that a thread takes along the tokens together, and a register tile is a few vectors of
-it. A head is the adjacent channels that share per-token taps.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there. `share(total, part, parts, multiple)` is the
-range that falls to thread `part` of `parts`.
+    drafts, or heads that cut a vector              the generic schedule
 """
 
 from __future__ import annotations
@@ -35,18 +24,16 @@ from ...core.spec import Spec
 from ...core.targets import Target
 from ...tracing.statements import branches, loop, otherwise, when
 from ...tracing.tensors import Channels
-from ...tracing.values import Int, Value, select
+from ...tracing.values import Int, Value, all_of, select
 from ..convolution import AtToken
 from ..serving import Serving
 from ..space import Knobs, Space
 from ..steps import Request, Step
-from ..unscheduled import MaterializedBlock
 from . import tiling
 from .decode import decode
 from .filters import Filter, scratch_vectors
-from .groups import Vector, each_vector
+from .groups import each_vector
 from .register_tiles import (
-    ChannelLastEdge,
     Edge,
     RegisterTile,
     Span,
@@ -54,7 +41,7 @@ from .register_tiles import (
     fence_streaming_stores,
 )
 from .scratch import Scratch, run_workers
-from .stages import run_stage, run_unscheduled, share
+from .stages import share
 from .tiling import ChannelTile, Settings, Tiling
 
 # These only matter for long inputs, which are not `update`'s job.
@@ -76,24 +63,16 @@ def schedule(step: Step, knobs: Knobs) -> None:
     field, settings = step.program.field, Settings.of(knobs)
     tiles = Tiling(step.convolution, settings, True, scratch_vectors(step.spec))
     threads = field("B") * field("D") * field("L") // settings.grain
-    for heads_fit in branches(tiles.heads_fit):
-        if not heads_fit:
-            run_unscheduled(step)
-            continue
-        for has_drafts in branches(isinstance(step, Serving) and step.drafts.given):
-            parents = None
-            if has_drafts:
-                # Found once, and not for each tap and channel.
-                parents = MaterializedBlock(step.program, "parent")
-                run_stage(step.program, parents.stage({}))
-            name = "drafts" if has_drafts else "step"
-            run_workers(tiles, name, threads, partial(_worker, step, parents))
+    has_drafts = isinstance(step, Serving) and step.drafts.given
+    conditions = [c for c in (tiles.heads_fit, has_drafts is False or ~has_drafts) if c is not True]
+    for suits in branches(not conditions or all_of(conditions)):
+        if suits:
+            run_workers(tiles, "step", threads, partial(_worker, step))
+        else:
+            step.decline()
 
 
-def _worker(
-    step: Step, parents: MaterializedBlock | None, scratch: Scratch, part: Value, parts: Value
-) -> None:
-    """`parents` is there for a call with drafts."""
+def _worker(step: Step, scratch: Scratch, part: Value, parts: Value) -> None:
     field, tiles, filter_ = step.program.field, scratch.tiling, Filter(scratch)
     tokens = (field("B") * field("L")).let()
     # A short request belongs to the thread that has its first token. An empty one may start just
@@ -111,8 +90,7 @@ def _worker(
         for tile in tiles.channel_tiles(*own_channels):
             filter_.load(tile)
             for number in loop(step.count):
-                reader = step.reader(indexed={"parent": parents.load} if parents else None)
-                request = step.request(number, reader)
+                request = step.request(number)
                 # Threads cannot share the channels of a sum.
                 is_short = (
                     request.length * parts * _SHORT_PER_THREAD <= tokens
@@ -123,10 +101,7 @@ def _worker(
                 with when((takes_short & is_own) | (~takes_short & ~is_short)):
                     server = _Server(step, scratch, filter_, tile, request)
                     with when(request.live):
-                        if isinstance(step, Serving) and parents:
-                            server.serve_drafts(step)
-                        else:
-                            server.serve()
+                        server.serve()
                     with otherwise():
                         server.skip()
     fence_streaming_stores(tiles)
@@ -176,37 +151,6 @@ class _Server:
                 tensors=step.per_token,
                 step=self._convolve,
             ).run(self.scratch, tile, first_vector=decoded_vectors)
-
-    def serve_drafts(self, step: Serving) -> None:
-        """Convolve each token with its ancestors, and save its window and parent if asked.
-
-        `back` counts generations, from 0 for the token itself. The filter's window takes 1 to
-        `history`. The saved window, the state after this token, takes 0 to `history` - 1.
-        """
-        request, tile, drafts, history = self.request, self.tile, step.drafts, step.history
-        every_vector = partial(self._each_vector, 0)
-        for t in loop(request.length):
-            with self.filter.window.filling(tile) as put:
-                for back in loop(history + 1):
-
-                    def take(channels: Channels, u: Value) -> None:
-                        with when(back > 0):
-                            put((channels.first - tile.first) // tile.lanes, history - back, u)
-                        with when(drafts.windows.given & (back < history)):
-                            row = drafts.window_slot(request), t
-                            channels.store(drafts.windows, row, history - 1 - back, u)
-
-                    step.each_sample(request, request.read("ancestor", t, back), every_vector, take)
-            token = (request.start + t).let()
-
-            def convolve(vector: Vector) -> None:
-                self._convolve(ChannelLastEdge(self.scratch.tiling, self.span, vector, token))
-
-            each_vector(self.scratch, tile, convolve)
-            # Parents have no channels, so only the first tile writes them.
-            with when(drafts.parents.given & tile.first.eq(0)):
-                request.reader.write(drafts.parents.name, request.number, t)
-        step.write_states(request, every_vector)
 
     def skip(self) -> None:
         for t in loop(self.span.begin, self.span.stop):

@@ -4,9 +4,6 @@
 the axis after the channels': a token, a tap or a state's sample. `tensor.packed(n)` says that
 each channel's n columns are followed at once by the next channel's. `widen` and `narrow` convert
 from and to the stored type.
-
-This code runs once, to emit the kernel: `loop`, `when`, `until` and `branches` are the kernel's
-control flow, and `.let()` binds a value there.
 """
 
 from __future__ import annotations
@@ -44,9 +41,7 @@ def load_some(tensor: Tensor, offset: Value, stride: Value, count: Value, lanes:
     masked = cpu().has_masks(memory.dtype)
     with when(stride.eq(1) & (count.eq(lanes) | masked)):
         if masked:
-            arguments = memory.pointer(offset), first_lanes(lanes, count).expr, zeros.expr
-            load = tirx.call_llvm_intrin(zeros.type, "llvm.masked.load", *arguments)
-            stored.set(Value([load], memory.dtype, lanes))
+            stored.set(cpu().masked_load(memory, offset, first_lanes(lanes, count)))
         else:
             stored.set(memory.load(offset, lanes))
     with otherwise():

@@ -11,8 +11,8 @@
 
 Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
-    sums over channels of unaligned tensors        unscheduled
-    sums over rows that do not fit a block         unscheduled
+    sums over channels of unaligned tensors        the generic schedule
+    sums over rows that do not fit a block         the generic schedule
 
 u is the convolution's input and z its output; du and g are the gradients at them. A *tile* is a
 thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is a pass over a
@@ -26,7 +26,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
@@ -40,7 +39,7 @@ from .access import write
 from .grid import Grid, Place, each_grid, tile_space
 from .partials import Partials
 from .ptx import barrier
-from .stages import run_stage, run_unscheduled
+from .stages import run_stage
 from .tiles import Halo, Thread, Tile, Tokens
 from .windows import Windows
 
@@ -51,8 +50,11 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(backward: Backward, knobs: Knobs) -> None:
     inputs = [*backward.convolution.per_token, *backward.douts]
-    otherwise = partial(run_unscheduled, backward)
-    for grid in each_grid(backward.convolution, knobs, inputs, backward.token_gradients, otherwise):
+    # A thread that writes dinitial_states would add up every sum over channels by itself.
+    suits = ~(backward.dinitial.given & bool(backward.program.definition.group_sums))
+    for grid in each_grid(
+        backward.convolution, knobs, inputs, backward.token_gradients, backward.decline, suits
+    ):
         _launch(backward, grid, inputs)
 
 
@@ -104,7 +106,8 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
         body=dinitial,
         wanted=lambda: backward.dinitial.given,
     )
-    run_stage(program, states)
+    if not program.definition.group_sums:
+        run_stage(program, states)
 
 
 def _by_offset(span: range, value: Value) -> dict[int, Value]:

@@ -175,4 +175,4 @@ class Decode:
             for output, value in convolution.results(z, at, unmasked=True):
                 channels.write(output, row, 0, value, is_aligned=True)
         with otherwise():
-            step.skip(row, channels, constant(0))
+            step.skip(row, channels, constant(0), request.refused)

@@ -9,8 +9,8 @@
 Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
     final states in place of the initial ones      a second launch writes them
-    sums on unaligned tensors                      unscheduled
-    sums over rows that do not fit a block         unscheduled
+    sums on unaligned tensors                      the generic schedule
+    sums over rows that do not fit a block         the generic schedule
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from ...tracing.values import Value, ceil_div, select
 from ..forward import Forward
 from ..space import Knobs, Space
 from .grid import Grid, each_grid, tile_space
-from .stages import points, run_point, run_stage, run_unscheduled
+from .stages import points, run_point, run_stage
 from .tiles import Halo, Thread, Tokens
 from .windows import Windows
 
@@ -51,8 +51,16 @@ def convolve_tiles(thread: Thread, outputs: Sequence[Tensor], **known: Known) ->
 def schedule(forward: Forward, knobs: Knobs) -> None:
     convolution = forward.convolution
     inputs = [*convolution.per_token, *convolution.residual]
+    # A thread that writes a final state would add up an inner sum again for each outer term.
+    needed = forward.program.definition.needed(["u"])
+    has_nested_sums = len(forward.program.definition.group_sums.keys() & needed) > 1
     grids = each_grid(
-        convolution, knobs, inputs, convolution.outputs, lambda: run_unscheduled(forward)
+        convolution,
+        knobs,
+        inputs,
+        convolution.outputs,
+        forward.decline,
+        ~(forward.final.given & has_nested_sums),
     )
     for grid in grids:
         _launch(forward, grid)

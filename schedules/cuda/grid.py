@@ -329,14 +329,16 @@ def each_grid(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     otherwise: Callable[[], None],
+    suits: Condition,
 ) -> Iterator[Grid]:
-    """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest.
+    """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest,
+    and a call with sums that the caller says it does not `suit`.
     `first_of` traces an if/elif/else chain, and yields each key of `kinds` inside its branch, so
     the caller's loop body is traced once for each."""
     program, spec = convolution.program, convolution.spec
     channel_last, size = spec.layout == LAST, knobs.get("lanes", 1)
     has_alignment = alignments(inputs, outputs, channel_last, size)
-    fits = ChannelLayout(convolution, size).fits
+    fits = suits & ChannelLayout(convolution, size).fits
     options = [Tensor(program, name) for name in _OPTIONS if name in program.fields.arguments]
     has_no_options = all_of(~tensor.given for tensor in options)
     # By alignment, and whether the kernel is plain. The most specialised comes first.

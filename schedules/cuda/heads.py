@@ -191,6 +191,7 @@ class Heads:
         facts = {name: index.cast(self.index_type) for name, index in indices.items()}
         facts |= {"number": number, "row": request.row, "start": request.start}
         facts |= {"live": request.live, "has_state": ~request.empty, "writes_apart": ~is_at_hand}
+        facts["refused"] = constant(request.refused, "bool")
         facts["source"] = address_of(step.pool, step.pool.offset(request.source))
         # The column that position 0 would have. A packed state is written whole, from its start.
         first_column = 0 if self.is_packed else state.stop - state.upto
@@ -279,7 +280,8 @@ class _Head:
             self._serve_live()
         with otherwise():
             for t in loop(self.tokens.cast("int64")):
-                self.step.skip(self.facts("row"), self.channels, self.facts("start") + t)
+                token = self.facts("start") + t
+                self.step.skip(self.facts("row"), self.channels, token, self.facts("refused"))
 
     def _tokens_of(self, tensor: Tensor) -> _Columns:
         return _Columns(tensor, self.facts(tensor.name), self.channels, self.heads.is_aligned)

@@ -38,8 +38,8 @@ def vector_sizes(spec: Spec) -> tuple[int, ...]:
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
         return sizes
-    # Widen it, so that one warp holds a whole group. If narrowing prevents that, the kernel runs
-    # unscheduled. A group with no size is the whole row, which asks for the widest vector.
+    # Widen it, so that one warp holds a whole group. If narrowing prevents that, no template
+    # takes it. A group with no size is the whole row, which asks for the widest vector.
     largest = math.lcm(*(group.size or MAX_ACCESS_ELEMENTS * WARP for group in groups))
     needed = next((n for n in (1, 2, 4) if n * WARP >= largest), MAX_ACCESS_ELEMENTS)
     return (max(sizes[0], widest_vector(spec, needed)),)

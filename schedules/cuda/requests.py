@@ -12,7 +12,7 @@ from ...core.signatures import FLAGS, INDEX
 from ...tracing.reader import Known, Reader
 from ...tracing.statements import Memory, Variable, branches, choose, until, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Int, Value, all_of, ceil_div, constant, minimum, select
+from ...tracing.values import Int, Value, all_of, ceil_div, constant, maximum, minimum, select
 from ..steps import Step
 from .access import Pending, load_integer
 from .ptx import WARP, barrier, count_lanes
@@ -61,7 +61,7 @@ def preload_indices(step: Step, number: Value, known: Mapping[str, Known]) -> In
         if argument.kind in (INDEX, FLAGS) and "T" not in argument.axes and may_be_given:
             entries: list[Sequence[Int]] = [(number, 0)[: len(argument.axes)]]
             if argument.axes == ("offsets",):
-                entries.append([number + 1])
+                entries += [[number + 1], [maximum(number - 1, 0).let()]]
             found[name] = _preloaded(Tensor(step.program, name), entries)
     return found
 

@@ -7,8 +7,6 @@ from ...tracing.program import Program
 from ...tracing.statements import when
 from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Value, ceil_div, constant, unravel
-from .. import unscheduled
-from ..operation import Operation
 
 _THREADS = 128
 
@@ -35,8 +33,3 @@ def run_stage(program: Program, stage: Stage) -> None:
 
     with when(stage.wanted()):
         program.launch(stage.name, ceil_div(points(stage), _THREADS), _THREADS, kernel)
-
-
-def run_unscheduled(operation: Operation) -> None:
-    for stage in unscheduled.stages(operation):
-        run_stage(operation.program, stage)

@@ -10,8 +10,8 @@
 Special cases:
     long requests in place         x is first copied, since a tile would read what another wrote
     sums on unaligned tensors      all requests count as short
-    very large drafts              unscheduled
-    sums whose channels do not fit the threads       unscheduled
+    very large drafts              the generic schedule
+    sums whose channels do not fit the threads       the generic schedule
 
 A *request* is a run of new tokens of one sequence, whose earlier samples are its *state*. *Drafts*
 are speculative tokens that form a tree. A *chunk* is the tokens that one block takes. A call has B
@@ -43,7 +43,7 @@ from .heads import Heads
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
 from .ptx import wait_for_earlier_kernels
 from .requests import Facts, look_up, offsets_passed_in_warp, preloading_reader
-from .stages import run_stage, run_unscheduled
+from .stages import run_stage
 from .tiles import Thread, Tokens
 from .trees import MAX_DRAFT
 
@@ -81,7 +81,7 @@ def schedule(step: Step, knobs: Knobs) -> None:
     narrow = replace(wide, size=size if has_sums else 1, is_aligned=False)
     cases: list[tuple[Condition, Callable[[], None]]] = []
     if has_sums and isinstance(fits := wide.layout.fits, Value):
-        cases.append((~fits, partial(run_unscheduled, step)))
+        cases.append((~fits, step.decline))
     if isinstance(step, Serving):
         cases.append((step.drafts.given, partial(_launch_drafts, step, wide, narrow)))
     for decode in Decode.each(step, knobs["lanes"], knobs["threads"]):
@@ -124,7 +124,7 @@ def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
             "drafts", *(replace(each, has_drafts=True, rows=rows) for each in (wide, narrow))
         )
     with otherwise():
-        run_unscheduled(step)
+        step.decline()
 
 
 def _is_in_place(step: Step) -> Value:
@@ -244,8 +244,10 @@ class _Long:
             worker = Thread(place, Tokens(facts("start"), facts("begin"), facts("end")), None)
             with when(facts("live")):
                 convolve_tiles(worker, step.outputs, unmasked=True)
-            with otherwise(), when(step.lacks("keep_skipped")):
-                worker.write_zeros(step.outputs)
+            with otherwise():
+                is_written, value = step.skipped(facts("refused"))
+                with when(is_written):
+                    worker.fill(step.outputs, value)
 
     def _find_chunk(self, block: Value, lane: Value, known: dict[str, Known]) -> Facts:
         """The chunk that a block takes, if it `exists`. The first items are the requests' first
@@ -272,7 +274,7 @@ class _Long:
         own = number.get()
         reader = preloading_reader(step, own, known)
         facts = {name: Variable(0) for name in ("row", "start", "begin", "end", "chunk")}
-        facts |= {name: Variable(constant(False, "bool")) for name in ("exists", "live")}
+        facts |= {name: Variable(constant(False, "bool")) for name in ("exists", "live", "refused")}
         # Most requests of a mixed batch are all head, which their offsets alone show.
         with when(reader.read("length", own) > self._fewest_head_tokens):
             request = step.request(own, reader)
@@ -285,7 +287,16 @@ class _Long:
             # Chunk 0 belongs to the request's own item, so a range must not take it again.
             exists = (is_first | (chunk > 0)) & (begin < end)
             exists &= begin + chunk * chunk_tokens - most_tokens_early < end
-            found = request.row, request.start, begin, end, chunk, exists, request.live
+            found = (
+                request.row,
+                request.start,
+                begin,
+                end,
+                chunk,
+                exists,
+                request.live,
+                request.refused,
+            )
             for variable, value in zip(facts.values(), found, strict=True):
                 variable.set(value)
         return {name: fact.get() for name, fact in facts.items()} | {"channel_range": channel_range}

@@ -20,6 +20,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Variable, branches, choose, loop, otherwise, until, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Int, Value, clamp, constant, maximum, minimum, select
@@ -230,21 +231,21 @@ class Thread:
             with when(sequence.live.get()):
                 yield tile
             with otherwise():
-                self._write_zeros(outputs, first, tile.t + tile.stop)
+                self._fill(outputs, arithmetic().zero(), first, tile.t + tile.stop)
             position.set(tile.t + tile.stop)
 
-    def _write_zeros(self, outputs: Sequence[Tensor], first: Value, stop: Value) -> None:
+    def _fill(self, outputs: Sequence[Tensor], value: Value, first: Value, stop: Value) -> None:
         for token in loop(self.token(first), self.token(stop)):
             for tensor in outputs:
                 with when(self.covered_by(tensor)):
-                    self.channels.store(tensor, self.place.row, token, self.channels.zero())
+                    self.channels.store(tensor, self.place.row, token, value)
 
-    def write_zeros(self, outputs: Sequence[Tensor]) -> None:
+    def fill(self, outputs: Sequence[Tensor], value: Value) -> None:
         """In all of its tiles."""
         position = Variable(constant(0, "int32"))
         with until(position, self._stop()) as t:
-            self._write_zeros(
-                outputs, maximum(t, self.begin), minimum(t + self.grid.rows, self.end)
+            self._fill(
+                outputs, value, maximum(t, self.begin), minimum(t + self.grid.rows, self.end)
             )
             position.set(t + self.step)
 

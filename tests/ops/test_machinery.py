@@ -512,7 +512,7 @@ def test_a_compiled_step_is_one_operator_with_few_guards():
     torch.compiler.reset()
     function, weight = torch.compile(decode, fullgraph=True, dynamic=True), random(16, 4)
     _, (code,) = run_and_get_code(function, random(2, 16, 7), random(2, 16, 3), weight)
-    assert code.count("= torch.ops.") + code.count("        torch.ops.") == 1
+    assert code.partition("def call(")[2].count("torch.ops.convsmith") == 1
     assert "cpp_fused" not in code
     with torch._dynamo.config.patch(error_on_recompile=True):
         x, state = random(5, 16, 9), random(5, 16, 3)

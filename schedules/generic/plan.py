@@ -1,0 +1,170 @@
+"""Which of a definition's blocks are stored, and which are computed again where they are read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...tracing.blocks import MATERIALIZED, Blocks, loads_in
+
+# The axes that can be taken in vectors: channels, or else groups or heads of them.
+_VECTOR_AXES = ("d", "g", "h")
+# In instructions: an operation, a call of a function such as exp, and a store with its later load.
+_OPERATION, _FUNCTION, _STORING = 1, 12, 24
+# So scratch memory stays a small multiple of the tensors.
+_MOST_STORED_BY_COST = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """What the plan needs to know of one."""
+
+    name: str
+    axes: tuple[str, ...]
+    # Each axis's extent, and then each reduction's. One that is not constant goes by its text.
+    shape: tuple[int | str, ...]
+    reduced: tuple[int | str, ...]
+    is_real: bool
+    # The blocks that it reads, and whether it reads each only at its own place.
+    reads: dict[str, bool]
+    cost: int
+
+    @property
+    def vector_axis(self) -> int | None:
+        return next((i for i, axis in enumerate(self.axes) if axis in _VECTOR_AXES), None)
+
+    @property
+    def token_axis(self) -> int:
+        return self.axes.index("t") if "t" in self.axes else len(self.axes) - 1
+
+    @property
+    def is_element_wise(self) -> bool:
+        """Whether it has a value for each element of x."""
+        return self.is_real and self.shape == ("B", "D", "L")
+
+    @property
+    def sums_channels(self) -> bool:
+        return self.is_real and bool(self.reduced) and "d" not in self.axes
+
+    @property
+    def sums_tokens(self) -> bool:
+        return self.is_real and "L" in self.reduced
+
+
+def _describe(definition: Blocks, name: str) -> Block:
+    block = definition.blocks[name]
+    spatial = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar]
+    extents = [axis.dom.extent for axis in block.iter_vars]
+    sizes = [
+        int(e.value) if isinstance(e, tirx.IntImm) else getattr(e, "name", str(e)) for e in extents
+    ]
+    reads: dict[str, bool] = {}
+    loads = [load for load in loads_in(block) if load.source.name != name]
+    for load in loads:
+        if (read := load.source.name) in definition.blocks and read not in definition.arguments:
+            is_own_place = all(isinstance(index, ir.Var) for index in load.indices)
+            reads[read] = reads.get(read, True) and is_own_place
+    costs: list[int] = [2 * _OPERATION * len(loads)]
+
+    def count(node: Any) -> None:
+        is_function = isinstance(node, ir.Call) and "if_then_else" not in node.op.name
+        costs.append(_FUNCTION if is_function else _OPERATION)
+
+    for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Select, ir.Call):
+        tvm_ffi.structural_walk(block.body, (kind, count))
+    # A block with a tap's axis is evaluated once for each tap.
+    repeats = math.prod(size for size in sizes[3:] if isinstance(size, int))
+    return Block(
+        name,
+        tuple(axis.var.name for axis in spatial),
+        tuple(sizes[: len(spatial)]),
+        tuple(sizes[len(spatial) :]),
+        "float" in str(definition[name].dtype),
+        reads,
+        sum(costs) * repeats,
+    )
+
+
+class Plan:
+    """`required` are blocks that must be stored, besides those that the definition marks."""
+
+    def __init__(self, definition: Blocks, required: Collection[str] = ()) -> None:
+        self.outputs = [name for name in definition.blocks if name in definition.arguments]
+        needed = definition.needed(self.outputs)
+        self.blocks = {
+            name: _describe(definition, name) for name in definition.blocks if name in needed
+        }
+        marked = {
+            name for name in self.blocks if MATERIALIZED in definition.blocks[name].annotations
+        }
+        self.required = marked | {*required}
+
+    @functools.cached_property
+    def token_sums(self) -> list[str]:
+        return [name for name, block in self.blocks.items() if block.sums_tokens]
+
+    @functools.cached_property
+    def always_stored(self) -> set[str]:
+        return self.required | {name for name, block in self.blocks.items() if block.sums_channels}
+
+    def inlined(self, name: str, stored: Collection[str], at_own_place: bool = False) -> set[str]:
+        """The blocks that are evaluated wherever `name` is, itself included."""
+        found = {name}
+        for block in reversed(self.blocks.values()):
+            if block.name in found and (block.name == name or block.name not in stored):
+                found.update(
+                    read for read, is_own in block.reads.items() if is_own or not at_own_place
+                )
+        return {each for each in found if each == name or each not in stored}
+
+    def _savings(self, stored: Collection[str]) -> dict[str, int]:
+        """For each element-wise block, the instructions that storing it would save an element."""
+        # For each block, the places where it is evaluated, and how often at each.
+        places: dict[str, dict[Hashable, int]] = defaultdict(dict)
+        for name, block in reversed(self.blocks.items()):
+            if name in stored or name in self.outputs or block.sums_tokens:
+                sweep = (
+                    "sums" if block.sums_tokens else block.shape if name in self.outputs else name
+                )
+                # What has no axis of tokens is small.
+                places[name] = {sweep: 1} if "L" in (*block.shape, *block.reduced) else {}
+            taps = math.prod(size for size in block.shape[3:] if isinstance(size, int))
+            for read, is_own_place in block.reads.items():
+                moved = {(place, name): times * taps for place, times in places[name].items()}
+                places[read] |= places[name] if is_own_place else moved
+        return {
+            name: (sum(places[name].values()) - 1)
+            * sum(self.blocks[each].cost for each in self.inlined(name, stored))
+            for name, block in self.blocks.items()
+            if block.is_element_wise and name not in stored and name not in self.outputs
+        }
+
+    @functools.cached_property
+    def choices(self) -> dict[str, bool]:
+        """The blocks that it may pay to store, and whether it does by their cost."""
+        found: dict[str, bool] = {}
+        while len(found) < _MOST_STORED_BY_COST:
+            savings = self._savings(self.always_stored | found.keys())
+            best = max(savings, key=savings.__getitem__, default=None)
+            if best is None or savings[best] <= 0:
+                break
+            found[best] = savings[best] > _STORING
+        return found
+
+    def sweeps(self, stored: Collection[str]) -> list[list[Block]]:
+        """The stored blocks in an order that works, with those together that can share a sweep."""
+        levels: dict[str, int] = {}
+        together: dict[Hashable, list[Block]] = defaultdict(list)
+        for name, block in self.blocks.items():
+            level = max((levels[read] for read in block.reads), default=0)
+            levels[name] = level + (name in stored)
+            if name in stored:
+                together[level, block.shape, block.reduced, block.sums_channels].append(block)
+        return sorted(together.values(), key=lambda blocks: levels[blocks[0].name])
