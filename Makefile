@@ -28,9 +28,11 @@ GPU ?= h100
 KIT ?= build/kit
 KIT_PYTHON ?= 3.12
 KIT_CANDIDATES ?= 4
+README_FORMULA := q, k, v = split(silu(conv(x)), 2048, 2048, 4096); l2norm(q, 128), l2norm(k, 128), v
 KIT_KERNELS ?= --dtype bfloat16 --width 4 --op forward --op backward \
   --spec '{"op": "update", "dtype": "bfloat16"}' --spec '{"op": "serving", "dtype": "bfloat16"}' \
   --spec '{"op": "forward", "dtype": "float32"}' \
+  --spec '{"op": "forward", "dtype": "bfloat16", "fuse": "$(README_FORMULA)"}' \
   --spec '{"op": "forward", "dtype": "bfloat16", "width": 3, "fuse": "c * conv(b * x)"}' \
   --spec '{"op": "conv", "dtype": "bfloat16", "geometry": {"in_channels": 64, "out_channels": 64, "kernel": [3, 3], "padding": 1}}'
 kit: .venv/installed

@@ -19,6 +19,7 @@ __all__ = [
     "conv",
     "conv_backward_data",
     "conv_backward_weight",
+    "explain",
     "fuse",
     "load",
     "patch",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from . import compat as compat
     from . import nn as nn
     from .compat._patch import patch, served, unpatch
+    from .fusion.backend import explain
     from .ops.causal import causal_conv1d_fn
     from .ops.dense import conv, conv_backward_data, conv_backward_weight
     from .ops.fused import Fused, fuse
@@ -44,6 +46,7 @@ _HOMES = {
     "causal_conv1d_fn": "ops.causal",
     "causal_conv1d_update": "ops.update",
     **dict.fromkeys(("fuse", "Fused"), "ops.fused"),
+    "explain": "fusion.backend",
     "warmup": "ops.warmup",
     **dict.fromkeys(("conv", "conv_backward_data", "conv_backward_weight"), "ops.dense"),
     **dict.fromkeys(("patch", "served", "unpatch"), "compat._patch"),

@@ -21,6 +21,7 @@ from convsmith.commands.options import (
     records_option,
     reports,
     selects,
+    sizes,
     target_option,
 )
 from convsmith.core.engine_calls import CALLS
@@ -115,7 +116,7 @@ def tune(**options: Any) -> Any:
     help="Your x, weight and bias, as .safetensors or .npz.",
 )
 @click.option("--emulate", is_flag=True, help="Run a GPU kernel's PTX on the host.")
-@click.option("--scalar", is_flag=True, help="Compare with the unscheduled kernel instead.")
+@click.option("--scalar", is_flag=True, help="Compare with the scalar kernel instead.")
 @plot_option
 @reports("compare")
 def compare(**options: Any) -> Any:
@@ -138,13 +139,15 @@ def compare(**options: Any) -> Any:
 )
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "headline", "goals", "full", "sweep"], False),
+    type=click.Choice(["quick", "headline", "goals", "full", "sweep", "awkward", "watched"], False),
     default="quick",
     help="quick takes a minute; headline is the README's; goals has every kind of call; "
     "full has every preset; "
-    "sweep looks for slow sizes.",
+    "sweep looks for slow sizes; awkward has the calls that suit convsmith least; watched has "
+    "small ones that PyTorch compiles, profiles or differentiates.",
     show_default=True,
 )
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the random calls of awkward.")
 @click.option(
     "--call",
     "calls",
@@ -179,6 +182,8 @@ def bench(**options: Any) -> Any:
 @click.option(
     "--call", type=click.Choice([*CALLS], False), help="The call that --show cost counts."
 )
+@click.option("--shape", metavar="BxDxL", callback=sizes, help="The x that --show cost counts.")
+@click.option("--heads", type=click.IntRange(1), help="Of that call's per-token taps.")
 @reports("artifact")
 def inspect(**options: Any) -> Any:
     """Describe an artifact, or show its kernels' code or cost."""
@@ -209,6 +214,13 @@ def snapshot(**options: Any) -> Any:
 def wheel(**options: Any) -> Any:
     """Pack an artifact as a wheel. Once it is installed, every call finds its kernels."""
     return module("commands.building").wheel(**options)
+
+
+@main.command()
+@reports("config")
+def config() -> Any:
+    """Show versions, the device, the variables, and where kernels come from."""
+    return module("commands.config").config()
 
 
 @main.group()
@@ -297,7 +309,7 @@ def kit_export(**options: Any) -> Any:
     "--stage",
     "stages",
     multiple=True,
-    type=click.Choice(["compare", "pytorch", "tune", "bench", "sanitizer"], False),
+    type=click.Choice(["compare", "headline", "pytorch", "tune", "bench", "sanitizer"], False),
     help="Run only these stages.",
 )
 @click.option("--limit", type=Seconds(), help="For all stages; by default, the budget plus 150.")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .core.errors import InvalidTypeError, InvalidValueError
+from .core.formula import CHANNELS
+from .core.parser import parse
 from .core.spec import DTYPES, MAX_EXTENT, Spec, truth, whole
 from .ops import released  # noqa: F401  # It registers every operator.
 from .ops.causal import causal_conv1d_fn
@@ -58,6 +61,7 @@ class CausalConv1d(torch.nn.Module):
         device: Of the parameters.
         dtype: Of the parameters.
         fuse: A formula, or what `convsmith.fuse` made of one. Calls take its operands by keyword.
+        parameters: Those operands `name[d]` that the layer owns, each with its initial value.
 
     Example:
         >>> layer = convsmith.nn.CausalConv1d(8, 4, activation="silu")
@@ -69,6 +73,7 @@ class CausalConv1d(torch.nn.Module):
 
     # Also for layers that were pickled before there were formulas.
     fused: Fused | None = None
+    initial_values: Mapping[str, float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -81,6 +86,7 @@ class CausalConv1d(torch.nn.Module):
         device: Any = None,
         dtype: torch.dtype | None = None,
         fuse: str | Fused | None = None,
+        parameters: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         if is_silu(activation) and fuse is not None:
@@ -94,12 +100,24 @@ class CausalConv1d(torch.nn.Module):
         self.weight = torch.nn.Parameter(_empty((self.channels, 1, self.width), device, dtype))
         biased = truth("bias", bias)
         self.bias = torch.nn.Parameter(self.weight.new_empty(self.channels)) if biased else None
+        self.initial_values = dict(parameters or {})
+        operands = parse(self.fused.formula).operands if self.fused else ()
+        for name in self.initial_values:
+            if name not in (o.label for o in operands if o.axes == CHANNELS) or hasattr(self, name):
+                raise InvalidValueError(
+                    f"parameters has {name!r}; expected an operand name[d] of the formula, whose "
+                    "name is no attribute of a layer."
+                )
+            self.register_parameter(name, torch.nn.Parameter(self.weight.new_empty(self.channels)))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """The distribution that `torch.nn.Conv1d` starts from."""
-        for parameter in self.parameters():
-            torch.nn.init.uniform_(parameter, -(self.width**-0.5), self.width**-0.5)
+        for name, parameter in self.named_parameters():
+            if name in self.initial_values:
+                torch.nn.init.constant_(parameter, self.initial_values[name])
+            else:
+                torch.nn.init.uniform_(parameter, -(self.width**-0.5), self.width**-0.5)
 
     def forward(self, x: Tensor, **options: Any) -> Results | tuple[Results, Tensor]:
         """Convolve whole sequences.
@@ -116,7 +134,8 @@ class CausalConv1d(torch.nn.Module):
     def _call(
         self, function: Callable[..., Results], inputs: list[Tensor], options: dict[str, Any]
     ) -> Results:
-        own = {"activation": self.activation} if self.fused is None else {}
+        own = {name: getattr(self, name) for name in self.initial_values}
+        own |= {"activation": self.activation} if self.fused is None else {}
         try:
             return function(
                 *inputs, self.weight.squeeze(1), self.bias, dilation=self.dilation, **own, **options

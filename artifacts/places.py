@@ -70,7 +70,7 @@ def installed() -> tuple[list[Place], dict[Place, FileError]]:
     return sorted(demands, key=demands.__getitem__, reverse=True), unreadable
 
 
-def _runs_on(place: Place, device: int | None) -> bool:
+def runs_on(place: Place, device: int | None) -> bool:
     target = place.manifest().target
     try:
         if target.backend == (CPU if device is None else CUDA):
@@ -119,9 +119,9 @@ def search(spec: Spec, device: int | None) -> Search:
             and not builder.obstacle(place.manifest().target)
         )
 
-    usable = [p for p in installed()[0] if _runs_on(p, device) and not is_stale_half(p)]
+    usable = [p for p in installed()[0] if runs_on(p, device) and not is_stale_half(p)]
     for first in (*named(), *usable):
-        if _ops_of_layer(first, spec) and _runs_on(first, device):
+        if _ops_of_layer(first, spec) and runs_on(first, device):
             alike = [place for place in usable if arithmetic(place) == arithmetic(first)]
             return Search(alike, first.manifest().target, [p for p in usable if p not in alike])
     return Search(usable, host(device), [])

@@ -24,7 +24,7 @@ from ..ops.update import causal_conv1d_update
 from ..runtime.kernels import kernels
 from ..runtime.requests import Need
 from ..runtime.sources import ENVIRONMENT
-from . import peers
+from . import cpu_peers, peers
 from .dense import dense
 from .fused import fused
 from .named import named
@@ -36,18 +36,23 @@ from .workloads import OPTIONS, Workload
 _PIECE = 256
 
 
-def _forward(t: Tensors, may_build: bool) -> Contest:
+def _forward(t: Tensors) -> Contest:
     spec, x = t.spec, t.tokens(sliced=True)
     calls: dict[str, Call] = {
         name: partial(form, x, t.weight, t.bias) for name, form in t.forms().items()
     }
     calls["kernel"] = t.forward(x)
-    if spec.dtypes == {"float32"} and spec.dilation == 1 and x.is_cpu:
-        calls |= peers.onnxruntime(x, t.weight, t.bias, t.model.silu, spec.layout == LAST)
+    if spec == spec.plain and spec.layout == LAST:
+        calls |= cpu_peers.runtimes(x, None, t.weight, t.bias, t.model.silu)
+        forms = (
+            cpu_peers.halide_forms(x, t.weight, t.bias, t.model.silu) if t.workload.compiled else {}
+        )
+        dense = x.mT.contiguous().mT if forms else x
+        calls |= {name: partial(form, dense) for name, form in forms.items()}
     if len(spec.dtypes) == 1 and x.is_cpu:
         calls |= peers.onednn(x, t.weight, t.bias, t.model.silu, spec.dilation)
     unchecked = peers.copies(x.numel() * x.itemsize, 2, t.device)
-    if x.itemsize == 2 and t.model.silu and may_build and x.is_cpu:
+    if x.itemsize == 2 and t.model.silu and x.is_cpu:
         single = Tensors(
             replace(t.workload, spec=Spec.of("forward", "float32", spec.width, spec.layout)),
             t.device,
@@ -68,8 +73,8 @@ def _library(t: Tensors, x: Tensor) -> Call:
     return lambda: kernel.run_brief(*values) or out
 
 
-def _short(t: Tensors, may_build: bool) -> Contest:
-    found = _forward(t, may_build=False)
+def _short(t: Tensors) -> Contest:
+    found = _forward(t)
     found.calls["library"] = _library(t, found.arguments["x"])
     if t.spec.layout != LAST:
         last = Tensors(replace(t.workload, spec=replace(t.spec, layout=LAST)), t.device)
@@ -77,7 +82,7 @@ def _short(t: Tensors, may_build: bool) -> Contest:
     return found
 
 
-def _with_option(t: Tensors, may_build: bool) -> Contest:
+def _with_option(t: Tensors) -> Contest:
     x, variant, (length,) = t.tokens(sliced=True), t.workload.variant, t.workload.size
     positions, state = (
         torch.arange(length + 1, device=t.device),
@@ -109,7 +114,7 @@ def _with_option(t: Tensors, may_build: bool) -> Contest:
     )
 
 
-def _backward(t: Tensors, may_build: bool) -> Contest:
+def _backward(t: Tensors) -> Contest:
     x, dout = t.tokens(sliced=True), t.tokens()
     leaves: list[Any] = [
         None if leaf is None else leaf.detach().requires_grad_() for leaf in (x, t.weight, t.bias)
@@ -121,12 +126,7 @@ def _backward(t: Tensors, may_build: bool) -> Contest:
     def gradients(form: peers.Form) -> Tensor:
         return torch.autograd.grad(forward(form), wanted, dout, retain_graph=True)[0]
 
-    forms = (
-        t.forms()
-        if may_build
-        else {name: form for name, form in t.forms().items() if name != "convsmith"}
-    )
-    calls: dict[str, Call] = {name: partial(gradients, form) for name, form in forms.items()}
+    calls: dict[str, Call] = {name: partial(gradients, form) for name, form in t.forms().items()}
     options = {"activation": t.activation, "dilation": t.spec.dilation, "out": torch.empty_like(x)}
     calls["kernel"] = lambda: kernels.backward(x, t.weight, t.bias, dout, **options).dx  # type: ignore[arg-type]
     unchecked = peers.copies(x.numel() * x.itemsize, 3, t.device)
@@ -139,7 +139,7 @@ def _multiply_and_sum(t: Tensors, window: Tensor) -> Tensor:
     return F.silu(z) if t.model.silu else z
 
 
-def _update(t: Tensors, may_build: bool) -> Contest:
+def _update(t: Tensors) -> Contest:
     x, spec = t.tokens(sliced=True), t.spec
     start = t.random(spec.state_dtype, len(x), t.model.channels, spec.history + 1)
     state, weight, bias, activation, dilation = (
@@ -184,6 +184,10 @@ def _update(t: Tensors, may_build: bool) -> Contest:
         )
     if spec == spec.plain:
         calls |= {"torch": lambda: _multiply_and_sum(t, shifted()), "torch-conv1d": conv1d}
+        calls |= cpu_peers.runtimes(x, start[..., 1:], weight, bias, t.model.silu)
+        if t.workload.compiled:
+            torch.compiler.reset()
+            calls["compile"] = torch.compile(calls["torch"], dynamic=False)
         for name, step in peers.steps(x.is_cuda).items():
             calls[name] = partial(step, x, state, weight, bias, activation)
     return Contest(
@@ -194,14 +198,14 @@ def _update(t: Tensors, may_build: bool) -> Contest:
     )
 
 
-def _serving(t: Tensors, may_build: bool) -> Contest:
+def _serving(t: Tensors) -> Contest:
     count, (length,), channels = t.workload.batch, t.workload.size, t.model.channels
     start, options = t.requests()
     pool, slots = start.clone(), options["cache_indices"]
     x, unchecked = t.tokens(sliced=True), {}
     if t.workload.variant == "ragged":
         x = t.tokens(sliced=True, batch=1, length=count * length)
-        unchecked = {"baseline": t.forward(x)} if may_build else {}
+        unchecked = {"baseline": t.forward(x)}
     call = partial(kernels.serving, x, pool, t.weight, t.bias, activation=t.activation, **options)
     calls: dict[str, Call] = {"convsmith": call, "kernel": partial(call, out=torch.empty_like(x))}
 
@@ -216,7 +220,7 @@ def _serving(t: Tensors, may_build: bool) -> Contest:
     taps = t.weight.T.contiguous()
     if t.workload.variant == "decode" and len(t.spec.dtypes) == 1:
         calls["torch"] = gather_and_scatter
-    calls |= peers.vllm(x, pool, t.weight, t.bias, activation=t.activation, **options)
+    calls |= peers.engines(x, pool, t.weight, t.bias, activation=t.activation, **options)
     unchecked |= peers.copies(
         (x.numel() + count * channels * t.spec.history) * x.itemsize, 2, t.device
     )
@@ -228,11 +232,10 @@ def _serving(t: Tensors, may_build: bool) -> Contest:
     return Contest(calls, arguments, reset=lambda: pool.copy_(start), unchecked=unchecked)
 
 
-def contest(workload: Workload, device: torch.device, may_build: bool) -> Contest:
-    """Without `may_build`, only the workload's own kernel is used."""
+def contest(workload: Workload, device: torch.device) -> Contest:
     torch.manual_seed(0)
     by_op = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
     by_variant = dict.fromkeys((*OPTIONS, "long"), _with_option) | {"short": _short}
     make = by_variant.get(workload.variant) or by_op.get(workload.spec.op, dense)
     make = named if workload.call else fused if workload.spec.fuse else make
-    return make(Tensors(workload, device), may_build)
+    return make(Tensors(workload, device))

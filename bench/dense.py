@@ -15,7 +15,7 @@ from .tensors import Contest, Tensors
 from .timing import Call
 
 
-def dense(t: Tensors, may_build: bool) -> Contest:
+def dense(t: Tensors) -> Contest:
     spec, g = t.spec, t.spec.geometry
     assert g
     shape = (t.workload.batch, g.in_channels, *t.workload.size)

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS
+from ..core.formula import POSITIONS, TOKENS
 from ..core.spec import LAST, Spec
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import Results, fuse
 from ..runtime.kernels import kernels
-from . import peers
+from . import cpu_peers, peers
 from .tensors import Contest, Tensors
 from .timing import Call
 from .torch_formula import TorchFormula, token_taps
@@ -40,13 +40,14 @@ class _Layer:
         whole = t.random(t.spec.dtype, batch, length, self.streams * channels).mT
         slices = iter((whole if t.spec.layout == LAST else whole.contiguous()).split(channels, 1))
 
+        sizes = {"B": batch, "D": channels, "L": length, "W": t.spec.width}
+        sizes["heads"] = channels // HEAD_CHANNELS
+
         def make(axes: tuple[str, ...], dtype: str) -> Tensor:
-            if axes == CHANNELS:
-                return t.random(dtype, channels)
-            if axes == TAPS:
-                return t.random(dtype, batch, length, channels // HEAD_CHANNELS, t.spec.width)
+            if axes not in (TOKENS, POSITIONS):
+                return t.random(dtype, *(sizes[axis] for axis in axes))
             mask = torch.rand(batch, length, device=t.device) < 0.9
-            return next(slices) if axes == TOKENS else mask.to(getattr(torch, dtype))
+            return (next(slices) if axes == TOKENS else mask).to(getattr(torch, dtype))
 
         self.x = next(slices)
         kinds = zip(self.formula.operands, t.spec.operand_dtypes, strict=True)
@@ -86,11 +87,11 @@ class _Layer:
 
         return run
 
-    def forms(self, may_build: bool) -> dict[str, Callable[..., Any]]:
+    def forms(self) -> dict[str, Callable[..., Any]]:
         spec, found = self.t.spec, {}
         if len(spec.dtypes) == 1:
             found = self.t.torch_forms(False, self.unfused)
-            if self.t.workload.compiled and may_build:
+            if self.t.workload.compiled:
                 plain = self.unfused(partial(causal_conv1d_fn, dilation=spec.dilation))
                 found["unfused"] = torch.compile(plain, dynamic=False)
         return found | {"convsmith": partial(self.public, dilation=spec.dilation)}
@@ -112,9 +113,14 @@ def _forward_kernel(b: _Layer) -> Call:
     return partial(b.kernels.forward, b.x, b.t.weight, b.t.bias, out=out, **b.options)
 
 
-def _forward(b: _Layer, may_build: bool) -> Contest:
+def _forward(b: _Layer) -> Contest:
     inputs = b.x, b.t.weight, b.t.bias
-    forms = b.forms(may_build)
+    forms, spec = b.forms(), b.t.spec
+    if b.t.workload.compiled and spec.dilation == 1 and not b.formula.ahead:
+        # The best convolution of another project's, with the rest compiled around it.
+        for name, conv in cpu_peers.halide_forms(*inputs, silu=False).items():
+            whole = b.unfused(partial(lambda conv, u, weight, bias: conv(u), conv))
+            forms[name] = torch.compile(whole, dynamic=False)
     calls: dict[str, Call] = {name: partial(f, *inputs, **b.operands) for name, f in forms.items()}
     calls["kernel"] = _forward_kernel(b)
     return Contest(calls, b.arguments, unchecked=b.yardsticks(b.streams + 1, _forward_kernel))
@@ -131,7 +137,7 @@ def _backward_kernel(b: _Layer, dout: Results | None = None) -> Call:
     return lambda: b.kernels.backward(*arguments, out=dx, **b.options).dx
 
 
-def _backward(b: _Layer, may_build: bool) -> Contest:
+def _backward(b: _Layer) -> Contest:
     def leaf(tensor: Any) -> Any:
         return None if tensor is None else tensor.detach().requires_grad_()
 
@@ -144,7 +150,7 @@ def _backward(b: _Layer, may_build: bool) -> Contest:
     def train(form: Callable[..., Tensor]) -> Tensor:
         return torch.autograd.grad(form(*leaves, **b.operands | operands), wanted, dout)[0]
 
-    forms = {name: f for name, f in b.forms(may_build).items() if may_build or name != "convsmith"}
+    forms = b.forms()
     calls: dict[str, Call] = {name: partial(train, form) for name, form in forms.items()}
     calls["kernel"] = _backward_kernel(b, dout)
     names = (f"d{result.name}" for result in b.formula.results)
@@ -153,7 +159,7 @@ def _backward(b: _Layer, may_build: bool) -> Contest:
     return Contest(calls, b.arguments | douts, "dx", unchecked=yardsticks)
 
 
-def _update(b: _Layer, may_build: bool) -> Contest:
+def _update(b: _Layer) -> Contest:
     t, x = b.t, b.x
     start = t.random(t.spec.state_dtype, len(x), t.model.channels, t.spec.history + 1)
     state = start.clone()
@@ -173,7 +179,7 @@ def _update(b: _Layer, may_build: bool) -> Contest:
     return Contest(calls, b.arguments | {"conv_state": start}, reset=lambda: state.copy_(start))
 
 
-def _serving(b: _Layer, may_build: bool) -> Contest:
+def _serving(b: _Layer) -> Contest:
     t, (start, options) = b.t, b.t.requests()
     pool = start.clone()
     call = partial(b.kernels.serving, b.x, pool, t.weight, t.bias, **options, **b.operands)
@@ -184,6 +190,6 @@ def _serving(b: _Layer, may_build: bool) -> Contest:
     )
 
 
-def fused(t: Tensors, may_build: bool) -> Contest:
+def fused(t: Tensors) -> Contest:
     by_op = {"forward": _forward, "backward": _backward, "update": _update, "serving": _serving}
-    return by_op[t.spec.op](_Layer(t), may_build)
+    return by_op[t.spec.op](_Layer(t))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.backends import CUDA, Backend
-from ..core.errors import MachineError
+from ..core.errors import MachineError, MissingKernelError
 from ..core.formula import RESULT_NAMES
 from ..core.signatures import signature
 from ..core.spec import Spec
@@ -86,14 +86,25 @@ def _cuts_tokens(spec: Spec) -> bool:
 
 
 def drop_refusing_peers(found: Contest) -> dict[str, str]:
-    """Other projects' kernels take only some widths, layouts and GPUs. Returns what each said."""
+    """Other projects' kernels take only some widths, layouts and GPUs. Returns what each said.
+
+    A contender that needs a further kernel of ours, which cannot be had here, goes too.
+    """
     refusals = {}
-    for name in found.calls.keys() & set(peers.PACKAGES):
-        try:
-            found.calls[name]()
-        except Exception as error:
-            refusals[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            del found.calls[name]
+    for calls in (found.calls, found.unchecked):
+        for name, call in [*calls.items()]:
+            peer = name.partition("/")[0]
+            try:
+                call()
+            except Exception as error:
+                is_partner = name != "kernel" and "kernel" in found.calls
+                if peer in peers.PACKAGES or peer == "compile":
+                    refusals[peer] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+                elif not (
+                    is_partner and (name == "unfused" or isinstance(error, MissingKernelError))
+                ):
+                    raise
+                del calls[name]
     return refusals
 
 
@@ -135,7 +146,7 @@ def wrong_contenders(workload: Workload, found: Contest) -> list[str]:
     ]
 
 
-def _best_forms(
+def best_forms(
     calls: dict[str, Call], sample: Sampler, seconds: float
 ) -> dict[str, tuple[float, float, str]]:
     """For each peer, the time, spread and name of its fastest form."""
@@ -147,7 +158,7 @@ def _best_forms(
 
 
 def measure(
-    workload: Workload, threads: int, target: Target, may_build: bool, tvm_trials: int = 0
+    workload: Workload, threads: int, target: Target, tvm_trials: int = 0
 ) -> dict[str, Any]:
     """With `tvm_trials`, the plain workloads get the contender `tvm`."""
     backend = target.backend
@@ -156,7 +167,7 @@ def measure(
     internals.keep_saved_tensors()
     # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    found = contest(workload, torch.device(backend.name), may_build)
+    found = contest(workload, torch.device(backend.name))
     if (
         tvm_trials
         and workload.spec.op in stock.OUTPUTS
@@ -172,7 +183,7 @@ def measure(
     calls = {
         name: call for name, call in found.calls.items() if name not in wrong
     } | found.unchecked
-    timed = {field: _best_forms(calls, *clock) for field, clock in clocks(backend).items()}
+    timed = {field: best_forms(calls, *clock) for field, clock in clocks(backend).items()}
     best = timed["us"]
     spec = workload.spec
     return {

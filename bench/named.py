@@ -42,7 +42,7 @@ def _arguments(t: Tensors) -> dict[str, Any]:
     return found
 
 
-def _serving(arguments: dict[str, Any], may_build: bool) -> Contest:
+def _serving(arguments: dict[str, Any]) -> Contest:
     options: dict[str, Any] = {**arguments, "activation": "silu"}
     x, start, weight, bias, out, _ = map(
         options.pop, ("x", "conv_states", "weight", "bias", "out", "silu")
@@ -50,7 +50,7 @@ def _serving(arguments: dict[str, Any], may_build: bool) -> Contest:
     pool = start.clone()
     call = partial(kernels.serving, x, pool, weight, bias, **options)
     calls: dict[str, Call] = {"convsmith": call, "kernel": partial(call, out=out)}
-    calls |= peers.vllm(x, pool, weight, bias, **options)
+    calls |= peers.engines(x, pool, weight, bias, **options)
     moved = x.numel() + len(options["cache_indices"]) * start[0].numel()
     unchecked = peers.copies(moved * x.itemsize, 2, x.device)
     return Contest(calls, arguments, reset=lambda: pool.copy_(start), unchecked=unchecked)
@@ -69,7 +69,7 @@ def _picked(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: arguments.get(name) for name in names}
 
 
-def _forward(arguments: dict[str, Any], may_build: bool) -> Contest:
+def _forward(arguments: dict[str, Any]) -> Contest:
     inputs = x, _, _ = arguments["x"], arguments["weight"], arguments["bias"]
 
     def output(form: Callable[..., Any]) -> Any:
@@ -82,7 +82,7 @@ def _forward(arguments: dict[str, Any], may_build: bool) -> Contest:
     return Contest(calls, arguments, unchecked=peers.copies(x.nbytes, 2, x.device))
 
 
-def _backward(arguments: dict[str, Any], may_build: bool) -> Contest:
+def _backward(arguments: dict[str, Any]) -> Contest:
     inputs = x, _, _ = arguments["x"], arguments["weight"], arguments["bias"]
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     incoming = [arguments[name] for name in ("dout", "dfinal_states") if name in arguments]
@@ -91,7 +91,7 @@ def _backward(arguments: dict[str, Any], may_build: bool) -> Contest:
     def gradients(form: Callable[..., Any]) -> Tensor:
         return torch.autograd.grad(forward(form), leaves, incoming, retain_graph=True)[0]
 
-    forms = {name: f for name, f in _forms(arguments).items() if may_build or name != "convsmith"}
+    forms = _forms(arguments)
     options = _picked(arguments, "dout", "seq_idx", "initial_states", "dfinal_states")
     backward = partial(kernels.backward, *inputs, activation="silu", out=arguments["dx"], **options)
     calls: dict[str, Call] = {name: partial(gradients, form) for name, form in forms.items()}
@@ -99,6 +99,6 @@ def _backward(arguments: dict[str, Any], may_build: bool) -> Contest:
     return Contest(calls, arguments, "dx", unchecked=peers.copies(x.nbytes, 3, x.device))
 
 
-def named(t: Tensors, may_build: bool) -> Contest:
+def named(t: Tensors) -> Contest:
     make = {"serving": _serving, "forward": _forward, "backward": _backward}[t.spec.op]
-    return make(_arguments(t), may_build)
+    return make(_arguments(t))

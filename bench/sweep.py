@@ -39,7 +39,7 @@ def series(workload: Workload, axis: str, threads: int, target: Target) -> dict[
     torch.set_num_threads(threads)
     calls, elements, ok = {}, {}, True
     for size, point in _points(workload, axis).items():
-        found = contest(point, torch.device(target.backend.name), may_build=False)
+        found = contest(point, torch.device(target.backend.name))
         found.calls = {"kernel": found.calls["kernel"]}
         ok &= not wrong_contenders(point, found)
         calls[str(size)] = found.calls["kernel"]

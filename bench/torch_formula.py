@@ -10,18 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.formula import CHANNELS, POSITIONS, Formula
+from ..core.formula import Formula
 from ..core.terms import Term, in_order
+from ..ops.duals import broadcastable
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
+    "less": lambda a, b: (a < b) * torch.ones_like(a + b),
+    "at_most": lambda a, b: (a <= b) * torch.ones_like(a + b),
+    "where": lambda c, a, b: torch.where(c != 0, a, b),
     "swish": F.silu,
     "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
     "rounded": lambda v: v,
-    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus")},
+    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus", "elu")},
 }
 
 
@@ -57,14 +61,12 @@ class TorchFormula:
         numbers = {term: number for number, term in enumerate(terms)}
         self.steps = [(t.op, _plain(t), [numbers[arg] for arg in t.args]) for t in terms]
         self.before, *self.results = (numbers[root] for root in roots)
-        self.operands = [
-            (o.label, o.name, o.axes in (CHANNELS, POSITIONS)) for o in formula.operands
-        ]
+        self.operands = [(o.label, o.name, o.axes) for o in formula.operands]
 
     def __call__(self, x: Tensor, operands: Mapping[str, Tensor], conv: Convolve) -> list[Tensor]:
         leaves = {"x": x}
-        for label, name, lacks_an_axis in self.operands:
-            leaves[name] = operands[label][:, None] if lacks_an_axis else operands[label]
+        for label, name, axes in self.operands:
+            leaves[name] = broadcastable(operands[label], axes, x.shape[1])
         # Each term's value, and the channels that it is on, if not all.
         values: list[Any] = []
         parts: list[tuple[int, int] | None] = []
@@ -73,6 +75,8 @@ class TorchFormula:
             for number in arguments:
                 part = part or parts[number]
             given = [_cut(values[number], parts[number], part) for number in arguments]
+            if op == "shift" and part:
+                part = part[0] - setting, part[1] - setting
             if op == "conv":
                 value = conv(values[self.before].to(x.dtype))
             elif op == "operand":
@@ -109,7 +113,7 @@ def _dense(value: Tensor, part: tuple[int, int] | None) -> Tensor:
 
 
 def _apply(op: str, setting: Any, given: list[Tensor]) -> Tensor:
-    if op == "part":
+    if op in ("part", "shift"):
         return given[0]
     if op == "**":
         return given[0].pow(setting)

@@ -260,7 +260,7 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
     model = model or next((m for m in PRESETS.values() if m.width == spec.width), None)
     model = model or replace(PRESETS["mamba-130m"], name=f"width-{spec.width}", width=spec.width)
     formula = spec.formula
-    multiple = math.lcm(formula.channel_multiple, HEAD_CHANNELS if formula.taps else 1)
+    multiple = math.lcm(formula.channel_multiple, HEAD_CHANNELS if formula.with_heads else 1)
     model = replace(model, channels=formula.channels or -(-model.channels // multiple) * multiple)
     sizes = {
         "update": [(1, 1, ""), (256, 1, "")],

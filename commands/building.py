@@ -76,9 +76,18 @@ def inspect(
     selection: Selection,
     show: str | None,
     length: int | None,
-    call: str | None = None,
+    call: str | None,
+    shape: tuple[int, ...] | None,
+    heads: int | None,
 ) -> Report:
-    for flag, value in (("--length", length), ("--call", call)):
+    if length and shape:
+        raise InvalidValueError("--length and --shape are both given; expected one of them.")
+    for flag, value in {
+        "--length": length,
+        "--call": call,
+        "--shape": shape,
+        "--heads": heads,
+    }.items():
         if value and show != "cost":
             raise InvalidValueError(f"{flag} is {value} with no --show cost; expected both.")
     artifact = open_artifact(folder)
@@ -97,7 +106,9 @@ def inspect(
 
         with LightChild() as child:
             for entry, kernel in kernels:
-                (cost,) = costs(artifact, entry, [workload(entry.spec, length, call)], child)
+                (cost,) = costs(
+                    artifact, entry, [workload(entry.spec, length, call, shape, heads)], child
+                )
                 kernel["cost"] = asdict(cost)
     elif show in ("source", "asm") and artifact.target.backend == CUDA:
         for entry, kernel in kernels:

@@ -71,10 +71,10 @@ def compare(
                 f"{artifact.folder} has no kernel for the input; expected one like {wanted}."
             )
     channels = selection.model.channels if selection.model else None
-    unscheduled = (lambda spec: builder.kernel(spec, artifact.target, ())) if scalar else None
+    scalar_kernel = (lambda spec: builder.kernel(spec, artifact.target, ())) if scalar else None
     with progress("compared", len(entries)) as advance:
         results = comparing.compare(
-            artifact, entries, emulate, channels, inputs, unscheduled, advance
+            artifact, entries, emulate, channels, inputs, scalar_kernel, advance
         )
     ok = all(result.ok for result in results)
     return {
@@ -94,6 +94,7 @@ def bench(
     tvm: bool = False,
     tvm_trials: int | None = None,
     calls: Sequence[str] = (),
+    seed: int = 0,
 ) -> Report:
     from ..bench import run, workloads
 
@@ -101,6 +102,16 @@ def bench(
     artifact, specs = open_artifact(folder) if folder else None, None
     found = artifact.target if artifact else targets.resolve(target)
     targets.require_runnable(found)
+    counts = [threads] if threads else found.backend.thread_counts()
+    if suite in ("awkward", "watched"):
+        if artifact or calls or selection != Selection():
+            raise InvalidValueError(
+                f"suite is {suite}, which has its own calls; expected no selection."
+            )
+        with progress("timed", None) as advance:
+            return run.race(
+                suite, seed, found, counts if suite == "awkward" else counts[:1], advance
+            )
     if artifact:
         specs = [entry.spec for entry in selected(artifact, selection)]
         selection = Selection(model=selection.model, exact=tuple(specs))
@@ -132,7 +143,6 @@ def bench(
                 if s.op == "forward" and not s.fuse and found.backend == CPU
             ]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found).artifact
-    counts = [threads] if threads else found.backend.thread_counts()
     counts = counts[-1:] if suite in ("quick", "headline") else counts
     with progress("timed", len(chosen) * len(counts)) as advance:
         if suite == "sweep":

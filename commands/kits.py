@@ -17,7 +17,7 @@ from ..records import lookup
 from . import tables
 from .shared import Report, progress
 
-_STAGES = ("compare", "pytorch", "tune", "bench", "sanitizer")
+_STAGES = ("compare", "headline", "pytorch", "tune", "bench", "sanitizer")
 # So many failures of a stage are printed. The report has them all.
 _SHOWN = 3
 
@@ -87,12 +87,19 @@ def _failures(part: Report) -> list[str]:
     return [f"  {name}: {cause(step)}" for name, step in failed.items()][:_SHOWN]
 
 
+def _timings(report: Report) -> Report:
+    """Those of both stages that time. A case that both have is taken from the later."""
+    parts = [part for name in ("headline", "bench") if (part := report.get(name, {})).get("cases")]
+    cases = {case["name"]: case for part in parts for case in part["cases"]}
+    return parts[-1] | {"cases": [*cases.values()]} if parts else {}
+
+
 def summary(report: Report) -> str:
     """Print the tables, and return each stage's verdict."""
     if report["kernels"]:
         tables.tune(report)
-    if report.get("bench", {}).get("cases"):
-        tables.bench(report["bench"])
+    if timed := _timings(report):
+        tables.bench(timed)
     lines = []
     for name in _STAGES:
         if part := report.get(name):
@@ -106,8 +113,7 @@ def kit_report(source: Path) -> Report:
     from ..kit import contents, stages
 
     path = source / contents.REPORT if source.is_dir() else source
-    timed: Report = stages.read_report(path).get("bench", {})
-    if not timed.get("cases"):
+    if not (timed := _timings(stages.read_report(path))):
         raise FileError(f"{path} has no timings; expected a report whose bench stage has run.")
     return {key: value for key, value in timed.items() if key != "steps"} | {"suite": "headline"}
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,15 @@ def not_empty(
     if text == "":
         raise click.BadParameter("it is empty.", ctx, param)
     return text
+
+
+def sizes(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in re.split("[xX,\N{MULTIPLICATION SIGN}]", text)]
+    if len(parts) != 3 or not all(part.isdecimal() and int(part) for part in parts):
+        raise click.BadParameter(f"{text!r} is not three positive sizes, such as 1x1024x8192.")
+    return tuple(map(int, parts))
 
 
 def examples(*lines: str) -> str:

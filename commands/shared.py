@@ -33,7 +33,7 @@ def progress(verb: str, total: int | None) -> Iterator[Callable[..., None]]:
         task = bar.add_task(verb, total=total)
 
         def advance(item: Any, text: str = "", verb: str = verb) -> None:
-            title = item.title if isinstance(item, Spec) else item.name
+            title = item.title if isinstance(item, Spec) else getattr(item, "name", item)
             print(f"{verb} {title} {text}".rstrip(), file=sys.stderr)
             bar.advance(task)
 

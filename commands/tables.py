@@ -72,6 +72,8 @@ def _costs(kernels: Sequence[Report]) -> None:
         "sector_efficiency": "sector efficiency",
         "memory_waits": "waits on memory",
         "estimated_us": "estimated µs",
+        "over_copy": "estimate / copy",
+        "schedule": "schedule",
     }
     for kernel in kernels:
         cost = kernel["cost"]
@@ -101,7 +103,7 @@ def artifact(report: Report) -> None:
         )
     _say(f"{len(report['kernels'])} kernel(s) for {report['target']} in {report['path']}")
     if removed := report.get("removed"):
-        _say(f"Removed {removed} kernel(s) that were there before; --add would have kept them.")
+        _say(f"Removed {removed} kernel(s) that were there before.")
     if others := report.get("other_devices"):
         _say(f"Tuned on another chip: {'; '.join(others)}.")
         _say("`convsmith tune`, and a new build, may gain more on this one.")
@@ -230,11 +232,32 @@ def _sweep(report: Report) -> None:
         _say(f"WRONG: {name}")
 
 
+def _races(report: Report) -> None:
+    from ..bench import goals
+
+    columns = {"call µs": _time_of("convsmith"), "PyTorch / call": goals.over_torch}
+    _cases(report, columns | {"call / baseline": goals.call_to_baseline})
+    for name, formula in {c["name"].rpartition(" ")[0]: c["fuse"] for c in report["cases"]}.items():
+        if name.startswith("drawn"):
+            _say(f"{name} is {formula}")
+    _say(f"{report['device']}, {report['target']}, PyTorch {report['torch']}")
+    for case in (case for case in report["cases"] if case["wrong"]):
+        _say(f"WRONG, so not timed: {case['name']}")
+    ratios = {(c["name"], c["threads"]): r for c in report["cases"] if (r := goals.over_torch(c))}
+    _speed_up(report, "PyTorch", goals.over_torch)
+    if ratios:
+        name, threads = worst = min(ratios, key=ratios.__getitem__)
+        _say(f"The worst is {name}, on {threads} thread(s): {ratios[worst]:.2f} times as fast.")
+
+
 def bench(report: Report) -> None:
     from ..bench import goals
 
     if "sweep" in report:
         _sweep(report)
+        return
+    if report.get("suite") in ("awkward", "watched"):
+        _races(report)
         return
     on_gpu = any("eager_us" in case for case in report["cases"])
     columns = {
@@ -290,3 +313,14 @@ def cache(report: Report) -> None:
     )
     _formulas(report["kernels"])
     _say(f"The cache is {report['path']}")
+
+
+def config(report: Report) -> None:
+    for part in ("versions", "devices", "variables"):
+        _table([part, ""], ((name, value or "none") for name, value in report[part].items()))
+    _say("Kernels are looked for in this order:")
+    for number, source in enumerate(report["sources"], 1):
+        details = filter(None, (source.get("path"), source.get("note")))
+        _say(f"{number}. {source['source']}: {', '.join(details)}")
+        for kernel in source.get("kernels", ()):
+            _say(f"     {kernel}")

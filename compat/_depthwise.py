@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn import Conv1d, Module
 
-from ..core.spec import DTYPES, MAX_EXTENT, MAX_HISTORY, MAX_WIDTH
+from ..core.errors import InvalidValueError
+from ..core.spec import DTYPES, MAX_HISTORY, MAX_WIDTH
 from ..ops.causal import causal_conv1d_fn
-from ..ops.dense import conv
 from ..ops.fused import Fused
 from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
 from ..ops.watchers import PLAIN_TYPES, eager
 
-# From a stride of 4 on, PyTorch's CPU kernel is about as fast, and faster on short inputs.
-_MAX_STRIDE = 3
+# With more, a GPU's templates have no room for the window, and PyTorch's kernel can be faster.
+_MAX_GPU_HISTORY = 31
 _FEW_THREADS = 2
 # All that PyTorch's step reads of a layer.
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "padding_mode", PADDING_ATTRIBUTE)
@@ -38,23 +38,28 @@ def _single(size: Any) -> Any:
     return size[0] if isinstance(size, (tuple, list)) and len(size) == 1 else size
 
 
-def _why_not_geometry(layer: Any, width: int) -> str | None:
+def _why_not_geometry(layer: Any, width: int, on_gpu: bool) -> str | None:
     stride, dilation, padding = map(_single, (layer.stride, layer.dilation, layer.padding))
+    padding_fits = padding in ("same", "valid") or (type(padding) is int and padding >= 0)
+    if not (type(dilation) is int and dilation >= 1 and padding_fits):
+        return f"it has dilation {dilation!r} and padding {padding!r}"
+    if stride != 1:
+        return f"at its stride of {stride}, convsmith can be slower"
+    return why_slower(width, dilation, on_gpu)
+
+
+def why_slower(width: int, dilation: int, on_gpu: bool) -> str | None:
     if not 1 <= width <= MAX_WIDTH:
         return f"its width is {width}, and the kernels stop at {MAX_WIDTH}"
-    if type(stride) is int and stride > _MAX_STRIDE:
-        return f"at its stride of {stride}, convsmith can be slower"
-    steps_fit = all(type(step) is int and 1 <= step <= MAX_EXTENT for step in (stride, dilation))
-    padding_fits = padding in ("same", "valid") or (type(padding) is int and padding >= 0)
-    if not (steps_fit and padding_fits):
-        return f"it has stride {stride!r}, dilation {dilation!r} and padding {padding!r}"
+    if (history := (width - 1) * dilation) > (_MAX_GPU_HISTORY if on_gpu else MAX_HISTORY):
+        return f"its taps span {history + 1} tokens, at which convsmith can be slower"
     return None
 
 
-def _why_not_tensor(tensor: Tensor) -> str | None:
+def why_unserved(tensor: Tensor) -> str | None:
     if tensor.dtype not in _DTYPES or (tensor.dtype == torch.float64 and tensor.is_cuda):
         return f"there is no kernel for {tensor.dtype} on {tensor.device.type}"
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         return f"there is no kernel for {tensor.device.type}"
     return None
 
@@ -70,24 +75,22 @@ def _is_ordinary(tensor: object) -> bool:
 
 def _under_autocast(tensor: Tensor) -> Tensor:
     """As autocast converts an argument of PyTorch's convolution."""
-    device = tensor.device.type
-    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if is_eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
+    device = "cuda" if tensor.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and tensor.device.type == device:
+        is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(torch.get_autocast_dtype(device)) if is_eligible else tensor
     return tensor
 
 
 def _why_not_call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
-    for tensor in tensors:
-        if reason := _why_not_tensor(tensor):
-            return reason
-    if any((tensor.dtype, tensor.device) != (x.dtype, x.device) for tensor in tensors):
+    if reason := why_unserved(x):
+        return reason
+    if any(t is not None and (t.dtype, t.device) != (x.dtype, x.device) for t in (weight, bias)):
         return "its tensors differ in dtype or device"
     if x.dim() not in (2, 3) or weight.dim() != 3 or weight.shape[:2] != (layer.groups, 1):
         return f"an input of {x.dim()} dimensions and a weight of {weight.shape} are not depthwise"
     # While torch.jit traces, a size is a tensor.
-    return _why_not_geometry(layer, int(weight.shape[2]))
+    return _why_not_geometry(layer, int(weight.shape[2]), x.is_cuda)
 
 
 class _Convolve:
@@ -131,8 +134,8 @@ class _Convolve:
 def _with_tokens_adjacent(x: Tensor) -> Tensor:
     """Channel-last x or the result must be transposed. PyTorch transposes a matrix several times
     as fast as it copies three axes, but on one thread."""
-    is_channel_last = eager(x) and x.is_cpu and x.numel() and x[0].T.is_contiguous()
-    if is_channel_last and not x.is_contiguous() and torch.get_num_threads() <= _FEW_THREADS:
+    is_strided = not x.is_contiguous() and eager(x) and x.is_cpu
+    if is_strided and x[0].T.is_contiguous() and torch.get_num_threads() <= _FEW_THREADS:
         return torch.stack([row.contiguous() for row in x])
     return x
 
@@ -151,6 +154,10 @@ def _with_lookahead(
     x = _with_tokens_adjacent(x)
     if ahead:
         y = Fused(f"conv(x, ahead={ahead})")(x, weight, bias, dilation=dilation)
+    elif not before and width > 1:
+        # With no padding in front, the first tokens are only the history of the others.
+        past, tokens = x.split([-extra_before, x.shape[2] + extra_before], dim=2)
+        return causal_conv1d_fn(tokens, weight, bias, None, past, dilation=dilation).contiguous()
     else:
         y = causal_conv1d_fn(x, weight, bias, dilation=dilation)
     assert isinstance(y, Tensor)
@@ -158,29 +165,33 @@ def _with_lookahead(
     return (y[..., -extra_before:] if extra_before < 0 else y).contiguous()
 
 
+def _zeros_around(layer: Any, history: int) -> tuple[int, int]:
+    padding: Any = _single(layer.padding) if layer.padding_mode == "zeros" else 0
+    sides = {"same": (history // 2, history - history // 2), "valid": (0, 0)}
+    return sides.get(padding) or (padding, padding)
+
+
+def formula_of(layer: Conv1d) -> str | None:
+    """That of the kernel which serves it, unless that is the plain one."""
+    width, dilation = layer.kernel_size[0], layer.dilation[0]
+    ahead = min(_zeros_around(layer, (width - 1) * dilation)[1] // dilation, width - 1)
+    return f"conv(x, ahead={ahead})" if ahead else None
+
+
 def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dim() == 2:
         return _convolve(layer, x[None], weight, bias)[0]
-    padding = _single(layer.padding)
     if layer.padding_mode != "zeros":
         x = torch.nn.functional.pad(x, getattr(layer, PADDING_ATTRIBUTE), layer.padding_mode)
-        padding = 0
-    stride, dilation = _single(layer.stride), _single(layer.dilation)
+    dilation = _single(layer.dilation)
     history = (int(weight.shape[2]) - 1) * dilation
-    sides = {"same": (history // 2, history - history // 2), "valid": (0, 0)}.get(padding)
-    before, after = sides or (padding, padding)
-    fits = x.shape[1] == layer.groups and x.shape[2] + before + after > history
-    if stride == 1 and history <= MAX_HISTORY and fits:
-        return _with_lookahead(x, weight[:, 0], bias, dilation, before, after)
-    return conv(
-        x.contiguous(),
-        weight,
-        bias,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=layer.groups,
-    )
+    before, after = _zeros_around(layer, history)
+    if x.shape[1] != layer.groups or x.shape[2] + before + after <= history:
+        raise InvalidValueError(
+            f"The input has shape {tuple(x.shape)}; expected {layer.groups} channels, and at least "
+            f"{history + 1 - before - after} tokens for the span of the kernel."
+        )
+    return _with_lookahead(x, weight.squeeze(1), bias, dilation, before, after)
 
 
 def is_depthwise(layer: Module) -> bool:
@@ -200,8 +211,10 @@ def why_not(layer: Any) -> str | None:
         return "it convolves in a way of its own"
     # Reading `layer.weight` would run its parametrisation, which may change a buffer.
     stored = next(iter([*layer.parameters(), *layer.buffers()]), None)
-    reason = None if stored is None else _why_not_tensor(stored)
-    return reason or _why_not_geometry(layer, _single(layer.kernel_size))
+    reason = None if stored is None else why_unserved(stored)
+    return reason or _why_not_geometry(
+        layer, _single(layer.kernel_size), stored is not None and stored.is_cuda
+    )
 
 
 def serve(layer: Any) -> None:

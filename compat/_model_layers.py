@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 import transformers
 
 from ..core.errors import InvalidValueError
-from ..core.presets import Model
-from . import _depthwise
+from ..core.presets import Layer, Model
+from . import _depthwise, _transformers
 
 
 def _without_weights(path: Path, settings: dict[str, Any]) -> torch.nn.Module:
@@ -22,12 +23,23 @@ def _without_weights(path: Path, settings: dict[str, Any]) -> torch.nn.Module:
             f"{transformers.__version__} knows."
         )
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        config = transformers.CONFIG_MAPPING[kind].from_json_file(path)
         with torch.device("meta"):
             model: torch.nn.Module = transformers.AutoModel.from_config(config)
     except Exception as error:
         raise InvalidValueError(f"transformers cannot build the model of {path}: {error}") from None
     return model
+
+
+def _layers_of(owner: torch.nn.Module) -> Iterator[Layer]:
+    """The kernels that a module calls itself, once it is patched."""
+    calls_functions = _transformers.calls_functions(owner)
+    if calls_functions and hasattr(owner, "static_weight"):
+        yield Layer(len(owner.get_parameter("static_weight")), fuse=_transformers.DYNAMIC.formula)
+    for child in owner.children():
+        if isinstance(child, torch.nn.Conv1d) and _depthwise.is_depthwise(child):
+            formula = None if calls_functions else _depthwise.formula_of(child)
+            yield Layer(child.kernel_size[0], child.dilation[0], formula)
 
 
 def read_model(path: Path, settings: dict[str, Any]) -> Model:
@@ -48,7 +60,7 @@ def read_model(path: Path, settings: dict[str, Any]) -> Model:
         widest.kernel_size[0],
         silu=getattr(owner, "activation", None) in ("silu", "swish"),
         bias=widest.bias is not None,
-        other_widths=tuple(
-            sorted({layer.kernel_size[0] for layer in layers} - {*widest.kernel_size})
+        layers=tuple(
+            dict.fromkeys(layer for each in model.modules() for layer in _layers_of(each))
         ),
     )

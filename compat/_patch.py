@@ -58,7 +58,7 @@ def patch(model: Module) -> int:
 
 
 def served(model: Module) -> list[str]:
-    """Which layers `patch` has routed.
+    """Which layers `patch` has routed, and convsmith serves on the device where they now are.
 
     Args:
         model: Any module.
@@ -74,7 +74,8 @@ def served(model: Module) -> list[str]:
     return [
         path
         for path, module in _modules(model)
-        if _transformers.is_served(module) or _depthwise.is_served(module)
+        if _transformers.is_served(module)
+        or (_depthwise.is_served(module) and not _depthwise.why_not(module))
     ]
 
 

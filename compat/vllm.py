@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import Error, InvalidValueError
+from ..core.errors import Error
 from ..ops.serving import DECODE, PREFILL, serve
 from ..ops.watchers import require_tensors
 from ..runtime.requests import shape_of
@@ -85,15 +85,11 @@ def causal_conv1d_update(
     `pad_slot_id` takes the place of `null_block_id`, as it does in vLLM's CPU variant.
     `enable_pdl` asks for programmatic dependent launch, which needs sm_90 or later.
     """
-    source = target = result = x
-    if out is not None:
-        require_tensors({"x": x, "out": out})
-        if out.shape != x.shape:
-            raise InvalidValueError(f"out has shape {tuple(out.shape)}; expected {tuple(x.shape)}.")
-        target = result = out
+    source, target = x, (result := x if out is None else out)
     if query_start_loc is not None:
-        require_tensors({"x": x})
+        require_tensors({"x": x, "out": result})
         shape_of("x", x, [2], "2 dimensions with query_start_loc: (tokens, channels)")
+        shape_of("out", result, [2], "2 dimensions, as x has")
         source = x.T[None]
         target = source if result is x else result.T[None]
     padding = null_block_id if pad_slot_id is None else pad_slot_id

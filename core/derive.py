@@ -53,6 +53,8 @@ def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
         case "part", (whole,):
             # Outside the part, g may be anything, even NaN.
             return [(whole, where(make("within", value=term.value), g, 0))]
+        case "shift", (part,):
+            return [(part, make("shift", g, value=-term.value))]
         case "detach", _:
             return []
         case "sum", (summand,):
@@ -70,7 +72,11 @@ def _uniform_groups(order: Sequence[Term]) -> dict[Term, Group]:
             found[term] = term.value
         elif term.op in ("number", "channels"):
             found[term] = _CONSTANT
-        elif term.args and term.op != "part" and all(arg in found for arg in term.args):
+        elif (
+            term.args
+            and term.op not in ("part", "shift")
+            and all(arg in found for arg in term.args)
+        ):
             groups = {found[arg] for arg in term.args} - {_CONSTANT}
             if len(groups) <= 1:
                 found[term] = next(iter(groups), _CONSTANT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .terms import Term, in_order, make
@@ -13,11 +14,13 @@ MAX_RESULTS = 8
 OPERAND_NAMES = tuple(f"operand{number}" for number in range(MAX_OPERANDS))
 RESULT_NAMES = ("out", *(f"out{number}" for number in range(1, MAX_RESULTS)))
 
-# An operand's axes, when it is written `name`, `name[d]`, `name[t]` and `name[t, h, k]`.
-TOKENS = ("B", "D", "L")
-CHANNELS = ("D",)
-POSITIONS = ("B", "L")
-TAPS = ("B", "L", "heads", "W")
+# An operand's axes, and how a formula writes it.
+TOKENS = ("B", "D", "L")  # name
+CHANNELS = ("D",)  # name[d]
+POSITIONS = ("B", "L")  # name[t]
+ROWS = ("B", "D")  # name[b, d]
+HEADS = ("B", "L", "heads")  # name[t, h]
+TAPS = ("B", "L", "heads", "W")  # name[t, h, k]
 
 
 @dataclass(frozen=True)
@@ -99,19 +102,32 @@ class Formula:
     def mixes_channels(self) -> bool:
         """Whether a call cannot be cut into calls on fewer channels."""
         has_sums = any(isinstance(term.value, dict) and "n" in term.value for term in self.terms)
-        return has_sums or bool(self.channels or self.taps)
+        return has_sums or bool(self.channels or self.with_heads)
+
+    @property
+    def with_heads(self) -> list[Operand]:
+        return [operand for operand in self.operands if "heads" in operand.axes]
+
+    def result_dtype(self, result: Result, dtype: str, operand_dtypes: Sequence[str]) -> str:
+        """That of x, unless the result uses a full-size operand that is wider."""
+        used = {term.value for term in in_order([result.term]) if term.op == "operand"}
+        kinds = zip(self.operands, operand_dtypes, strict=True)
+        wider = (k for o, k in kinds if o.name in used and o.axes == TOKENS and k != dtype)
+        return next(wider, dtype)
 
 
 def _on(term: Term, ranges: tuple[range, ...]) -> Term:
     """The same arithmetic, on other channels."""
 
     @functools.cache
-    def moved(inner: Term) -> Term:
+    def moved(inner: Term, by: int) -> Term:
         if inner.op == "part":
-            return make("part", *inner.args, value=ranges)
-        return make(inner.op, *map(moved, inner.args), value=inner.value)
+            shifted = tuple(range(each.start + by, each.stop + by) for each in ranges)
+            return make("part", *inner.args, value=shifted)
+        by += inner.value if inner.op == "shift" else 0
+        return make(inner.op, *(moved(arg, by) for arg in inner.args), value=inner.value)
 
-    return moved(term) if ranges else term
+    return moved(term, 0) if ranges else term
 
 
 def _can_join(result: Result, group: list[Result]) -> bool:

@@ -56,6 +56,27 @@ def _either(a: Term, b: Term, if_less: Term, if_more: Term) -> Term:
     return where(a < b, if_less, where(b < a, if_more, a * 0.5 + b * 0.5))
 
 
+def _where(c: Term, yes: Term, no: Term) -> Term:
+    """A comparison is 1 or 0. Anything else counts as true unless it is 0."""
+    is_comparison = c.op == "where" and c.args[1:] == (number(1), number(0))
+    return where(c.args[0] if is_comparison else c * c > 0, yes, no)
+
+
+def _elu(v: Term) -> Term:
+    """exp(v) - 1 would lose the digits of a small v."""
+    low = where(v > 0, 0, v)
+    return where(v > 0, v, where(v < -1, exp(low) - 1, make("tanh", low * 0.5) * (exp(low) + 1)))
+
+
+def _erf(v: Term) -> Term:
+    """The primitive's error is absolute, so a small v takes the Taylor series."""
+    is_small = v * v < 2.0**-6
+    small, series = where(is_small, v, 0), number(0)
+    for n in reversed(range(8)):
+        series = series * (small * small) + (-1) ** n / (math.factorial(n) * (2 * n + 1))
+    return where(is_small, small * series * (2 / math.sqrt(math.pi)), make("erf", v))
+
+
 def power(v: Term, exponent: float) -> Term:
     """A whole exponent is done by products, which allow a negative `v`."""
     if exponent == 0:
@@ -93,6 +114,10 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "cos": lambda v: make("cos", v),
     "maximum": lambda a, b: _either(a, b, b, a),
     "minimum": lambda a, b: _either(a, b, a, b),
+    "where": _where,
+    "sign": lambda v: where(v < 0, -1, where(v > 0, 1, 0)),
+    "elu": _elu,
+    "erf": _erf,
     "rounded": lambda v: make("rounded", v),
     "detach": lambda v: make("detach", v),
     "sum": _sum,
@@ -137,6 +162,8 @@ def expander() -> Callable[[Term], Term]:
     def expand(term: Term, args: list[Term]) -> Term:
         if term.op == "**":
             return power(args[0], term.value)
+        if term.op in ("less", "at_most"):
+            return where(make("<" if term.op == "less" else "<=", *args), 1, 0)
         if term.op in FUNCTIONS:
             return FUNCTIONS[term.op](*args, **term.value)
         return make(term.op, *args, value=term.value)

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 import re
 import warnings
 from collections.abc import Sequence
@@ -16,10 +17,12 @@ from typing import NoReturn
 from .errors import InvalidTypeError, InvalidValueError
 from .formula import (
     CHANNELS,
+    HEADS,
     MAX_OPERANDS,
     MAX_RESULTS,
     POSITIONS,
     RESULT_NAMES,
+    ROWS,
     TAPS,
     TOKENS,
     Formula,
@@ -35,8 +38,10 @@ MAX_CALL_DEPTH = 5
 MAX_EXPONENT = 64
 MAX_CHANNELS = 1 << 24
 
-_SUBSCRIPTS = {"d": CHANNELS, "t": POSITIONS}
+_SUBSCRIPTS = {"d": CHANNELS, "t": POSITIONS, "t, h": HEADS, "b, d": ROWS}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_COMPARISONS = {ast.Lt: "less", ast.Gt: "less", ast.LtE: "at_most", ast.GtE: "at_most"}
+_ON_NUMBERS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 # As a paper or a word processor has them.
 _TYPESET = str.maketrans(
     "\N{MINUS SIGN}\N{EN DASH}\N{MULTIPLICATION SIGN}\N{ASTERISK OPERATOR}\N{DOT OPERATOR}"
@@ -70,9 +75,8 @@ def _has_assignment(text: str) -> bool:
 def _length(text: str) -> int:
     """A number counts as one character, since its canonical spelling may be longer. So do the
     separators of statements, which it adds."""
-    return len("".join(_NUMBER.sub("0", text).replace(";", "").split())) - len(
-        "detach()"
-    ) * text.count("detach(")
+    counted = "".join(_NUMBER.sub("0", text).replace(";", "").split())
+    return len(counted) - len("detach()") * text.count("detach(")
 
 
 class _Source:
@@ -99,7 +103,7 @@ class _Source:
     def statements(self) -> list[ast.stmt]:
         for line, text in enumerate(self.lines):
             for column, character in enumerate(text):
-                if character in "#\\" or not character.isprintable():
+                if character == "\\" or not character.isprintable():
                     problem = f"the character {character!r}; expected an expression"
                     self.refuse_at(line, column, problem)
         try:
@@ -133,6 +137,19 @@ def _spelt(node: ast.expr) -> str:
     if isinstance(node, ast.Tuple):
         return ", ".join(map(ast.unparse, node.elts)) + ("," if len(node.elts) == 1 else "")
     return ast.unparse(node)
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(term: Term) -> float | None:
+    if term.op == "number":
+        return float(term.value)
+    args = [_constant(arg) for arg in term.args]
+    if term.op not in (*_ON_NUMBERS, "**") or args[0] is None or None in args:
+        return None
+    try:
+        return math.pow(args[0], term.value) if term.op == "**" else _ON_NUMBERS[term.op](*args)
+    except (ArithmeticError, ValueError):
+        return math.nan
 
 
 class _Parser:
@@ -191,11 +208,7 @@ class _Parser:
             self.refuse(target, f"{len(names)} name(s); expected {len(values)}, one for each value")
         for name, value in zip(names, values, strict=True):
             if not isinstance(name, ast.Name) or name.id in RESERVED:
-                self.refuse(name, f"an assignment to {ast.unparse(name)}; expected a new name")
-            if name.id in self.operands:
-                self.refuse(name, f"an assignment to the operand {name.id}; expected a new name")
-            if name.id in self.names and name.id != "_":
-                self.refuse(name, f"{name.id} assigned again; expected each name once")
+                self.refuse(name, f"an assignment to {ast.unparse(name)}; expected a name")
             self.names[name.id] = value
         return f"{_spelt(target)} = {_spelt(statement.value)}"
 
@@ -222,10 +235,11 @@ class _Parser:
                 return self.names[label]
             case ast.Name(label):
                 return _Value(operand(self.operand(node, label, TOKENS).name))
-            case ast.Subscript(ast.Name(label), ast.Name("d" | "t" as subscript)):
-                return _Value(operand(self.operand(node, label, _SUBSCRIPTS[subscript]).name))
+            case ast.Subscript(ast.Name(label), index) if _spelt(index) in _SUBSCRIPTS:
+                return _Value(operand(self.operand(node, label, _SUBSCRIPTS[_spelt(index)]).name))
             case ast.Subscript():
-                self.refuse(node, "an unknown subscript; expected name[d] or name[t]")
+                known = " or ".join(f"name[{subscript}]" for subscript in _SUBSCRIPTS)
+                self.refuse(node, f"an unknown subscript; expected {known}")
             case ast.UnaryOp(ast.UAdd(), inner):
                 return self.value(inner, depth + 1, calls)
             case ast.UnaryOp(ast.USub(), inner):
@@ -235,43 +249,59 @@ class _Parser:
                 if abs(exponent := self.number(right)) > MAX_EXPONENT:
                     self.refuse(right, f"too large an exponent; expected at most {MAX_EXPONENT}")
                 return self.combine(node, "**", [self.value(base, depth + 1, calls)], exponent)
-            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+            case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
                 sides = [self.value(side, depth + 1, calls) for side in (left, right)]
-                return self.combine(node, _OPERATORS[type(operator)], sides)
+                return self.combine(node, _OPERATORS[type(sign)], sides)
+            case ast.Compare(left, [test], [right]) if type(test) in _COMPARISONS:
+                sides = [self.value(side, depth + 1, calls) for side in (left, right)]
+                is_reversed = isinstance(test, (ast.Gt, ast.GtE))
+                return self.combine(node, _COMPARISONS[type(test)], sides, is_reversed=is_reversed)
             case ast.Call(ast.Name("detach")):
                 # It is exempt from the limits, so that `detached` can add it to any formula.
                 return self.call(node, depth, calls)
             case ast.Call(ast.Name() | ast.Attribute()):
                 return self.call(node, depth + 1, calls + 1)
         found = ast.get_source_segment("\n".join(self.source.lines), node)
-        self.refuse(node, f"{found!r}; expected a number, a name, + - * / ** or a function call")
+        self.refuse(node, f"{found!r}; expected a number, a name, + - * / **, < <= > >= or a call")
 
     def combine(
-        self, node: ast.expr, op: str, args: Sequence[_Value], value: object = None
+        self,
+        node: ast.expr,
+        op: str,
+        args: Sequence[_Value],
+        value: object = None,
+        is_reversed: bool = False,
     ) -> _Value:
-        """An operation. If an argument is a part, the others are taken on its channels."""
-        parts = list(dict.fromkeys(arg.channels for arg in args if arg.channels))
-        if len(parts) > 1:
-            ranges = " and ".join(f"{part.start} to {part.stop - 1}" for part in parts[:2])
-            self.refuse(node, f"the channels {ranges} combined; expected parts of one range")
-        channels = parts[0] if parts else None
-        terms = [
-            make("part", arg.term, value=(channels,))
-            if channels and not arg.channels and arg.term.op != "number"
-            else arg.term
-            for arg in args
-        ]
+        """An operation. If an argument is a part, the result lies on the first one's channels."""
+        channels = next((arg.channels for arg in args if arg.channels), None)
+
+        def aligned(arg: _Value) -> Term:
+            if not channels or arg.channels == channels or arg.term.op == "number":
+                return arg.term
+            if not arg.channels:
+                return make("part", arg.term, value=(channels,))
+            if len(arg.channels) != len(channels):
+                sizes = f"{len(channels)} and {len(arg.channels)}"
+                self.refuse(node, f"parts of {sizes} channels combined; expected one size")
+            return make("shift", arg.term, value=arg.channels.start - channels.start)
+
+        terms = [aligned(arg) for arg in (reversed(args) if is_reversed else args)]
         return _Value(make(op, *terms, value=value), channels, 1 + max(a.depth for a in args))
 
     def number(self, node: ast.expr) -> float:
+        """A constant, which may be arithmetic on others."""
         match node:
-            case ast.UnaryOp(ast.USub(), ast.Constant() as inner):
-                return -self.number(inner)
             case ast.Constant(int() | float() as constant) if not isinstance(constant, bool):
-                if constant > 3.4e38:
-                    self.refuse(node, "a number beyond float32; expected at most 3.4e38")
-                return float(constant)
-        self.refuse(node, f"{ast.unparse(node)!r} where only a number can stand")
+                found: float | None = constant
+            case _ if any(isinstance(inner, ast.Call) for inner in ast.walk(node)):
+                found = None
+            case _:
+                found = _constant(self.value(node, 0, 0).term)
+        if found is None:
+            self.refuse(node, f"{ast.unparse(node)!r} where only a number can stand")
+        if not abs(found) <= 3.4e38:
+            self.refuse(node, "a number beyond float32; expected at most 3.4e38")
+        return float(found)
 
     def count(self, node: ast.expr, least: int) -> int:
         found = self.number(node)
@@ -399,6 +429,7 @@ def _check_length(text: str) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _parse(text: str) -> Formula:
+    text = "\n".join(line.partition("#")[0] for line in text.splitlines())
     _check_length(text)
     formula = _Parser(text).parse()
     # Every later call parses this text, in which Python may have spelt out a name's ligatures.

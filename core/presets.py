@@ -6,11 +6,19 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .documents import read_json
 from .errors import InvalidValueError
 from .spec import MAX_WIDTH, whole
+
+
+class Layer(NamedTuple):
+    """A kind of convolution that a patched model calls. With per-token taps, its x is float32."""
+
+    width: int
+    dilation: int = 1
+    fuse: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,8 @@ class Model:
     row: int | None = None
     # mamba_ssm passes this model's x channel-first.
     channel_first: bool = False
-    # Of its other convolutions.
-    other_widths: tuple[int, ...] = ()
+    # All its convolutions, unless it has only the plain one of that width.
+    layers: tuple[Layer, ...] = ()
 
 
 # Describes the model of a config.json whose family has no row here.
@@ -99,6 +107,15 @@ def _qwen(size: _Size) -> int:
     return 2 * keys + size("linear_num_value_heads", 32) * size("linear_value_head_dim", 128)
 
 
+def _mamba_ssm(size: _Size) -> int:
+    return size("expand", 2) * size("d_model", 2560)
+
+
+def _mamba2_ssm(size: _Size) -> int:
+    return size("d_ssm", _mamba_ssm(size)) + 2 * size("ngroups", 1) * size("d_state", 128)
+
+
+_SSM = ("d_conv", 4), ("conv_bias", True)
 _PLAIN = ("conv_kernel", 4), ("use_conv_bias", True)
 _HYBRID = ("mamba_d_conv", 4), ("mamba_conv_bias", True)
 _LFM2 = ("conv_L_cache", 3), ("conv_bias", False)
@@ -111,6 +128,8 @@ _NEMOTRON_LEGACY = (
 _FAMILIES = {
     **dict.fromkeys(("mamba", "falcon_mamba"), _Family(_mamba, *_PLAIN)),
     "mamba2": _Family(_mamba2, *_PLAIN),
+    "mamba_ssm Mamba1": _Family(_mamba_ssm, *_SSM),
+    "mamba_ssm Mamba2": _Family(_mamba2_ssm, *_SSM),
     "jamba": _Family(_jamba, *_HYBRID),
     **dict.fromkeys(("bamba", "granitemoehybrid"), _Family(_bamba, *_HYBRID)),
     "nemotron_h": _Family(_nemotron, *_PLAIN, "mamba_hidden_act", _NEMOTRON_LEGACY),
@@ -131,7 +150,10 @@ def _from_config(path: Path, read_model: ReadModel | None) -> Model:
     nested = outer.get("text_config")
     config: Mapping[str, Any] = outer | nested if isinstance(nested, dict) else outer
     kind = config.get("model_type")
-    if isinstance(kind, str) and kind not in _FAMILIES and read_model:
+    if kind is None and "d_model" in config and isinstance(ssm := config.get("ssm_cfg", {}), dict):
+        config = {key: value for key, value in {**config, **ssm}.items() if value is not None}
+        kind = f"mamba_ssm {ssm.get('layer', 'Mamba1')}"
+    elif isinstance(kind, str) and kind not in _FAMILIES and read_model:
         return read_model(path, outer)
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise InvalidValueError(
@@ -155,6 +177,7 @@ def _from_config(path: Path, read_model: ReadModel | None) -> Model:
         size(*family.width, MAX_WIDTH),
         silu,
         bool(config.get(*family.bias)),
+        channel_first=kind == "mamba_ssm Mamba1",
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .errors import InvalidValueError
 from .parser import parse
-from .presets import Model, ReadModel, find_model
+from .presets import Layer, Model, ReadModel, find_model
 from .spec import (
     CAUSAL_OPS,
     DENSE_OPS,
@@ -62,7 +62,7 @@ class Selection:
         return cls(
             tuple(canonical("op", name, OPS) for name in op),
             tuple(canonical("dtype", name, tuple(DTYPES)) for name in dtype),
-            (found.width, *found.other_widths) if found else widths,
+            tuple(each.width for each in found.layers or [Layer(found.width)]) if found else widths,
             tuple(canonical("layout", name, LAYOUTS) for name in layout),
             found,
             tuple(Spec.from_json(_json(text)) for text in spec),
@@ -89,14 +89,34 @@ class Selection:
         specs = list(self.exact)
         if self.flagged or not self.exact:
             ops = self.ops or ((*CAUSAL_OPS, "serving") if is_whole_model else CAUSAL_OPS)
-            axes = ops, dtypes, self.widths or (4,), self.layouts or LAYOUTS
-            for op, dtype, width, layout, fuse in itertools.product(*axes, self.formulas or [None]):
-                if op in STEP_OPS and not self.ops and fuse and parse(fuse).ahead:
+            choices = itertools.product(self.widths or (4,), self.formulas or [None])
+            layers = [Layer(width, 1, fuse) for width, fuse in choices]
+            if self.model and self.model.layers and not self.formulas:
+                layers = [*self.model.layers]
+            axes = ops, dtypes, layers, self.layouts or LAYOUTS
+            for op, dtype, (width, dilation, fuse), layout in itertools.product(*axes):
+                is_models = fuse and not self.formulas
+                has_no_step = fuse and (is_models or (not self.ops and parse(fuse).ahead))
+                if (op in STEP_OPS and has_no_step) or (op not in CAUSAL_OPS and dilation > 1):
                     continue
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
-                specs.append(Spec.of(op, dtype, width, layout, geometry=geometry, fuse=fuse))
-                for mixed in _mixed_dtypes(op, dtype) if is_whole_model and not geometry else ():
-                    specs.append(Spec.of(op, dtype, width, layout, fuse=fuse, **mixed))
+                variants: list[dict[str, Any]] = [{}]
+                if is_models and fuse and parse(fuse).taps:
+                    # Only x is widened.
+                    own = {"weight_dtype": dtype, "state_dtype": dtype, "operand_dtypes": [dtype]}
+                    variants = [
+                        own | {"dtype": "float32"},
+                        own | {"dtype": "float32", "weight_dtype": "float32"},
+                    ]
+                elif is_whole_model and not geometry:
+                    variants += _mixed_dtypes(op, dtype)
+                common: dict[str, Any] = {
+                    "dtype": dtype,
+                    "dilation": dilation,
+                    "geometry": geometry,
+                    "fuse": fuse,
+                }
+                specs += [Spec.of(op, width=width, layout=layout, **common | v) for v in variants]
         return list(dict.fromkeys(specs))
 
 
@@ -106,7 +126,7 @@ def _mixed_dtypes(op: str, dtype: str) -> Iterator[dict[str, Any]]:
     if is_half:
         # Under autocast the weights stay float32, and so does a cache that is made like them.
         yield {"weight_dtype": "float32"}
-    if is_half and op == "update":
+    if is_half and op in STEP_OPS:
         yield {"weight_dtype": "float32", "state_dtype": "float32"}
     if op == "serving":
         # SGLang's pool is bfloat16 for any model. vLLM's is the model's dtype, or an option's.

@@ -101,7 +101,7 @@ def _results(spec: Spec) -> list[Argument]:
         found.append(
             Argument(
                 prefix + result.name,
-                spec.dtype,
+                spec.result_dtype(result),
                 ("B", len(result.channels), "L") if result.channels else TOKENS,
                 optional=False,
                 written=not is_backward,
@@ -157,7 +157,9 @@ def _step(spec: Spec, pool: Argument, out_may_be: tuple[str, ...]) -> list[Argum
         Argument("x", spec.dtype, TOKENS, optional=False, may_drop_axis=True),
         pool,
         *_filter(spec),
-        out if others or out.channels else replace(out, may_be=out_may_be),
+        out
+        if others or out.channels or out.kind != spec.dtype
+        else replace(out, may_be=out_may_be),
         *_numbers("silu", "keep_skipped"),
         Argument("residual", spec.dtype, TOKENS, may_drop_axis=True),
     ]

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .errors import InvalidTypeError, InvalidValueError
-from .formula import CHANNELS, POSITIONS, TAPS, TOKENS, Formula, Operand
+from .formula import CHANNELS, POSITIONS, TOKENS, Formula, Operand, Result
 from .parser import parse
 
 MAX_WIDTH = 128
@@ -174,18 +174,20 @@ class Geometry:
         return math.prod(self.kernel)
 
 
+def dtypes_of(operand: Operand, dtype: str, weight_dtype: str) -> tuple[str, ...]:
+    """Those that it may have, with the default first."""
+    by_axes: dict[tuple[str, ...], tuple[str, ...]] = {
+        TOKENS: (dtype, "float32") if DTYPES[dtype].itemsize == 2 else (dtype,),
+        POSITIONS: (*MASK_DTYPES, *DTYPES),
+        CHANNELS: (weight_dtype, *DTYPES),
+    }
+    return tuple(dict.fromkeys(by_axes.get(operand.axes, (dtype, *DTYPES))))
+
+
 def _operand_dtypes(
     operands: Sequence[Operand], given: Sequence[str] | None, dtype: str, weight_dtype: str
 ) -> tuple[str, ...]:
-    """Those shaped like x have its dtype. By default taps have it too, `name[d]` has the weight's,
-    and `name[t]` is bool."""
-    by_axes: dict[tuple[str, ...], tuple[str, ...]] = {
-        TOKENS: (dtype,),
-        POSITIONS: (*MASK_DTYPES, *DTYPES),
-        CHANNELS: (weight_dtype, *DTYPES),
-        TAPS: (dtype, *DTYPES),
-    }
-    choices = [tuple(dict.fromkeys(by_axes[operand.axes])) for operand in operands]
+    choices = [dtypes_of(operand, dtype, weight_dtype) for operand in operands]
     if given is None:
         return tuple(options[0] for options in choices)
     if not isinstance(given, (list, tuple)) or len(given) != len(operands):
@@ -321,6 +323,9 @@ class Spec:
     def formula(self) -> Formula:
         """Without `fuse`, the activation and the residual are run-time options around this."""
         return parse(self.fuse or "conv(x)")
+
+    def result_dtype(self, result: Result) -> str:
+        return self.formula.result_dtype(result, self.dtype, self.operand_dtypes)
 
     @property
     def tuned_as(self) -> Spec:

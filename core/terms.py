@@ -28,6 +28,8 @@ class Term:
         conv       the convolution's result
         + - * /    two arguments
         part       its argument, on some channels alone. value: a tuple of ranges
+        shift      at each channel, its argument at a later one. value: how many channels later
+        less, at_most   1 where the comparison of two arguments holds, and 0 elsewhere
         a function, from `FUNCTIONS`. value: its options, by name
 
     Terms are made by `make`, so `is` tells whether two are equal.

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ..core.derive import derive, total
-from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS, Tail
+from ..core.formula import CHANNELS, HEADS, POSITIONS, ROWS, TAPS, TOKENS, Tail
 from ..core.terms import CONV, Term, number, operand
 from ..tracing.blocks import Blocks, Expr, where
-from .convolution import convolve, delay, head_size, signal, stored_tap
-from .elementwise import Elementwise, Primitives, block, is_within
+from .convolution import convolve, delay, signal, stored_tap
+from .elementwise import Elementwise, Primitives, block, head_size, is_within
 from .sequences import Sequences
 
 # For a block's first and last index: the sequence, the label and the position that they stand for.
@@ -95,6 +95,17 @@ def _operand_gradient(f: Blocks, name: str, terms: str, axes: tuple[str, ...]) -
     elif axes == POSITIONS:
         summed = f.sum(f"{name}_sum", [rows, length], [channels], lambda b, t, d: f[terms][b, d, t])
         f.compute(name, [rows, length], lambda b, t: summed[b, t])
+    elif axes == ROWS:
+        summed = f.sum(f"{name}_sum", [rows, channels], [length], lambda b, d, t: f[terms][b, d, t])
+        f.compute(name, [rows, channels], lambda b, d: summed[b, d])
+    elif axes == HEADS:
+        size = head_size(f)
+
+        def term(b: Expr, t: Expr, h: Expr, j: Expr) -> Expr:
+            return where(h * size + j < channels, f[terms][b, h * size + j, t], 0)
+
+        summed = f.sum(f"{name}_sum", f.shape(name), [size], term)
+        f.compute(name, f.shape(name), lambda b, t, h: summed[b, t, h])
     else:
         f.compute(name, tokens, lambda b, d, t: f[terms][b, d, t])
 
@@ -126,7 +137,9 @@ def _signal_gradient(f: Blocks, s: Sequences, name: str, shape: list[Expr], at: 
         n, label, position = at(i, j)
         row, t = s.row[n], position + delay(f.spec, k)
         inside = tirx.all(t >= s.start[n], t < s.end[n])
-        return where(inside, where(s.id_at(row, t) == label, value(row, t), 0), 0)
+        seen = where(inside, where(s.id_at(row, t) == label, value(row, t), 0), 0)
+        # Padding past the last offset has no sequence n.
+        return where(label >= 0, seen, 0)
 
     viewers = f.compute(
         f"{name}_window",

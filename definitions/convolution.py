@@ -12,11 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tvm import tirx
-
 from ..core.spec import Spec
 from ..tracing.blocks import Blocks, Expr, where
-from .elementwise import Elementwise, Primitives
+from .elementwise import Elementwise, Primitives, head_size
 
 
 def delay(spec: Spec, k: Expr) -> Expr:
@@ -31,11 +29,6 @@ def signal(f: Blocks, terms: Elementwise, formula: Primitives) -> None:
         return value if formula.before.op == "operand" else f.real(value.astype(f["x"].dtype))
 
     f.compute("u", f.shape("x"), u)
-
-
-def head_size(f: Blocks) -> Expr:
-    """How many adjacent channels share their per-token taps."""
-    return tirx.max(f.number("D") // tirx.max(f.number("heads"), 1), 1)
 
 
 def stored_tap(spec: Spec, k: Expr) -> Expr:

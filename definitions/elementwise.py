@@ -32,6 +32,11 @@ def block(name: str) -> Term:
     return make("operand", value=name)
 
 
+def head_size(f: Blocks) -> Expr:
+    """How many adjacent channels a head has."""
+    return tirx.max(f.number("D") // tirx.max(f.number("heads"), 1), 1)
+
+
 class Primitives:
     """A spec's formula, spelt out. Without one of its own, a kernel has SiLU as an option."""
 
@@ -82,6 +87,10 @@ class Elementwise:
                 if has_block and not (own_block and term is root):
                     name = self._block_of(term)
                     built[term] = self.f[name][at[1] if term.op == "within" else at]
+                elif term.op == "shift":
+                    b, d, t = at[0], at[1] + term.value, at[2]
+                    exists = tirx.all(d >= 0, d < self.f.number("D"))
+                    built[term] = where(exists, self.at(term.args[0], b, d, t), 0)
                 else:
                     built[term] = self._operation(term, [build(arg) for arg in term.args], at)
             return built[term]
@@ -99,7 +108,10 @@ class Elementwise:
                 return f["z"][at]
             case "operand":
                 axes = f.arguments[term.value].axes if term.value in f.arguments else "BDL"
-                return f.load(term.value, *(at["BDL".index(str(axis))] for axis in axes))
+                indices = dict(zip("BDL", at, strict=True))
+                if "heads" in axes:
+                    indices["heads"] = at[1] // head_size(f)
+                return f.load(term.value, *(indices[str(axis)] for axis in axes))
             case "rounded":
                 return f.real(args[0].astype(f["x"].dtype))
             case "power":

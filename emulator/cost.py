@@ -31,6 +31,10 @@ class Cost:
     memory_waits: float
     estimated_us: float
     estimated_for: str
+    # Over the time of one launch that only moves the tensors' bytes.
+    over_copy: float
+    # `template` or `generic`.
+    schedule: str
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ def cost_of(call: Profile, log: str, gpu: gpu_model.Gpu) -> Cost:
     lanes = gpu_model.WARP * main.blocks / main.sampled
     loop = instructions.main_loop(main.executed)
     products = instructions.hmma(loop)
+    total = sum(map(microseconds, call.launches))
     return Cost(
         workload=call.workload,
         launches=len(call.launches),
@@ -72,6 +77,8 @@ def cost_of(call: Profile, log: str, gpu: gpu_model.Gpu) -> Cost:
         instructions_per_hmma=round(instructions.issued(loop) / products, 1) if products else None,
         sector_efficiency=round(main.bytes / (gpu_model.SECTOR_BYTES * max(main.sectors, 1)), 3),
         memory_waits=round(main.waits / main.sampled, 1),
-        estimated_us=round(sum(map(microseconds, call.launches)), 2),
+        estimated_us=round(total, 2),
         estimated_for=gpu.name,
+        over_copy=round(total / gpu_model.copy_microseconds(gpu, call.tensor_bytes), 2),
+        schedule="generic" if main.kernel.startswith("cs_generic_") else "template",
     )

@@ -63,6 +63,10 @@ def resident_blocks(gpu: Gpu, launch: Launch, registers: int) -> int:
     return max(min(warps // warps_of(launch), by_shared, gpu.max_blocks), 1)
 
 
+def copy_microseconds(gpu: Gpu, moved_bytes: int) -> float:
+    return _LAUNCH_US + moved_bytes / gpu.gb_per_second / 1e3
+
+
 def microseconds(
     gpu: Gpu, launch: Launch, registers: int, spill_bytes: int, tensor_bytes: int
 ) -> float:

@@ -1,4 +1,4 @@
-"""What `kit measure --full` does: check, try PyTorch, tune, time the winners, and sanitize them."""
+"""What `kit measure --full` does: check, time the headline, try PyTorch, tune, time, sanitize."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ..core.backends import CUDA
 from ..core.child import Child, LightChild
 from ..core.errors import Error
 from ..core.presets import PRESETS
-from ..core.spec import DTYPES, Spec
+from ..core.spec import DTYPES, LAST, Spec
 from ..core.targets import Target
 from ..tuning.measure import describe
 from ..verify.cases import edge_cases
@@ -32,7 +32,16 @@ from . import contents, winners
 from .stages import Result, Run, Stage, failure, read_report, run_stages, write_report
 
 _SANITIZERS = ("memcheck", "racecheck")
-_PYTORCH_MODES = ("compile", "eager", "side-stream", "graph", "first-in-graph", "cupy")
+_PYTORCH_MODES = (
+    "compile",
+    "eager",
+    "backend",
+    "reduce-overhead",
+    "side-stream",
+    "graph",
+    "first-in-graph",
+    "cupy",
+)
 # With this, the default budget keeps a whole run under nine minutes.
 _OTHER_SECONDS = 150
 
@@ -103,10 +112,21 @@ def _workloads(artifact: Artifact) -> list[Workload]:
     backend, found = artifact.target.backend, list[Workload]()
     for entry in artifact.kernels:
         # A GPU needs a wide model to be kept busy.
-        model = PRESETS["nemotron-h"] if backend == CUDA and entry.spec.width == 4 else None
-        found += for_spec(entry.spec, model, backend)
+        is_wide = backend == CUDA and entry.spec.width == 4 and not entry.spec.fuse
+        found += for_spec(entry.spec, PRESETS["nemotron-h"] if is_wide else None, backend)
     # Compiling PyTorch's forms takes longest, so it comes last.
     return sorted(dict.fromkeys(found), key=lambda workload: workload.compiled)
+
+
+def _headline(artifact: Artifact) -> list[Workload]:
+    """The largest call of the first formula, then of a plain forward, backward and step."""
+    usual = [w for w in _workloads(artifact) if not w.call and w.spec.layout == LAST]
+    usual.sort(
+        key=lambda w: (w.spec.dtype == "bfloat16", w.batch * math.prod(w.size)), reverse=True
+    )
+    kinds = [("forward", True), ("forward", False), ("backward", False), ("update", False)]
+    found = (next((w for w in usual if (w.spec.op, bool(w.spec.fuse)) == k), None) for k in kinds)
+    return [replace(workload, compiled=True) for workload in found if workload]
 
 
 def bench_stage(run: Run) -> str | None:
@@ -116,11 +136,13 @@ def bench_stage(run: Run) -> str | None:
     os.environ["CONVSMITH_JIT"] = "0"
     exported, chosen, settled = _exported(run), winners.chosen(run), run.settled()
     by_class: dict[int, list[tuple[str, Workload, Any]]] = {}
-    for w in _workloads(exported):
+    # What the headline has timed is timed again only if tuning has given it other knobs.
+    settled = {**read_report(run.report).get("headline", {}).get("steps", {}), **settled}
+    for w in _headline(exported) if run.stage == "headline" else _workloads(exported):
         size = w.batch * w.model.channels * math.prod(w.size) * DTYPES[w.spec.dtype].itemsize
         reached = [s["knobs"] for s in chosen.get(w.spec, []) if s["min_bytes"] <= size] or [None]
         name = f"{stem(w.spec)} {w.name}"
-        if name not in settled or settled[name]["knobs"] != reached[-1]:
+        if not settled.get(name, {}).get("ok") or settled[name]["knobs"] != reached[-1]:
             by_class.setdefault(len(reached) - 1, []).append((name, w, reached[-1]))
     for rank, waiting in sorted(by_class.items()):
         artifact = winners.winners(run, rank)
@@ -206,10 +228,11 @@ def _sanitized(steps: dict[str, Result]) -> dict[str, Any]:
 def _stages(target: Target, budget: float) -> list[Stage]:
     return [
         Stage("compare", compare_stage, 90, _compared),
+        Stage("headline", bench_stage, 300, partial(_timed, target)),
         Stage("pytorch", pytorch_stage, 120),
-        Stage("tune", winners.tune, max(budget, 120), budget=budget),
-        Stage("bench", bench_stage, 360, partial(_timed, target)),
-        Stage("sanitizer", sanitizer_stage, 150, _sanitized),
+        Stage("tune", winners.tune, max(budget / 2, 120), budget=budget),
+        Stage("bench", bench_stage, 420, partial(_timed, target)),
+        Stage("sanitizer", sanitizer_stage, 90, _sanitized),
     ]
 
 

@@ -29,7 +29,6 @@ from ..tuning.candidates import Compilers
 from ..tuning.measure import Candidate
 from . import wheels
 
-# A kit has the oldest version that can hold it: 2 added fused kernels, and 3 extended formulas.
 FORMAT_VERSION = 3
 INDEX, RESULTS, REPORT, ARTIFACT = "kit.json", "results.json", "report.json", "artifact"
 MAX_BYTES = 50_000_000

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..compat import vllm
 from ..core.errors import MissingKernelError
 from ..core.spec import LAST, Spec
+from ..fusion.backend import backend
 from ..ops.causal import causal_conv1d_fn
 from ..ops.update import causal_conv1d_update
 from ..runtime.kernels import kernels
@@ -137,12 +138,29 @@ def _eager(problem: _Problem) -> Any:
     return problem.run(problem.ours, *problem.inputs)
 
 
-def _compiled(problem: _Problem) -> Any:
+def _compiled(problem: _Problem, mode: str | None = None) -> Any:
     torch.compiler.reset()
     # On a CPU Inductor needs a C++ compiler, which a kit's machine may lack.
-    backend = "inductor" if problem.inputs[0].is_cuda else "aot_eager"
-    function = torch.compile(problem.ours, fullgraph=True, backend=backend)
+    compiler = "inductor" if problem.inputs[0].is_cuda else "aot_eager"
+    function = torch.compile(problem.ours, fullgraph=True, backend=compiler, mode=mode)
+    # A graph is captured on the second call, and replayed on the third.
+    for _ in range(2 if mode else 0):
+        torch.compiler.cudagraph_mark_step_begin()
+        problem.run(function, *problem.inputs)
+        _refill(problem)
     return problem.run(function, *problem.inputs)
+
+
+def _through_the_back_end(problem: _Problem) -> Any:
+    """PyTorch's own operators, in which it finds the plain kernel."""
+    torch.compiler.reset()
+    rest = "inductor" if problem.inputs[0].is_cuda else "eager"
+    function = torch.compile(problem.plain, backend=backend, options={"rest": rest})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results = problem.run(function, *problem.inputs)
+    if not any("convsmith" in event.name for event in profile.events()):
+        raise RuntimeError("The back end left the convolution to PyTorch.")
+    return results
 
 
 def _warm_stream(problem: _Problem) -> Any:
@@ -196,8 +214,9 @@ def _through_cupy(problem: _Problem) -> Any:
     return [torch.from_dlpack(result) for result in results]  # type: ignore[attr-defined]
 
 
-_ANYWHERE = {"eager": _eager, "compile": _compiled}
+_ANYWHERE = {"eager": _eager, "compile": _compiled, "backend": _through_the_back_end}
 _MODES = _ANYWHERE | {
+    "reduce-overhead": lambda problem: _compiled(problem, "reduce-overhead"),
     "side-stream": _on_a_side_stream,
     "graph": _replayed,
     "first-in-graph": _first_in_a_graph,
@@ -212,6 +231,8 @@ def _obstacle(spec: Spec, mode: str, device: str) -> str | None:
         return "this PyTorch cannot use the GPU"
     if device != "cuda" and mode not in _ANYWHERE:
         return "it needs a GPU"
+    if mode == "backend" and spec.op not in _DIRECT:
+        return "it is for a forward or backward kernel"
     if mode == "cupy" and not (spec.op in _DIRECT and importlib.util.find_spec("cupy")):
         return "it needs CuPy, and a forward or backward kernel"
     return None

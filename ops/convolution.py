@@ -12,15 +12,11 @@ from ..core.parser import detached, parse
 from ..core.terms import CONV, in_order
 from . import onnx
 from .derivatives import Bilinear, Direction
-from .duals import on_channels
+from .duals import dtype_name, on_channels, result_dtype
 from .functions import Function
 from .operators import register
 from .padding import unpadded
 from .watchers import Options, Tensors
-
-
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def whole_formula(function: Function, options: Options) -> Formula:
@@ -105,7 +101,12 @@ class Forward(_Causal):
             own["position_gradients"] = True
         unreached: Collection[str] = ()
         if unused := [result for result in formula.results if result.name not in incoming]:
-            inputs |= {f"d{r.name}": torch.zeros_like(on_channels(tensors["x"], r)) for r in unused}
+            for result in unused:
+                like, dtype = (
+                    on_channels(tensors["x"], result),
+                    result_dtype(formula, result, tensors),
+                )
+                inputs[f"d{result.name}"] = torch.zeros_like(like, dtype=dtype)
             text, unreached = _without_unused(formula, incoming)
             text, own["activation"] = self.formula and text, None
         results = Backward.of(text)(inputs, own)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..runtime.dense import GeometryOptions, keywords_of
 from . import checks, onnx
-from .convolution import dtype_name
-from .duals import plus
+from .duals import dtype_name, plus
 from .functions import Function
 from .operators import register
 from .watchers import Options, Tensors

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from ..core.derive import derive
-from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS, Formula, Result
+from ..core.formula import CHANNELS, HEADS, POSITIONS, ROWS, TAPS, TOKENS, Formula, Result
 from ..core.functions import expander
 from ..core.terms import CONV, make, number, operand
-from .duals import Dual, Evaluator, dual, on_channels, plus
+from .duals import Dual, Evaluator, broadcastable, dual, on_channels, plus, result_dtype
 from .padding import SEQUENCES, unpadded
 from .watchers import Tensors
 
@@ -84,9 +84,8 @@ class Direction:
 
     def _leaf(self, name: str) -> Dual:
         """Masking each leaf keeps NaN in the padding out of the derivatives too."""
-        leaf = self.dual(name)
-        if self.axes[name] != TOKENS:
-            leaf = leaf.map(lambda tensor: tensor[:, None])
+        channels = self.tensors["x"].shape[1]
+        leaf = self.dual(name).map(lambda tensor: broadcastable(tensor, self.axes[name], channels))
         return leaf.map(self.unpadded)
 
     def _convolve(self, with_states: bool) -> Tensor | None:
@@ -107,7 +106,7 @@ class Direction:
         for result, term in self.results.items():
             tangent = plus(_tangent_of(dual(self.evaluate(term))), self.moves.get("residual"))
             tangent = on_channels(self.unpadded(tangent), result)
-            found[result.name] = tangent.to(self.tensors["x"].dtype)
+            found[result.name] = tangent.to(result_dtype(self.formula, result, self.tensors))
         if final is not None:
             found["final_states_out"] = final.to(final_dtype)
         return found
@@ -163,8 +162,10 @@ class Direction:
                     tangent = plus(tangent, dual(evaluate(gradients[operand(name)])).tangent)
             tangent = self.unpadded(tangent)
             # Of (batch, channel, token), sum over the axes that the operand does not have.
-            broadcast_axes = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes)
-            tangents[name] = tangent.sum(broadcast_axes) if broadcast_axes else tangent.contiguous()
+            if axes == HEADS:
+                tangent = tangent.mT.unflatten(2, (self.tensors[name].shape[2], -1))
+            lacking = {CHANNELS: (0, 2), POSITIONS: (1,), ROWS: (2,), HEADS: (3,)}.get(axes)
+            tangents[name] = tangent.sum(lacking) if lacking else tangent.contiguous()
         return {name: tangent.to(self.tensors[name].dtype) for name, tangent in tangents.items()}
 
 

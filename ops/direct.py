@@ -75,15 +75,24 @@ class _PlainTensors(Caller):
             else super().facts(name, array)
         )
 
-    def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
+    def allocator_like(
+        self, library: Library, like: Array, any_length: bool
+    ) -> Callable[..., Array]:
+        if not any_length:
+            return library.allocator_like(like)
+        return self._tensors.in_huge_pages(torch.empty_like, like)
+
+    def key_source(self, operation: Operation, name: str) -> list[str]:
         # Dynamo's TensorGuards reads these in a third of the time, but aborts the process when it
         # meets a nested tensor.
         facts = [f"{name}.dtype"]
-        if shaped:
-            facts.append(f"{name}.shape")
-        if placed:
-            facts += [f"{name}.stride()", f"{name}.is_cpu or {name}.device"]
-        return facts
+        if name not in operation.placed:
+            return facts + [f"{name}.shape"] * (name in operation.shaped)
+        sizes = f"{name}.shape, {name}.stride()"
+        if operation.any_length_with:
+            roughly = f"{name}.shape[:-1], {name}.numel().bit_length()"
+            sizes = f"({sizes}) if {operation.any_length_with} is None else ({roughly})"
+        return [*facts, sizes, f"{name}.is_cpu or {name}.device"]
 
     def preface_source(self, operation: Operation, keywords: str) -> list[str]:
         first, *others = self._exits

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.derive import chain
-from ..core.formula import Result
+from ..core.formula import HEADS, ROWS, TAPS, TOKENS, Formula, Result
 from ..core.terms import Group, Term, in_order, make, operand
 
 Number: TypeAlias = "Dual | Tensor | float"
@@ -122,6 +122,24 @@ def on_channels(tokens: Tensor, result: Result) -> Tensor:
     return tokens[:, part.start : part.stop] if part else tokens
 
 
+def broadcastable(operand: Tensor, axes: tuple[str, ...], channels: int) -> Tensor:
+    """With the axes of x."""
+    if axes == HEADS:
+        heads = torch.arange(channels, device=operand.device) // (channels // operand.shape[2])
+        return operand[:, :, heads].transpose(1, 2)
+    return operand if axes in (TOKENS, TAPS) else operand.unsqueeze(2 if axes == ROWS else 1)
+
+
+def result_dtype(formula: Formula, result: Result, tensors: Mapping[str, Tensor]) -> torch.dtype:
+    names = [dtype_name(tensors[name]) for name in ("x", *(o.name for o in formula.operands))]
+    dtype: torch.dtype = getattr(torch, formula.result_dtype(result, names[0], names[1:]))
+    return dtype
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 class Evaluator:
     """Evaluates terms that are spelt out in primitives, on all channels of `x`.
 
@@ -158,6 +176,8 @@ class Evaluator:
             case "part":
                 # No derivative passes to the other channels, whatever is made of them.
                 return _where(self._within(term.value), args[0], self.one)
+            case "shift":
+                return _through(lambda v: v.expand_as(self.x).roll(-term.value, 1), args[0])
             case "detach":
                 return args[0].value.detach() if isinstance(args[0], Dual) else args[0].detach()
             case "where":

@@ -55,7 +55,7 @@ class Fused:
     def __call__(  # type: ignore[overload-overlap]
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None = None,
         seq_idx: Tensor | None = None,
         initial_states: Tensor | None = None,
@@ -72,7 +72,7 @@ class Fused:
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None = None,
         seq_idx: Tensor | None = None,
         initial_states: Tensor | None = None,
@@ -88,7 +88,7 @@ class Fused:
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None = None,
         seq_idx: Tensor | None = None,
         initial_states: Tensor | None = None,
@@ -104,7 +104,7 @@ class Fused:
 
         Args:
             x: (B, D, L), with any strides.
-            weight: (D, W), for `conv`.
+            weight: (D, W), for `conv`. With per-token taps, it may be None.
             bias: (D,), which `conv` adds.
             seq_idx: (B, L) sequence ids. This and the next six are as in `causal_conv1d_fn`.
             initial_states: (N, D, H). States hold what `conv` takes, and not x.
@@ -144,7 +144,7 @@ class Fused:
         self,
         x: Tensor,
         conv_state: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None = None,
         cache_seqlens: Tensor | None = None,
         conv_state_indices: Tensor | None = None,
@@ -158,7 +158,7 @@ class Fused:
         Args:
             x: (B, D), or (B, D, L) for several tokens.
             conv_state: (slots, D, C): the last samples that `conv` took, newest last.
-            weight: (D, W), for `conv`.
+            weight: (D, W), for `conv`. With per-token taps, it may be None.
             bias: (D,), which `conv` adds.
             cache_seqlens: (B,). This and the next three are as in `causal_conv1d_update`.
             conv_state_indices: (B,): each row's slot.
@@ -193,7 +193,7 @@ class Fused:
         self,
         x: Tensor,
         conv_states: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None = None,
         **keywords: Any,
     ) -> Results:
@@ -202,7 +202,7 @@ class Fused:
         Args:
             x: (N, D, L), or (1, D, total) with query_start_loc.
             conv_states: (slots, D, C): the last samples that `conv` took.
-            weight: (D, W), for `conv`.
+            weight: (D, W), for `conv`. With per-token taps, it may be None.
             bias: (D,), which `conv` adds.
             **keywords: The formula's operands, and those of `Kernels.serving` but for activation
                 and residual.
@@ -244,12 +244,14 @@ def fuse(formula: str) -> Fused:
         name                       An operand like x
         name[d]                    An operand of (D,), or one number
         name[t]                    An operand of (B, L), which may be a mask
+        name[t, h]  name[b, d]     Operands of (B, L, heads) and of (B, D)
         + - * /  v ** number       Arithmetic
+        where(a < b, v, w)         Also with <= > >=, or a mask as the condition
         silu swish sigmoid tanh exp log relu gelu gelu_tanh softplus sqrt rsqrt abs sin cos
-        maximum(a, b)  minimum(a, b)  clamp(v, low, high)
+        sign elu erf  maximum(a, b)  minimum(a, b)  clamp(v, low, high)
         rounded(v)                 v rounded to the dtype of x
         detach(v)                  v, with no gradient
-        a, b = split(v, m, n)      Ranges of channels, whose sizes add up to all of them
+        a, b = split(v, m, n)      Ranges of channels. Those of one size can be combined
         sum(v, n)  mean(v, n)      Over each n adjacent channels, or without n over all
         l2norm(v, n, eps=1e-6)  rms_norm(v, n, eps=1e-6)  layer_norm(v, n, eps=1e-5)
 

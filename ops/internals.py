@@ -63,7 +63,7 @@ def whole_in_graph(function: _Function) -> _Function:
     """
     untraced: list[Callable[..., object]] = []
 
-    def node(*arguments: Any, **keywords: Any) -> object:
+    def node(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> object:
         try:
             return untraced[0](*arguments, **keywords)
         except Error as error:
@@ -81,7 +81,11 @@ def whole_in_graph(function: _Function) -> _Function:
         if not torch.compiler.is_dynamo_compiling():
             return function(*arguments, **keywords)
         allow()
-        return node(*arguments, **keywords)
+        if forward_mode() or (transforms_active() and transform_takes_gradients()):
+            # This breaks the graph, whose compiler would not follow our derivatives.
+            return untraced[0](*arguments, **keywords)
+        # Dynamo gives a keyword `out` a meaning of its own.
+        return node(arguments, keywords)
 
     constant_when_compiled(allow)
     return cast(_Function, call)
@@ -117,9 +121,8 @@ def has_known_place(tensor: Tensor) -> bool:
     """Whether Inductor will know where in its buffer a traced tensor lies. It misplaces a custom
     operator's write into a slice whose offset is symbolic, or that is detached from its base."""
     offset = tensor.storage_offset()
-    is_whole = isinstance(tensor, FunctionalTensor) and torch._is_functional_tensor_base(
-        tensor.elem
-    )  # type: ignore[attr-defined]
+    is_base = getattr(torch, "_is_functional_tensor_base")  # noqa: B009  # It has no stub.
+    is_whole = isinstance(tensor, FunctionalTensor) and is_base(tensor.elem)
     return type(offset) is int and (offset == 0 or is_view(tensor) or is_whole)
 
 
@@ -205,3 +208,25 @@ def optimised_onnx_opset() -> int:
 def when_optimising_onnx(operator: str, domain: str, replace: Callable[..., object]) -> None:
     folding = importlib.import_module("onnxscript.optimizer._constant_folding")
     folding.register(operator, domain)(replace)
+
+
+def was_written(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
+def inductor(
+    module: torch.fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
+) -> Callable[..., Any]:
+    inductor = importlib.import_module("torch._inductor")
+    patches = inductor.list_mode_options(mode or "default") | options
+    compile_fx = importlib.import_module("torch._inductor.compile_fx").compile_fx
+    return cast("Callable[..., Any]", compile_fx(module, inputs, config_patches=patches))
+
+
+def zeros_in_place_of(examples: Any) -> Callable[..., Any]:
+    """A function that gives real zeros in the shapes of some fake tensors."""
+
+    def zeros(like: Tensor) -> Tensor:
+        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
+    return lambda *_, **__: torch.utils._pytree.tree_map_only(Tensor, zeros, examples)

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.errors import UnsupportedError
-from ..core.formula import CHANNELS, POSITIONS, Formula
+from ..core.formula import Formula
 from ..core.functions import expander
 from . import internals, onnx_operator
 from .derivatives import arithmetic_dtype
-from .duals import Evaluator, on_channels
+from .duals import Evaluator, broadcastable, on_channels, result_dtype
 from .watchers import Tensors
 
 
@@ -130,7 +130,7 @@ class _Formula:
         leaves = {"x": x.to(dtype)}
         for operand in formula.operands:
             leaf = tensors[operand.name].to(dtype)
-            leaves[operand.name] = leaf[:, None] if operand.axes in (CHANNELS, POSITIONS) else leaf
+            leaves[operand.name] = broadcastable(leaf, operand.axes, x.shape[1])
         self.evaluate = Evaluator(leaves, x, dtype)
         self.u: Tensor = self.evaluate(self.expand(formula.before))
         if formula.before.op != "operand":
@@ -171,7 +171,7 @@ class _Formula:
             if "residual" in tensors:
                 y = y + tensors["residual"].to(y.dtype)
             y = y if real is None else torch.where(real, y, 0)
-            found[result.name] = on_channels(y, result).to(tensors["x"].dtype)
+            found[result.name] = on_channels(y, result).to(result_dtype(formula, result, tensors))
         return found, final
 
 
@@ -191,7 +191,7 @@ def forward(
 
 def update(formula: Formula, tensors: Tensors, dilation: int) -> Tensors:
     x = tensors["x"]
-    per_token = ["x", "residual", *(o.name for o in formula.operands if o.axes != CHANNELS)]
+    per_token = ["x", "residual", *(o.name for o in formula.operands if "L" in o.axes)]
     ranks = {o.name: len(o.axes) for o in formula.operands}
     tensors = {
         name: t[..., None] if name in per_token and t.dim() < ranks.get(name, 3) else t

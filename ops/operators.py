@@ -161,12 +161,16 @@ class _Operator:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: object) -> None:
         function, tensors, options = self._call(inputs)
+        ctx.made = function.operation.results(
+            checks.described(function.operation, tensors, options)
+        )
         Application(function, tensors, options).save(ctx, [*tensors.values()])
 
     def _backward(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         call, needs = ctx.application, dict(zip(self.names, ctx.needs_input_grad, strict=False))
         wanted = [name for name in call.inputs if needs[name]]
-        tensors, gradients = call.named(ctx.saved_tensors), given(self.results, incoming)
+        tensors = call.named(ctx.saved_tensors)
+        gradients = {n: g for n, g in given(self.results, incoming).items() if n in ctx.made}
         found = (
             call.function.gradients(tensors, call.options, gradients, wanted) if gradients else {}
         )

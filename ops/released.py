@@ -116,7 +116,10 @@ def _forward(
     old = given(re.findall(r"(\w+)(?:=None)?(?:,|$)", parameters), values)
     old |= dict(zip(OPERAND_NAMES, old.get("operands", ()), strict=False))
     old |= {n: str(v).removeprefix("torch.") for n, v in old.items() if isinstance(v, torch.dtype)}
-    new = {"x": old.get("out"), "activation": "silu" if old.get("silu") else None} | old
+    new: dict[str, Any] = {
+        "x": old.get("out"),
+        "activation": "silu" if old.get("silu") else None,
+    } | old
     new |= {"weight_dtype": old.get("dtype"), "keep_skipped": old.get("engine") != "prefill"}
     new |= {"residual": new["x"]} if old.get("adds_x") else {}
     function = kind.of(old.get("formula"))

@@ -54,7 +54,7 @@ class Step(Function):
                 sources.append(value)
         if arguments["out"] is not None:
             return self._watched(**arguments)
-        return Refusing.apply(functools.partial(self.entry, **arguments), *sources)
+        return Refusing.apply(functools.partial(self.entry, **arguments), *sources)  # type: ignore[no-untyped-call]
 
     def run(self, tensors: Tensors, options: Options) -> Tensors:
         _refuse_derivatives(tensors.values())

@@ -280,12 +280,16 @@ class Torch(Library):
         return self._more_of(sys.modules["torch"].empty_like(like))
 
     def _more_of(self, sample: Array) -> Allocator:
-        allocate = self._empty_like(sample)
+        return self.in_huge_pages(self._empty_like(sample), sample)
+
+    @staticmethod
+    def in_huge_pages(allocate: Callable[..., Array], sample: Array) -> Callable[..., Array]:
+        """`allocate`, for tensors of about the sample's size."""
         if sample.nbytes < _MAPPED_BYTES or not sample.is_cpu:
             return allocate
 
-        def in_huge_pages() -> Array:
-            fresh = allocate()
+        def in_huge_pages(*arguments: Array) -> Array:
+            fresh = allocate(*arguments)
             start = fresh.data_ptr() + -fresh.data_ptr() % mmap.PAGESIZE
             size = fresh.nbytes - mmap.PAGESIZE
             _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -61,7 +61,14 @@ class Caller:
     def facts(self, name: str, array: Array) -> Facts:
         return library_of(name, array).facts(name, array)
 
-    def key_source(self, name: str, shaped: bool, placed: bool) -> list[str]:
+    def allocator_like(
+        self, library: Library, like: Array, any_length: bool
+    ) -> Callable[..., Array]:
+        """With `any_length`, it takes the call's own x."""
+        allocate = library.allocator_like(like)
+        return (lambda x: allocate()) if any_length else allocate
+
+    def key_source(self, operation: Operation, name: str) -> list[str]:
         """Expressions for a tensor's part of the key."""
         return [f"_library(_{name}_label, {name}).key(_{name}_label, {name})"]
 
@@ -192,7 +199,7 @@ class _LaunchWriter:
             return str(self.plan.numbers[name] or None)
         writes = argument.written and argument.spared_by not in self.libraries
         if name in self.plan.allocate:
-            self.body.append(f"{name} = _new_{name}()")
+            self.body.append(f"{name} = _new_{name}({self.first if self.plan.any_length else ''})")
         elif name not in self.libraries:
             return "None"
         elif writes:
@@ -230,8 +237,7 @@ def _key_source(operation: Operation, caller: Caller) -> list[str]:
     """Statements that build `_key`. What a call leaves out costs it next to nothing."""
     always, sometimes = [], []
     for name, argument in operation.tensors.items():
-        placed = name in operation.placed
-        facts = caller.key_source(name, placed or name in operation.shaped, placed)
+        facts = caller.key_source(operation, name)
         if operation.requires(argument):
             always += facts
         elif name in _USUAL:
@@ -256,7 +262,7 @@ class _Planner:
         self.operation, self.provide, self.caller = operation, provide, caller
         self.launches = _Launches()
         _ALL_LAUNCHES[id(self.launches)] = self.launches
-        # By all that their source depends on. An engine has a new length in every batch.
+        # By all that their source depends on.
         self.makers: dict[Hashable, Callable[..., Generated]] = {}
         self.checked: set[Hashable] = set()
 
@@ -297,7 +303,9 @@ class _Planner:
             writer = _LaunchWriter(caller, plan, kernel, libraries, [*converters])
             self.makers[whole] = writer.define(operation.tensors)
         allocators = [
-            library.allocator_like(first) if new is LIKE_X else library.allocator(first, *new)
+            caller.allocator_like(library, first, plan.any_length)
+            if new is LIKE_X
+            else library.allocator(first, *new)
             for new in plan.allocate.values()
         ]
         if len(self.launches) >= _MAX_PLANS:

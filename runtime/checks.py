@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..core.errors import InvalidTypeError, InvalidValueError
-from ..core.formula import POSITIONS, TOKENS, Formula, Operand
+from ..core.formula import POSITIONS, Formula, Operand
 from ..core.signatures import FLAGS, INDEX, Argument
-from ..core.spec import DTYPES, MASK_DTYPES
+from ..core.spec import dtypes_of
 from .arrays import Facts
 from .requests import Call
 
@@ -43,11 +43,7 @@ def check_tensors(arguments: Sequence[Argument], tensors: Mapping[str, Facts]) -
 
 
 def operand_dtype(call: Call, operand: Operand) -> str:
-    allowed = tuple(DTYPES)
-    if operand.axes == TOKENS:
-        allowed = (call["x"].dtype,)
-    elif operand.axes == POSITIONS:
-        allowed = (*MASK_DTYPES, *DTYPES)
+    allowed = dtypes_of(operand, call["x"].dtype, call["weight"].dtype)
     dtype = call[operand.name].dtype
     if dtype not in allowed:
         advice = f" For a mask, pass {operand.label}.bool()." if operand.axes == POSITIONS else ""
@@ -69,11 +65,11 @@ def check_formula(formula: Formula, call: Call) -> None:
             f"x has {channels} channels; expected a multiple of {formula.channel_multiple}, for "
             "the formula's groups."
         )
-    if formula.taps and len(shape := call[formula.taps.name].shape) == 4:
-        heads = shape[2]
-        if not heads or channels % heads:
+    for operand in formula.with_heads:
+        shape = call[operand.name].shape
+        if len(shape) == len(operand.axes) and (not (heads := shape[2]) or channels % heads):
             raise InvalidValueError(
-                f"{formula.taps.label} has {heads} heads; expected a divisor of the {channels} "
+                f"{operand.label} has {heads} heads; expected a divisor of the {channels} "
                 "channels of x."
             )
     for name in _STATES if formula.ahead else ():

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..core.errors import InvalidTypeError, InvalidValueError
-from ..core.formula import CHANNELS, TAPS, Formula
+from ..core.formula import CHANNELS, Formula
 from .arrays import Array
 
 # A formula says these itself.
@@ -26,7 +26,7 @@ def by_argument(
     """A call's `arguments` and further `keywords`, which are `options` or else operands.
 
     Each operand gets its name in the signature, and all its axes: a number becomes (D,), and a
-    step's taps (B, heads, W) gain the axis of tokens.
+    step's operand by head gains the axis of tokens. Per-token taps alone get a weight of zeros.
     """
     found, rest, x = dict(arguments), dict(keywords), arguments["x"]
     operands = [(operand, rest.pop(operand.label, None)) for operand in formula.operands]
@@ -44,12 +44,21 @@ def by_argument(
             )
         if operand.axes == CHANNELS and getattr(x, "ndim", 0) > 1:
             value = _for_each_channel(operand.label, value, x, arguments["weight"])
-        elif operand.axes == TAPS and (getattr(x, "ndim", 0), getattr(value, "ndim", 0)) == (2, 3):
-            value = value[:, None]
+        elif "heads" in operand.axes and getattr(x, "ndim", 0) == 2:
+            value = value[:, None] if getattr(value, "ndim", 0) == len(operand.axes) - 1 else value
         found[operand.name] = value
+    taps: Any = found[formula.taps.name] if formula.taps else None
+    if found["weight"] is None and min(getattr(each, "ndim", 0) for each in (x, taps)) > 1:
+        found["weight"] = _zeros(x, (x.shape[1], taps.shape[-1]))
     if "out" in rest:
         rest |= spread(formula, "out", rest["out"])
     return found | rest
+
+
+def _zeros(like: Array, shape: tuple[int, int]) -> Array:
+    if hasattr(like, "new_zeros"):
+        return like.new_zeros(shape)
+    return like.__array_namespace__().zeros(shape, dtype=like.dtype, device=like.device)
 
 
 def _for_each_channel(label: str, value: Any, x: Array, weight: Array) -> Array:
@@ -57,7 +66,7 @@ def _for_each_channel(label: str, value: Any, x: Array, weight: Array) -> Array:
     torch, channels = sys.modules.get("torch"), x.shape[1]
     is_torch = torch and isinstance(x, torch.Tensor)
     number_types = (numbers.Real, torch.SymFloat, torch.SymInt) if torch else numbers.Real
-    if isinstance(value, bool) or not isinstance(value, number_types):
+    if issubclass(type(value), bool) or not issubclass(type(value), number_types):
         if getattr(value, "ndim", 2) > 1 or math.prod(value.shape) != 1:
             return value
         if torch and isinstance(value, torch.Tensor):
@@ -65,7 +74,7 @@ def _for_each_channel(label: str, value: Any, x: Array, weight: Array) -> Array:
         return value.reshape(1).repeat(channels)
     is_double = any("float64" in str(getattr(each, "dtype", "")) for each in (x, weight))
     dtype, largest = ("float64", sys.float_info.max) if is_double else ("float32", _LARGEST_FLOAT32)
-    if isinstance(value, numbers.Real):
+    if issubclass(type(value), numbers.Real):
         if largest < abs(value) < math.inf:
             raise InvalidValueError(f"{label} is {value}; expected a number that {dtype} holds.")
         value = float(value)

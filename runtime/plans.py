@@ -79,6 +79,7 @@ class Plan:
     relaid: dict[str, NewArray]
     # The method of `Kernel` that starts it.
     method: str
+    any_length: bool
 
 
 class Operation(ABC):
@@ -92,6 +93,8 @@ class Operation(ABC):
     options: ClassVar[dict[str, Option]]
     placed: Sequence[str] = ("x",)
     shaped: Sequence[str] = ("weight",)
+    # Where this tensor is given, a plan needs only the rough size of x, and not its length.
+    any_length_with: str | None = None
 
     def __init__(self, fuse: str | None = None) -> None:
         """A formula's operands and further results are more tensors."""
@@ -163,6 +166,7 @@ class Operation(ABC):
             self.returns(call.options),
             self._relaid(call),
             self.method(call),
+            self.any_length_with in call.tensors,
         )
 
     def check(self, call: Call, need: Need) -> None:
@@ -194,6 +198,12 @@ def _in_layout_of_x(call: Call, channels: int) -> NewArray:
     x = call["x"]
     is_in_order = len(x.shape) == 2 or layout_of(x.shape, x.strides) == FIRST
     return NewArray((x.shape[0], channels, *x.shape[2:]), x.dtype, () if is_in_order else (0, 2, 1))
+
+
+def _like_x(call: Call, dtype: str, part: range | None = None) -> NewArray | None:
+    if part is None and dtype == call["x"].dtype:
+        return LIKE_X
+    return _in_layout_of_x(call, len(part) if part else call["x"].shape[1])._replace(dtype=dtype)
 
 
 def _states(call: Call, dtype: str) -> NewArray:
@@ -231,9 +241,12 @@ class _Causal(Operation):
         return need._replace(fuse=self.fuse, operand_dtypes=dtypes)
 
     def results(self, call: Call) -> Results:
+        dtypes = [call[operand.name].dtype for operand in self.formula.operands]
         return {
-            result.name: _in_layout_of_x(call, len(result.channels)) if result.channels else LIKE_X
-            for result in self.formula.results
+            each.name: _like_x(
+                call, self.formula.result_dtype(each, call["x"].dtype, dtypes), each.channels
+            )
+            for each in self.formula.results
         }
 
     def returns(self, options: Mapping[str, Any]) -> Returned:
@@ -294,8 +307,11 @@ class Backward(_Causal):
         for operand in self.formula.operands:
             own = call[operand.name]
             if operand.has_gradient(own.dtype, call.options["position_gradients"]):
-                is_like_x = operand.axes == TOKENS
-                found[f"d{operand.name}"] = LIKE_X if is_like_x else NewArray(own.shape, own.dtype)
+                found[f"d{operand.name}"] = (
+                    _like_x(call, own.dtype)
+                    if operand.axes == TOKENS
+                    else NewArray(own.shape, own.dtype)
+                )
         return found
 
     def returns(self, options: Mapping[str, Any]) -> Returned:
@@ -331,6 +347,13 @@ class Serving(_Step):
         "null_block_id": _SLOT,
         **dict.fromkeys(("right_aligned", "start_empty", "zero_first", "enable_pdl"), _FLAG),
     } | _KEEP_SKIPPED
+
+    def __init__(self, fuse: str | None = None) -> None:
+        super().__init__(fuse)
+        # An engine has a new length in every batch. A formula's result may be unlike x, and then
+        # its shape is in the plan.
+        has_full = any(operand.axes == TOKENS for operand in self.formula.operands)
+        self.any_length_with = None if self.formula.channels or has_full else "query_start_loc"
 
     def need(self, call: Call) -> Need:
         return self._need(call, call.float_dtype("conv_states"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from ..core.backends import CPU, CUDA, Backend
+from ..core.formula import HEADS, ROWS, TOKENS
 from ..core.functions import expander
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -120,6 +121,11 @@ def why_generic(spec: Spec, target: Target) -> str | None:
         return None
     if _size_of(spec) > device.largest_formula:
         return "its formula is too large to unroll"
+    if any(term.op == "shift" for term in spec.formula.terms):
+        return "it combines parts"
+    for operand, dtype in zip(spec.formula.operands, spec.operand_dtypes, strict=True):
+        if operand.axes in (HEADS, ROWS) or (operand.axes == TOKENS and dtype != spec.dtype):
+            return f"{operand.label} is by head, by row, or wider than x"
     if has_ragged_groups(spec):
         return "a part's groups do not line up with the channels"
     return device.obstacle(spec, target)

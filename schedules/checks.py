@@ -45,9 +45,9 @@ def check_call_fits_formula(program: Program) -> None:
             f"x has {{}} channels; expected a multiple of {multiple}, for the formula's groups."
         )
         program.require((field("D") % multiple).eq(0), InvalidValueError, message, field("D"))
-    if formula.taps:
+    if formula.with_heads:
         divides = (field("heads") > 0) & (field("D") % maximum(field("heads"), 1)).eq(0)
-        message = "The per-token taps have {} heads; expected a divisor of the {} channels of x."
+        message = "An operand has {} heads; expected a divisor of the {} channels of x."
         program.require(divides, InvalidValueError, message, field("heads"), field("D"))
     for name in _STATES if formula.ahead else ():
         if name in arguments:

@@ -137,17 +137,18 @@ class Program:
         name: str,
         parts: Int,
         body: Callable[[Value, Value], None],
-        prepare: Callable[[], None] = lambda: None,
+        prepare: Callable[[Int], Int] = lambda parts: parts,
     ) -> None:
         """On the host: run `body(part, parts)` on at most `parts` CPU threads, and wait.
 
-        `prepare` is traced after `body` and runs before it, so it can reserve what that needs.
+        `prepare` is traced after `body` and runs before it, so it can reserve what that needs. It
+        gives `parts`, or fewer.
         """
         if name not in self.workers:
             part, count = tirx.Var("part", "int64"), tirx.Var("parts", "int64")
             with self._cpu_function(name, part, count):
                 body(Value([part], "int64"), Value([count], "int64"))
-        prepare()
+        parts = prepare(parts)
         self._service("void", "cs_parallel", list(self.workers).index(name), parts)
 
     def launch(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,8 +30,14 @@ _MAX_ELEMENTS = 1 << 28
 _device = functools.cache(Gpu)
 
 
-def workload(spec: Spec, length: int | None = None, call: str | None = None) -> Case:
-    """A call that fills a GPU. `length` is that of each sequence, or an image's side."""
+def workload(
+    spec: Spec,
+    length: int | None = None,
+    call: str | None = None,
+    shape: Sequence[int] | None = None,
+    heads: int | None = None,
+) -> Case:
+    """By default a call that fills a GPU. `length` is that of each sequence, or an image's side."""
     options = frozenset(["silu", "bias"])
     if call:
         case = named_case(call)
@@ -49,13 +56,35 @@ def workload(spec: Spec, length: int | None = None, call: str | None = None) -> 
         case = Case(8, _CHANNELS, length or 256, options | requests)
     else:
         case = Case(1, _CHANNELS, length or 2048, options)
+    case = case.for_spec(spec)
+    if shape:
+        case = replace(case, batch=shape[0], channels=shape[1], length=shape[2], pitch=None)
+        if case.length == 1 and not call:
+            case = replace(case, options=case.options - {"ragged"})
+        case = replace(case, heads=max(case.channels // math.gcd(case.channels, 128), 1))
+    case = replace(case, heads=heads or case.heads)
+    _require_fit(spec, case)
     rows = 1 if "one_long" in case.options else case.batch
     if rows * case.channels * case.rows * case.length > _MAX_ELEMENTS:
         raise InvalidValueError(
-            f"length is {case.length}, which gives {spec.name} the workload {case}; expected at "
+            f"The length or shape gives {spec.name} the workload {case}; expected at "
             f"most {_MAX_ELEMENTS} elements."
         )
-    return case.for_spec(spec)
+    return case
+
+
+def _require_fit(spec: Spec, case: Case) -> None:
+    formula, channels = spec.formula, case.channels
+    fixed = spec.geometry.in_channels if spec.geometry else formula.channels
+    if channels != (fixed or channels) or channels % formula.channel_multiple:
+        expected = fixed or f"a multiple of {formula.channel_multiple}"
+        raise InvalidValueError(
+            f"shape has {channels} channels; expected {expected} for {spec.title}."
+        )
+    if formula.with_heads and channels % case.heads:
+        raise InvalidValueError(
+            f"heads is {case.heads}; expected a divisor of {channels} channels."
+        )
 
 
 @functools.lru_cache(maxsize=1)

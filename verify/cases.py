@@ -42,7 +42,7 @@ class Case:
         options = self.options - _UNFUSED - (_STATES if formula.ahead else set())
         # Mostly heads that the templates take, which are whole vectors.
         multiple = math.lcm(
-            formula.channel_multiple, 16 if formula.taps and self.seed % 4 != 3 else 1
+            formula.channel_multiple, 16 if formula.with_heads and self.seed % 4 != 3 else 1
         )
         channels = formula.channels or -(-self.channels // multiple) * multiple
         length = self.length

@@ -129,7 +129,7 @@ def _own_cases(spec: Spec, inputs: dict[str, Array]) -> Iterator[tuple[Case, dic
     for activation, piece in itertools.product(activations, _pieces(spec, inputs)):
         batch, channels, length = piece["x"].shape
         case = Case(batch, channels, length, frozenset(activation | {"bias"} & set(inputs)))
-        if spec.fuse and case.for_spec(spec).channels != channels and not spec.formula.taps:
+        if spec.fuse and case.for_spec(spec).channels != channels and not spec.formula.with_heads:
             raise InvalidValueError(
                 f"The input has {channels} channels; expected {case.for_spec(spec).channels}, or "
                 f"another number that the formula {spec.fuse!r} takes."
@@ -148,7 +148,7 @@ def compare(
     done: Callable[[Spec], None] = lambda spec: None,
     checker: Child | None = None,
 ) -> list[Result]:
-    """`scalar` gives an unscheduled kernel, whose results then stand in for the reference's.
+    """`scalar` gives a scalar kernel, whose results then stand in for the reference's.
 
     `checker` is a child process to use, and to leave running.
     """

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.formula import CHANNELS, POSITIONS, TAPS, TOKENS
+from ..core.formula import CHANNELS, HEADS, POSITIONS, ROWS, TAPS, TOKENS
 from ..core.signatures import signature
 from ..core.spec import MASK_DTYPES, Spec
 from ..runtime.dense import result_shape
@@ -71,8 +71,9 @@ class _Maker:
         for name, shape in self.results(*tokens).items():
             self.blank(name, *shape)
         self.arguments["silu"] = "silu" in self.options
-        taps = tokens[0], (*tokens, 1)[2], self.case.heads, self.spec.width
-        shapes = {CHANNELS: tokens[1:2], POSITIONS: tokens[::2], TAPS: taps}
+        heads = tokens[0], (*tokens, 1)[2], self.case.heads
+        shapes = {CHANNELS: tokens[1:2], POSITIONS: tokens[::2], ROWS: tokens[:2], HEADS: heads}
+        shapes[TAPS] = (*heads, self.spec.width)
         for operand in self.spec.formula.operands:
             name, shape = operand.name, shapes.get(operand.axes, tokens)
             if self.dtypes[name] in MASK_DTYPES:
@@ -108,9 +109,8 @@ class _Maker:
         operands = (o.name for o in self.spec.formula.operands if o.axes == TOKENS)
         for name, (row, end) in itertools.product(("x", *operands), enumerate(ends)):
             self.arguments[name][row, :, end:] = np.nan
-        if taps := self.spec.formula.taps:
-            for row, end in enumerate(ends):
-                self.arguments[taps.name][row, end:] = np.nan
+        for operand, (row, end) in itertools.product(self.spec.formula.with_heads, enumerate(ends)):
+            self.arguments[operand.name][row, end:] = np.nan
         if "nan" in options and all(tokens):
             self.arguments["x"][0, 0, length // 2] = np.nan
             self.arguments["x"][-1, -1, -1] = np.nan if self.spec.fuse else np.inf

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.formula import CHANNELS, POSITIONS, TAPS
+from ..core.formula import CHANNELS, HEADS, POSITIONS, ROWS, TAPS
 from ..core.spec import Spec
 from ..core.terms import CONV, Term, operand
 from .accuracy import Array, Expected, rounded
@@ -67,6 +67,9 @@ class _Graph:
         value, *slopes = (RULES[rule] if isinstance(rule, str) else rule)(*(n.real for n in nodes))
         channels = next((node.channels for node in nodes if node.channels is not None), None)
         sources = [(node, slope.__mul__) for node, slope in zip(nodes, slopes, strict=True)]
+        if rule in ("less", "at_most", "sign", "where"):
+            # A side that is not chosen gets no gradient, even of a NaN.
+            sources = [(node, slope.choose) for node, slope in zip(nodes, slopes, strict=True)]
         return self._add(_Node(value, channels, sources))
 
     def _sum(self, node: _Node, size: int) -> _Node:
@@ -126,6 +129,10 @@ class _Graph:
         args = [self._node(arg) for arg in term.args]
         if term.op == "part":
             return self._part(self._whole(args[0]), *term.value)
+        if term.op == "shift":
+            (part,), own = args, args[0].channels or range(0)
+            moved = range(own.start - term.value, own.stop - term.value)
+            return self._add(_Node(part.real, moved, [(part, lambda gradient: gradient)]))
         if term.op == "detach":
             return self._add(_Node(args[0].real, args[0].channels))
         if term.op == "**":
@@ -173,7 +180,13 @@ class _Call:
         self.leaves = {}
         for name, axes in self.axes.items():
             form = [size if axis in axes else 1 for axis, size in zip("BDL", shape, strict=True)]
-            self.leaves[operand(name)] = Real.of(a[name].astype(float).reshape(form))
+            values = a[name].astype(float)
+            if axes == HEADS:
+                values, form = (
+                    values.repeat(shape[1] // values.shape[2], 2).swapaxes(1, 2),
+                    [*shape],
+                )
+            self.leaves[operand(name)] = Real.of(values.reshape(form))
         self.before = _Graph(spec, shape, self.leaves)
         exact = self.before.value(formula.before)
         self.u = self.before.rounded(exact) if formula.before.args else exact
@@ -264,8 +277,13 @@ class _Call:
                 each[operand(name)] for each in (inward, outward) if operand(name) in each
             ):
                 total += part
-            over = {CHANNELS: (0, 2), POSITIONS: (1,)}.get(axes, ())
+            over = {CHANNELS: (0, 2), POSITIONS: (1,), ROWS: (2,), HEADS: (3,)}.get(axes, ())
             total = without_padding(total)
+            if axes == HEADS:
+                by_head = (*self.a[name].shape, self.shape[1] // self.a[name].shape[2])
+                total = Real(
+                    *(a.swapaxes(1, 2).reshape(by_head) for a in (total.value, total.scale))
+                )
             found[f"d{name}"] = Real(total.value.sum(over), total.scale.sum(over))
         factor = max(64, self.spec.width)
         return {n: Expected(r.value, r.scale, factor, lenient=True) for n, r in found.items()}

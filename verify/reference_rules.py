@@ -51,6 +51,10 @@ class Real:
         """For a function that only moves, copies and adds up elements."""
         return Real(linear(self.value), linear(self.scale))
 
+    def choose(self, other: Real) -> Real:
+        """The product, which is 0 wherever this is surely 0."""
+        return (self * other).map(lambda each: np.where(self.value + self.scale == 0, 0, each))
+
     def inverse(self) -> Real:
         return self.through(1 / self.value, self.value**-2.0)
 
@@ -149,6 +153,29 @@ def _extreme(
     return Real(pick(a.value, b.value), a.scale + b.scale), share + 0.5, share * -1 + 0.5
 
 
+def _compare(test: Callable[[Array, Array], Array], a: Real, b: Real) -> tuple[Real, ...]:
+    return Real(test(a.value, b.value) * 1.0, _below(a, b).scale), Real.of(0.0), Real.of(0.0)
+
+
+def _where(c: Real, a: Real, b: Real) -> tuple[Real, ...]:
+    """Where rounding could decide the condition, either side passes."""
+    holds, doubt = c.value != 0, np.where(c.scale > np.abs(c.value), 1 / DOUBT, 0.0)
+    gap = doubt * np.nan_to_num(np.abs(a.value - b.value))
+    chosen = Real(np.where(holds, a.value, b.value), np.where(holds, a.scale, b.scale) + gap)
+    return chosen, Real.of(0.0), Real(holds * 1.0, doubt), Real(~holds * 1.0, doubt)
+
+
+def _elu(v: Real) -> tuple[Real, ...]:
+    slope = np.exp(np.minimum(v.value, 0))
+    value = np.where(v.value > 0, v.value, np.expm1(np.minimum(v.value, 0)))
+    return v.through(value, slope), v.through(slope, slope)
+
+
+def _erf(v: Real) -> tuple[Real, ...]:
+    slope = _exp(v * v * -1) * (2 / math.sqrt(math.pi))
+    return v.through(np.vectorize(math.erf, otypes=[float])(v.value), slope.value), slope
+
+
 # Each gives its value, and then its derivative by each argument.
 RULES: dict[str, Callable[..., tuple[Real, ...]]] = {
     "+": lambda a, b: (a + b, _ONE, _ONE),
@@ -171,6 +198,12 @@ RULES: dict[str, Callable[..., tuple[Real, ...]]] = {
     "abs": lambda v: (Real(np.abs(v.value), v.scale), _sign(v, Real.of(0.0))),
     "sin": lambda v: (_sin(v), _cos(v)),
     "cos": lambda v: (_cos(v), _sin(v) * -1),
+    "less": lambda a, b: _compare(np.less, a, b),
+    "at_most": lambda a, b: _compare(np.less_equal, a, b),
+    "where": _where,
+    "sign": lambda v: (_sign(v, Real.of(0.0)).map(np.nan_to_num), Real.of(0.0)),
+    "elu": _elu,
+    "erf": _erf,
     "maximum": lambda a, b: _extreme(np.maximum, 1, a, b),
     "minimum": lambda a, b: _extreme(np.minimum, -1, a, b),
 }

@@ -46,7 +46,7 @@ _GRAIN = 256
 # Groups of up to so many channels are summed with a group in each lane.
 _SMALL_GROUP = 8
 # The side of a square that is transposed in registers, and the squares in a task's side.
-_SQUARE, _SQUARES = 8, 4
+_SQUARE, _SQUARES = 16, 4
 
 
 class _Ramp(Value):
@@ -118,7 +118,8 @@ class CpuLanes(Lanes):
                 first = at[axis]
                 with when(lanes == 1 or sweep.has_work(at)):
                     for i in loop(minimum(ceil_div(extent - first, lanes), _STRIP)):
-                        at[axis], mask = (first + i * lanes).let(), True
+                        at[axis] = (first + i * lanes).let()
+                        mask: Condition = True
                         if lanes > 1:
                             at[axis], mask = self._vector(at[axis], extent)
                         sweep.body(at, mask)
@@ -156,8 +157,8 @@ class CpuLanes(Lanes):
                 memory.store(place, zero)
             for j in loop(sums.count()):
                 for own, terms in zip(places, sums.terms([*at, j], mask), strict=True):
-                    place = (j % used * self.count + own[0]).let()
-                    memory.store(place, memory.load(place, self.count) + terms)
+                    turn = (j % used * self.count + own[0]).let()
+                    memory.store(turn, memory.load(turn, self.count) + terms)
             store(at, [add_halves([memory.load(p, self.count) for p in own]) for own in places])
 
         def run() -> None:
@@ -165,7 +166,7 @@ class CpuLanes(Lanes):
             size = sums.count()
             # A size that only the call knows is that of a head, or else of the whole row.
             may_be_small = sweep.vector_axis is not None and (
-                isinstance(size, int) or bool(self.program.spec.formula.taps)
+                isinstance(size, int) or bool(self.program.spec.formula.with_heads)
             )
             for is_small in branches(may_be_small and size <= _SMALL_GROUP):
                 if is_small:
@@ -348,8 +349,6 @@ def _transpose(program: Program, dtype: str, part: Value, parts: Value) -> None:
                         target.store(end + to[2] * n, column)
                     continue
                 for m in loop(height):
-                    for n in loop(width):
-                        target.store(
-                            end + m * to[1] + n * to[2],
-                            source.load(start + m * from_[1] + n * from_[2]),
-                        )
+                    for k in loop(width):
+                        value = source.load(start + m * from_[1] + k * from_[2])
+                        target.store(end + m * to[1] + k * to[2], value)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from ...tracing.arithmetic import itemsize
 from ...tracing.statements import Memory, loop
-from ...tracing.values import Int, Value, clamp, constant
+from ...tracing.values import Int, Value, clamp, constant, maximum
 from .isa import CACHE_LINE, cpu
 from .tiling import Tiling
 
 # LLVM keeps an array of so many vectors in registers, provided that its indices are constants.
 _FEW_VECTORS = 16
+# Threads are used only as far as all their scratch memory fits in this, for each element of x.
+_BYTES_PER_ELEMENT, _BYTES_ANYWAY = 16, 64 << 20
 
 
 def on_stack(dtype: str, count: int, name: str) -> Memory:
@@ -64,11 +66,16 @@ def run_workers(
         made.append(Scratch(tiling, part))
         body(made[0], part, count)
 
-    def reserve() -> None:
-        if needs_heap:
-            each = tiling.most_vectors * made[0].bytes_per_vector
-            program.share("scratch_bytes", each)
-            program.scratch("scratch", "uint8", each * parts)
+    def reserve(wanted: Int) -> Int:
+        if not needs_heap:
+            return wanted
+        each = constant(tiling.most_vectors * made[0].bytes_per_vector).let()
+        elements = program.field("B") * program.field("D") * program.field("L")
+        affordable = (elements * _BYTES_PER_ELEMENT + _BYTES_ANYWAY) // maximum(each, 1)
+        count = clamp(affordable, 1, wanted).let()
+        program.share("scratch_bytes", each)
+        program.scratch("scratch", "uint8", each * count)
+        return count
 
     program.parallel(f"{name}{program.variant}", parts, worker, reserve)
 

@@ -115,7 +115,10 @@ class GpuLanes(Lanes):
         last = replace(
             sums.sweep, vector_axis=None, token_axis=self.innermost(sums.sweep), body=add_partials
         )
-        extents = lambda: [*sums.sweep.extents(), used()]  # noqa: E731
+
+        def extents() -> list[Int]:
+            return [*sums.sweep.extents(), used()]
+
         innermost = len(extents()) - 1 if self.channel_last else last.token_axis
         first = Sweep(f"{last.name}_runs", extents, None, innermost, add_runs)
         partials = [

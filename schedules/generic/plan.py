@@ -55,7 +55,7 @@ class Block:
 
     @property
     def sums_tokens(self) -> bool:
-        return self.is_real and "L" in self.reduced
+        return self.is_real and self.reduced == ("B", "L")
 
 
 def _describe(definition: Blocks, name: str) -> Block:
@@ -137,7 +137,9 @@ class Plan:
                 places[name] = {sweep: 1} if "L" in (*block.shape, *block.reduced) else {}
             taps = math.prod(size for size in block.shape[3:] if isinstance(size, int))
             for read, is_own_place in block.reads.items():
-                moved = {(place, name): times * taps for place, times in places[name].items()}
+                moved: dict[Hashable, int] = {
+                    (at, name): n * taps for at, n in places[name].items()
+                }
                 places[read] |= places[name] if is_own_place else moved
         return {
             name: (sum(places[name].values()) - 1)

@@ -236,7 +236,9 @@ class _Schedule:
             body: Callable[[list[Value], Condition], None],
             terms: int,
         ) -> Sweep:
-            extents = lambda: [field("D"), field(partial_sums), last]  # noqa: E731
+            def extents() -> list[Int]:
+                return [field("D"), field(partial_sums), last]
+
             return Sweep(self._name(name), extents, 0, 1, body, terms=lambda: terms)
 
         narrow = [
@@ -248,7 +250,7 @@ class _Schedule:
                 sweeps.append(
                     over(block.name, "partial_sums", size, partial(add_up, [block]), chunk)
                 )
-        extents = [field("D"), field("partial_sums"), sum(sizes)]
+        extents: list[Int] = [field("D"), field("partial_sums"), sum(sizes)]
         matrix = Stored(
             program, "token_sums", arithmetic().dtype, extents, lanes.innermost(sweeps[0])
         )

@@ -77,7 +77,7 @@ def test_a_killed_build_leaves_no_process_and_no_damage(own_artifact, cache, tmp
     slow.chmod(0o755)
     before = open_artifact(own_artifact)
     with subprocess.Popen(
-        ["env", f"CC={slow}", *CLI, "build", *UPDATE, "--out", own_artifact]
+        ["env", f"CC={slow}", *CLI, "build", *UPDATE, "--add", "--out", own_artifact]
     ) as process:
         parent = psutil.Process(process.pid)
         children = wait_for(lambda: len(found := parent.children(recursive=True)) >= 3 and found)
@@ -97,7 +97,7 @@ def test_a_failed_write_keeps_the_earlier_artifact(own_artifact):
     cli("build", *UPDATE)
     before = sorted(own_artifact.iterdir()), open_artifact(own_artifact)
     assert "cannot be written" in cli(
-        "build", *UPDATE, "--out", own_artifact, status=2, preexec_fn=limit
+        "build", *UPDATE, "--add", "--out", own_artifact, status=2, preexec_fn=limit
     )
     assert (sorted(own_artifact.iterdir()), open_artifact(own_artifact)) == before
 
@@ -163,7 +163,7 @@ def test_a_damaged_record_file_is_left_as_it_is(tmp_path):
     path = tmp_path / "records.json"
     for text, message in (
         ("{", "damaged"),
-        ('{"kind": "convsmith record file", "format_version": 2}', "version 2"),
+        ('{"kind": "convsmith record file", "format_version": 9}', "version 9"),
     ):
         path.write_text(text)
         assert all(
@@ -177,7 +177,7 @@ def test_build_deletes_only_what_it_wrote(own_artifact, tmp_path):
     edited, mine = next(own_artifact.glob("forward*.so")), own_artifact / "mine.so"
     for path in (edited, mine):
         path.write_text("not the build's")
-    (kernel,) = cli("build", *UPDATE, "--out", own_artifact)["kernels"]
+    (kernel,) = cli("build", *UPDATE, "--replace", "--out", own_artifact)["kernels"]
     assert {path.name for path in own_artifact.iterdir()} == {
         "manifest.json",
         "convsmith.h",

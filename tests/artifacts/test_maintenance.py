@@ -33,7 +33,8 @@ def test_the_command_in_a_missing_kernel_error_cures_it(tmp_path):
     assert kernels.forward(X, WEIGHT)[0, 0].tolist() == [1, 2, 3, 4, 4]
     assert kernels.update(X[..., 0], X[..., :3].copy(), WEIGHT).tolist() == [[4, 4]]
 
-    report = cli("build", *UPDATE, "--out", folder)
+    assert "--replace" in cli("build", *UPDATE, "--out", folder, status=2)
+    report = cli("build", *UPDATE, "--replace", "--out", folder)
     assert (report["removed"], [k["origin"] for k in report["kernels"]]) == (1, ["cached"])
     assert all(path.exists() and "update" in path.name for path in folder.glob("*.so"))
 

@@ -122,7 +122,7 @@ def test_a_named_call_is_checked(call, monkeypatch):
     monkeypatch.setitem(CALLS, call, replace(CALLS[call], channels=64))
     for op in CALLS[call].ops:
         (workload,) = workloads.named(Spec.of(op, layout="last"), [call])
-        found = contests.contest(workload, torch.device("cpu"), may_build=True)
+        found = contests.contest(workload, torch.device("cpu"))
         right = found.calls["kernel"]
         found.calls["late"] = lambda right=right: right().roll(1, 1)
         assert measure.wrong_contenders(workload, found) == ["late"]

@@ -57,6 +57,8 @@ def wrong_words(parameter):
     # Most of the words are good paths to write to, and some are good names.
     if parameter in ("out", "records"):
         return ["", "a" * 300, "/dev/null/x"]
+    if parameter == "seed":
+        return [word for word in WORDS if not word.isdecimal()]
     return [word for word in WORDS if parameter != "name" or not word.isalpha()]
 
 

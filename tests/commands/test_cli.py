@@ -89,11 +89,9 @@ def test_inspect_shows(artifact, form, text):
     assert text in run(*CLI, "inspect", artifact, *ONE, "--show", form).stdout
 
 
-def test_only_an_artifact_that_needs_it_has_format_version_2(tmp_path):
+def test_a_formula_is_selected_in_any_spelling(tmp_path):
     step = ["--op", "update", "--width", 2, "--layout", "last", "--out", tmp_path]
-    for fuse, version in (([], 1), (["--fuse", "c*conv(x)"], 2)):
-        cli("build", *step, *fuse)
-        assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == version
+    cli("build", *step, "--fuse", "c*conv(x)")
     (kernel,) = cli("inspect", tmp_path, "--fuse", "c * conv( x )")["kernels"]
     assert kernel["spec"]["fuse"] == "c * conv(x)"
     np.savez(tmp_path / "own.npz", x=np.ones((1, 3, 5), "f"), weight=np.ones((3, 2), "f"))

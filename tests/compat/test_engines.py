@@ -62,14 +62,25 @@ def test_pad_slot_id_takes_the_place_of_the_null_block():
     assert pool[:, 0].tolist() == [[0, 0, 1]] * 2
 
 
-def test_the_positions_of_vllm_0_35():
+def test_the_arguments_that_change_nothing():
     x, pool, weight, out = ones(1, 8), torch.zeros(2, 8, 3), 2 * ones(8, 4), torch.zeros(1, 8)
     slots, metadata = ints([1]), object()
     y = vllm.causal_conv1d_fn(
-        x.T, weight, None, pool, ints([0, 1]), slots, None, None, -1, 0, metadata, True
+        x.T,
+        weight,
+        None,
+        pool,
+        ints([0, 1]),
+        slots,
+        None,
+        None,
+        -1,
+        0,
+        metadata=metadata,
+        validate_data=True,
     )
     step = vllm.causal_conv1d_update(
-        x, pool, weight, None, None, slots, None, None, -1, 0, True, out
+        x, pool, weight, None, None, slots, None, None, -1, 0, validate_data=True, out=out
     )
     assert step is out
     assert (y[0, 0], out[0, 0], x[0, 0]) == (2, 4, 1)
@@ -81,16 +92,16 @@ def test_padding_rows_may_share_a_slot(adapter):
     want, after = plain_conv(x[:1, :, None], weight, past=pool[1:2])[0, :, 0], pool.clone()
     after[1] = torch.cat([pool[1, :, 1:], x[:1].T], 1)
     close(
-        adapter.causal_conv1d_update(x, pool, weight, conv_state_indices=ints([1, 3, 3]))[0], want
+        adapter.causal_conv1d_update(x, pool, weight, conv_state_indices=ints([1, 0, 0]))[0], want
     )
-    assert torch.equal(pool[:3], after[:3])
+    assert torch.equal(pool[1:], after[1:])
+    with pytest.raises(convsmith.Error, match="the same slot, 3"):
+        adapter.causal_conv1d_update(x, pool, weight, conv_state_indices=ints([1, 3, 3]))
 
 
 def test_sglang_has_no_null_slot_and_leaves_x_alone():
     x, pool = ones(2, 8), torch.zeros(2, 8, 3)
-    y = sglang.causal_conv1d_update(
-        x, pool, 2 * ones(8, 4), None, False, ints([7, 7]), ints([0, -1])
-    )
+    y = sglang.causal_conv1d_update(x, pool, 2 * ones(8, 4), None, False, None, ints([0, -1]))
     assert (x[:, 0].tolist(), y[:, 0].tolist()) == ([1, 1], [2, 0])
     assert pool[:, 0].tolist() == [[0, 0, 1], [0, 0, 0]]
 
@@ -103,7 +114,10 @@ def test_sglang_splits_its_output():
         "seq_lens_cpu": [5],
     }
     refused(sglang.causal_conv1d_fn, arguments | {"output_split_size": 5}, ValueError, "divisor")
-    parts = sglang.causal_conv1d_fn(**arguments, output_split_size=4, unknown_option=1)
+    for wrong in ({"has_initial_states": ints([1])}, {"dilation": 2}):
+        with pytest.raises(TypeError, match=next(iter(wrong))):
+            sglang.causal_conv1d_fn(**arguments, **wrong)
+    parts = sglang.causal_conv1d_fn(**arguments, output_split_size=4)
     assert parts.is_contiguous()
     assert torch.equal(parts, torch.stack(sglang.causal_conv1d_fn(**arguments).T.split(4, 1)))
 

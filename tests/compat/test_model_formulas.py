@@ -208,7 +208,8 @@ def test_patch_serves_inklings_dynamic_convolution(kernels_run):
     route = convsmith.compat._transformers._ROUTES["dynamic_causal_conv1d_update"]
     arguments = x.mT[..., -4:], layer.static_weight, taps
     torch.testing.assert_close(
-        route(None, *arguments), inkling.dynamic_causal_conv1d_fn(*arguments)
+        route(inkling.dynamic_causal_conv1d_fn, *arguments),
+        inkling.dynamic_causal_conv1d_fn(*arguments),
     )
 
 

@@ -37,7 +37,7 @@ def assert_same_with_gradients(patched, stock, run):
         {"padding": 1},
         {"padding": "valid", "bias": False},
         {"padding": "same", "width": 4},
-        {"padding": 2, "stride": 2, "dilation": 2},
+        {"padding": 2, "dilation": 2},
         *({"padding": 2, "padding_mode": mode} for mode in ("reflect", "replicate")),
         {"padding": "same", "padding_mode": "circular"},
     ],
@@ -49,8 +49,14 @@ def test_every_geometry(options, kernels_run):
     assert convsmith.patch(patched) == convsmith.patch(patched) == 1
     assert_same_with_gradients(patched, stock, lambda model: model(x))
     torch.testing.assert_close(patched(x[0]), stock(x[0]))
-    strided = ["conv", "conv-backward-weight", "conv"]
-    assert kernels_run == (strided if "stride" in options else ["forward", "backward", "forward"])
+    assert kernels_run == ["forward", "backward", "forward"]
+
+
+def test_a_layer_that_we_could_slow_down_stays_pytorchs(kernels_run):
+    model = nn.Sequential(depthwise(padding=1), depthwise(stride=2))
+    assert (convsmith.patch(model), convsmith.served(model)) == (1, ["0"])
+    model(torch.randn(2, 16, 11))
+    assert kernels_run == ["forward"]
 
 
 def test_autocast():

@@ -1,16 +1,17 @@
 """The engines' plugins, on stand-ins for the engines. `make engines` uses the real ones."""
 
 import importlib.metadata
-import logging
 import sys
 import types
 
 import pytest
+import tomllib
 import torch
 from support import ROOT, close, plain_conv, python
 
 from convsmith.compat import _plugins, sglang, vllm
 
+SERVES = "convsmith serves vllm's causal_conv1d_fn, causal_conv1d_update.\n"
 OPS = "vllm.model_executor.layers.mamba.ops"
 
 
@@ -27,9 +28,8 @@ def newer_step(x, conv_state, weight, rotate=False):
 
 
 @pytest.fixture
-def module(monkeypatch, caplog):
+def module(monkeypatch):
     monkeypatch.setenv("CONVSMITH_ENGINES", "1")
-    caplog.set_level(logging.INFO)
 
     def install(name, **members):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
@@ -40,11 +40,11 @@ def module(monkeypatch, caplog):
     return install
 
 
-def test_vllm_is_routed_wherever_it_has_imported_the_functions(module, caplog):
+def test_vllm_is_routed_wherever_it_has_imported_the_functions(module, capsys):
     module(f"{OPS}.causal_conv1d", causal_conv1d_fn=their_prefill, causal_conv1d_update=their_step)
     layer = module("vllm.layer", step=their_step)
     _plugins.vllm()
-    assert caplog.messages == ["convsmith serves vllm's causal_conv1d_fn, causal_conv1d_update."]
+    assert capsys.readouterr().err == SERVES
     x, state, weight = torch.randn(2, 8), torch.randn(2, 8, 3), torch.randn(8, 4)
     want, out = plain_conv(x[..., None], weight, past=state)[..., 0], torch.empty_like(x)
     # By the engine's order of parameters, which is not ours.
@@ -52,14 +52,14 @@ def test_vllm_is_routed_wherever_it_has_imported_the_functions(module, caplog):
     close(out, want)
 
 
-def test_an_unknown_parameter_leaves_that_function_to_the_engine(module, caplog):
+def test_an_unknown_parameter_leaves_that_function_to_the_engine(module, capsys):
     theirs = module(
         f"{OPS}.causal_conv1d", causal_conv1d_fn=their_prefill, causal_conv1d_update=newer_step
     )
     _plugins.vllm()
     assert theirs.causal_conv1d_update is newer_step
     assert theirs.causal_conv1d_fn is not their_prefill
-    assert "does not know the parameter rotate" in caplog.messages[0]
+    assert "does not know rotate" in capsys.readouterr().err
 
 
 def test_vllms_cpu_prefill_has_no_null_block(module):
@@ -81,18 +81,66 @@ def test_vllms_cpu_prefill_has_no_null_block(module):
     assert torch.equal(pool[0], x[:, 2:])
 
 
-def test_sglang_gets_hooks_and_leaves_its_cuda_kernels(module):
+def test_a_cpu_function_that_is_the_usual_one_again_gets_one_true_line(module, capsys):
+    module("vllm.platforms", current_platform=types.SimpleNamespace(is_cpu=lambda: True))
+    module(f"{OPS}.causal_conv1d", causal_conv1d_fn=their_prefill, causal_conv1d_update=their_step)
+    functions = {"causal_conv1d_fn_cpu": their_prefill, "causal_conv1d_update_cpu": their_step}
+    module(f"{OPS}.cpu.causal_conv1d", **functions)
+    for _ in range(2):
+        _plugins.vllm()
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "causal_conv1d_update_cpu" in line
+        assert "leaves" not in line
+
+
+def test_the_engines_own_defaults_hold(module):
+    def step(x, conv_state, weight, activation="silu", conv_state_indices=None, pad_slot_id=-1):
+        raise NotImplementedError
+
+    theirs = module(
+        f"{OPS}.causal_conv1d", causal_conv1d_fn=their_prefill, causal_conv1d_update=step
+    )
+    _plugins.vllm()
+    x, pool, weight = torch.ones(1, 8), torch.zeros(1, 8, 3), torch.ones(8, 4)
+    y = theirs.causal_conv1d_update(x, pool, weight, conv_state_indices=torch.tensor([0]))
+    close(y, torch.nn.functional.silu(torch.ones(1, 8)))
+
+
+def test_the_engine_takes_a_call_that_has_no_kernel(module, monkeypatch, capsys):
+    def step(x, conv_state, weight):
+        return "the engine's"
+
+    theirs = module(
+        f"{OPS}.causal_conv1d", causal_conv1d_fn=their_prefill, causal_conv1d_update=step
+    )
+    monkeypatch.setenv("CONVSMITH_JIT", "0")
+    _plugins.vllm()
+    arguments = torch.ones(1, 8), torch.zeros(1, 8, 22), torch.ones(8, 23)
+    assert [theirs.causal_conv1d_update(*arguments) for _ in range(2)] == ["the engine's"] * 2
+    said = capsys.readouterr().err
+    assert (said.count("Warning"), said.count("convsmith build")) == (1, 1)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_sglang_leaves_its_cuda_kernels_only_if_both_functions_are_ours(module, is_known):
     hooks = {}
     registry = types.SimpleNamespace(
         register=lambda target, hook, kind: hooks.update({target: kind})
     )
     kinds = types.SimpleNamespace(REPLACE="replace")
     module("sglang.srt.plugins.hook_registry", HookRegistry=registry, HookType=kinds)
-    module(_plugins._SGLANG, **{name: getattr(sglang, name) for name in sglang.__all__})
-    wrapper = module("sglang.srt.layers.attention.mamba.causal_conv1d", _HAS_CONV1D_KERNEL=True)
+    step = their_step if not is_known else sglang.causal_conv1d_update
+    module(_plugins._SGLANG, causal_conv1d_fn=sglang.causal_conv1d_fn, causal_conv1d_update=step)
+    wrapper = module(
+        "sglang.srt.layers.attention.mamba.causal_conv1d",
+        _HAS_CONV1D_KERNEL=True,
+        _get_seq_lens_cpu=lambda offsets, x: "waited for the GPU",
+    )
     _plugins.sglang()
-    assert hooks == {f"{_plugins._SGLANG}.{name}": "replace" for name in sglang.__all__}
-    assert not wrapper._HAS_CONV1D_KERNEL
+    served = ["causal_conv1d_fn", "causal_conv1d_update"][: 1 + is_known]
+    assert hooks == {f"{_plugins._SGLANG}.{name}": "replace" for name in served}
+    assert wrapper._HAS_CONV1D_KERNEL is not is_known
+    assert (wrapper._get_seq_lens_cpu(None, None) is None) is is_known
 
 
 def test_without_the_variable_they_import_nothing():
@@ -105,10 +153,14 @@ def test_without_the_variable_they_import_nothing():
     assert python(program, env={"CONVSMITH_ENGINES": ""}) == "set()\n"
 
 
-@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+@pytest.mark.parametrize(
+    "group", ["vllm.general_plugins", "sglang.srt.plugins", "torch_dynamo_backends"]
+)
 def test_slim_declares_the_same_plugins(group):
     point = importlib.metadata.entry_points(group=group)["convsmith"]
-    assert f'"{group}"]\nconvsmith = "{point.value}"' in (ROOT / "slim/pyproject.toml").read_text()
+    assert tomllib.loads((ROOT / "slim/pyproject.toml").read_text())["project"]["entry-points"][
+        group
+    ] == {"convsmith": point.value}
 
 
 def test_split_outputs_are_written_in_place(monkeypatch):

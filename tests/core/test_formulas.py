@@ -32,6 +32,11 @@ MORE_FUNCTIONS = (
     "log(abs(conv(x)) + 2) ** 1.5 + sin(x) * maximum(x, cos(rounded(x)))"
     " - minimum(sqrt(x * x + 1), swish(x)) * rsqrt(x ** 2 + 1)"
 )
+CHOICES = (
+    "y = conv(where(m[t], x, 0)); where(y > x, elu(y), erf(y)) + sign(y) * detach(x) + (y <= 0)"
+)
+SWIGLU = "g, u, v = split(conv(x), 16, 16, 8); silu(g) * u * p[d], l2norm(u - g, 8), v"
+BY_HEAD_AND_ROW = "silu(conv(x * a[t, h] + s[b, d])) * c[t, h] + s[b, d]"
 SUMS = "x * sum(x, 8) + mean(x) * conv(g[d] * layer_norm(x, 24))"
 DELTANET = "q, k, v = split(silu(conv(x)), 16, 16, 32); l2norm(q, 16), l2norm(k, 16), v"
 INKLING = "(conv(x, delta[t, h, -k]) + x) / 3"
@@ -39,12 +44,19 @@ DFLASH = "s = r + conv(x, delta[t, h, -k]); s, g[d] * rms_norm(s)"
 PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
 
 
-@pytest.mark.filterwarnings("ignore:.*runs unscheduled")
 @pytest.mark.parametrize(
     ("op", "dtype", "width", "layout", "formula", "target"),
     [
         ("backward", "float32", 2, "last", MORE_FUNCTIONS, "cpu"),
         ("backward", "float32", 2, "last", SUMS, "cpu"),
+        ("backward", "float32", 2, "last", CHOICES, "cpu"),
+        ("update", "float32", 2, "last", CHOICES, "h100"),
+        ("backward", "float32", 2, "first", SWIGLU, "cpu"),
+        ("update", "bfloat16", 2, "last", SWIGLU, "cpu"),
+        ("backward", "bfloat16", 2, "last", SWIGLU, "h100"),
+        ("backward", "float32", 2, "last", BY_HEAD_AND_ROW, "cpu"),
+        ("serving", "float32", 2, "last", BY_HEAD_AND_ROW, "cpu"),
+        ("backward", "float32", 2, "first", BY_HEAD_AND_ROW, "h100"),
         ("forward", "bfloat16", 4, "last", DELTANET, "cpu"),
         ("backward", "bfloat16", 4, "first", DELTANET, "cpu"),
         ("serving", "float32", 4, "last", DELTANET, "cpu"),
@@ -81,7 +93,7 @@ def test_fused_kernels(op, dtype, width, layout, formula, target):
 
 
 def test_those_formulas_have_every_function():
-    tested = EVERYTHING + MORE_FUNCTIONS + SUMS + DELTANET + DFLASH
+    tested = EVERYTHING + MORE_FUNCTIONS + SUMS + DELTANET + DFLASH + CHOICES
     assert [name for name in FUNCTIONS if f"{name}(" not in tested] == []
 
 
@@ -91,8 +103,30 @@ def test_dilation_and_operands_of_other_dtypes(op, target):
     assert_correct(Spec.of(op, "bf16", 3, "first", 2, fuse=formula, operand_dtypes=dtypes), target)
 
 
+@pytest.mark.parametrize(("op", "target"), [("backward", "cpu"), ("update", "h100")])
+def test_an_operand_that_is_wider_than_x(op, target):
+    formula = "y = conv(x * a); r + y, silu(y)"
+    spec = Spec.of(op, "bf16", 2, fuse=formula, operand_dtypes=["float32", "float32"])
+    assert [spec.result_dtype(result) for result in spec.formula.results] == ["float32", "bfloat16"]
+    assert_correct(spec, target)
+
+
+def test_python_as_people_write_it():
+    written = """
+        n = 2 * 4  # channels = half
+        x = x * b
+        x = conv(x)  # the only one
+        g, u = split(x, n, 16 - n)
+        g * u
+    """
+    plain = parse("g, u = split(conv(x * b), 8, 8); g * u")
+    assert parse(written).results == parse(parse(written).text).results == plain.results
+
+
 OF_POSITIVES = ["log", "rsqrt", "sqrt"]
-OF_ONE_VALUE = sorted(set(FUNCTIONS) - {"clamp", "exp", "maximum", "minimum", *OF_POSITIVES})
+OF_ONE_VALUE = sorted(
+    set(FUNCTIONS) - {"clamp", "exp", "maximum", "minimum", "where", *OF_POSITIVES}
+)
 
 
 def terms(*leaves):
@@ -104,6 +138,7 @@ def terms(*leaves):
             st.builds("{}(1 + {} ** 2)".format, st.sampled_from(OF_POSITIVES), inner),
             st.builds("{}({}, {})".format, st.sampled_from(["maximum", "minimum"]), inner, inner),
             st.builds("clamp({}, -0.5, 2)".format, inner),
+            st.builds("where({} > 0.25, {}, 2)".format, inner, inner),
             st.builds("{}({}, 8)".format, st.sampled_from(["sum", "mean"]), inner),
         )
 
@@ -125,7 +160,6 @@ FORMULAS = st.builds(
 )
 
 
-@pytest.mark.filterwarnings("ignore:.*runs unscheduled")
 # Shrinking would compile for minutes.
 @settings(max_examples=10, phases=[Phase.generate])
 @given(
@@ -211,9 +245,9 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("conv(x) // 2", 1, "expected a number, a name"),
         ("conv(x) ** x", 12, "only a number"),
         ("conv(x) ** 100", 12, "exponent"),
-        ("y = conv(x); y = x; y", 14, "assigned again"),
+        ("y = conv(x); y = x; y", 21, "no result that uses"),
         ("y = conv(x)", 1, "no result"),
-        ("a, b = split(conv(x), 8, 8); a + b", 30, "combined"),
+        ("a, b = split(conv(x), 8, 4); a + b", 30, "combined"),
         ("a, b = split(conv(x), 8, 8); l2norm(a, 3)", 40, "groups of 3"),
         ("a, b = split(x, 8, 8); conv(a)", 24, "of a part"),
         ("split(conv(x), 8, 8) * 2", 1, "inside an expression"),
@@ -231,7 +265,7 @@ def test_the_reference_agrees_with_pytorch_autograd():
         ("conv(x) * silu", 11, "without arguments"),
         ("conv(x) * True", 11, "'True'"),
         ("conv(x) * 1e39", 11, "beyond float32"),
-        ("conv(x) # gate", 9, "'#'"),
+        ("conv(x) * (x == 1)", 12, "< <= > >="),
         ("conv(x)\0", 8, "character"),
         ("conv(x) * __import__('os').getpid()", 11, "expected conv, silu"),
         ("tanh(" * 6 + "conv(x)" + ")" * 6, 31, "nesting"),

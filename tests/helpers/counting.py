@@ -6,7 +6,13 @@ from convsmith.runtime.library import Kernel
 
 
 @pytest.fixture
-def kernels_run(monkeypatch):
+def specs_run():
+    """`kernels_run` fills it."""
+    return set()
+
+
+@pytest.fixture
+def kernels_run(monkeypatch, specs_run):
     """The operation of each kernel that runs from now on."""
 
     calls = []
@@ -16,6 +22,7 @@ def kernels_run(monkeypatch):
             def run(*values):
                 result = vars(kernel)[method](*values)
                 calls.append(kernel.spec.op)
+                specs_run.add(kernel.spec.tuned_as)
                 return result
 
             return run

@@ -98,8 +98,11 @@ INKLING = {
 QWEN4 = DELTA | {
     "layer_types": ["linear_attention", "indexed_attention"],
     "hc_lowrank": 8,
-    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8},
-    **{"indexer_budget": 64, "indexer_compress_ratio": 4},
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
 }
 # Its per-layer embedding has a dilated convolution.
 NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 16, "ngram_vocab_size_base": 64}

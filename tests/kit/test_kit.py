@@ -2,11 +2,11 @@
 
 import json
 import os
+import shlex
 import sys
 
 import pytest
-import torch
-from support import cli, run
+from support import ROOT, cli, run
 
 from convsmith.core import targets
 from convsmith.core.errors import InvalidTypeError
@@ -32,11 +32,21 @@ def test_pytorch_on_the_cpu(op, layout, mode):
     assert pytorch_checks.attempt(Spec.of(op, layout=layout), mode, "cpu") == {"ok": True}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize(("op", "layout"), KERNELS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    "mode", ["eager", "compile", "side-stream", "graph", "first-in-graph", "cupy"]
+    "mode",
+    [
+        "eager",
+        "compile",
+        "backend",
+        "reduce-overhead",
+        "side-stream",
+        "graph",
+        "first-in-graph",
+        "cupy",
+    ],
 )
 def test_pytorch_on_the_gpu(op, layout, dtype, mode):
     result = try_pytorch(Spec.of(op, dtype, layout=layout), mode, "cuda")
@@ -111,7 +121,6 @@ def test_an_emulated_kit_on_a_bare_python(tmp_path):
 def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
     kit = tmp_path / "kit"
     cli("kit", "export", "--op", "update", "--layout", "last", "--candidates", 2, "--out", kit)
-    assert json.loads((kit / "kit.json").read_text())["format_version"] == 1
     with (kit / "convsmith" / "verify" / "compare.py").open("a") as file:
         file.write("\ndef compare(*arguments): raise KeyError('planted')")
     stages = [flag for name in ("compare", "tune", "bench") for flag in ("--stage", name)]
@@ -123,6 +132,33 @@ def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
     shown = cli("kit", "report", kit, "--plot", tmp_path / "speed.png")
     assert shown["cases"] == report["bench"]["cases"]
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.exhaustive
+def test_every_stage_of_a_kit_gives_a_full_table_with_no_compiler(tmp_path):
+    """The kinds of kernel that `make kit` has, for this CPU."""
+    listed = run("make", "-n", "-o", ".venv/installed", "kit", cwd=ROOT).stdout.replace("\\\n", "")
+    words = shlex.split(listed[listed.index("--candidates") :])[2:]
+    kit, layouts = tmp_path / "kit", ["--layout", "last"]
+    cli("kit", "export", *words, *layouts, "--candidates", 1, "--out", kit)
+    bare = {"PATH": str(tmp_path / "nothing"), "CONVSMITH_CACHE": str(tmp_path / "cache")}
+    flags = ["--budget", 30, "--limit", 900, "--json"]
+    report = json.loads(run(sys.executable, kit / "run.py", *flags, env=bare).stdout)
+    assert report["ok"] is True
+    headline = [(case["op"], bool(case["fuse"])) for case in report["headline"]["cases"]]
+    assert headline == [
+        ("forward", True),
+        ("forward", False),
+        ("backward", False),
+        ("update", False),
+    ]
+    assert all(
+        {"convsmith", "copy", "torch"} <= c["us"].keys() for c in report["headline"]["cases"]
+    )
+    timed = {
+        (case["op"], case["dtype"], case["fuse"]) for case in cli("kit", "report", kit)["cases"]
+    }
+    assert timed == {(spec.op, spec.dtype, spec.fuse) for spec in contents.read_index(kit)}
 
 
 @pytest.mark.parametrize("flags", [["--candidates", 10**9], ["--wheels", "new"]])

@@ -237,6 +237,8 @@ def test_functions(name, monkeypatch, data):
         got = got.mT
     elif name == "sglang" and got.dim() == 3:
         got = got.mT.flatten(0, 1)
+    elif name == "conv" and got.dim() == 2:
+        got, before = got[None], before | {"x": before["x"][None]}
     spec, meant = meaning(before)
     output = {"conv-backward-data": "dx", "conv-backward-weight": "dweight"}.get(spec.op, "out")
     meant[output] = got if spec.geometry else meant[output]

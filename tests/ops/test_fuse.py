@@ -215,3 +215,54 @@ def test_extreme_values():
     )
     bounds = {"lo": torch.tensor([[[0.0, torch.nan]]]), "hi": torch.tensor([[[torch.nan, 2.0]]])}
     assert convsmith.fuse("clamp(conv(x), lo, hi)")(x, weight, **bounds).isnan().all()
+
+
+def test_parts_that_combine_and_operands_by_head_and_row_have_every_derivative():
+    fused = convsmith.fuse(
+        "g, u = split(conv(x * a[t, h] + s[b, d]), 2, 2); where(u > 0, g, erf(g)) * u"
+    )
+    shapes = (2, 4, 3), (4, 2), (2, 3, 2), (2, 4)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def function(x, weight, a, s):
+        return fused(x, weight, a=a, s=s)
+
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, inputs)
+    x, weight, a, s = (tensor.detach() for tensor in inputs)
+    step = fused.update(x[..., 0], x.new_zeros(2, 4, 1), weight, a=a[:, 0], s=s)
+    assert torch.equal(step, function(x, weight, a, s)[..., 0])
+
+
+def test_a_float32_residual_gives_a_float32_result():
+    x, r = torch.ones(1, 8, 3).bfloat16(), torch.full((1, 8, 3), 1000.25, requires_grad=True)
+    y = convsmith.fuse("r + conv(x)")(x, x.new_ones(8, 2), r=r)
+    assert (y.dtype, y[0, 0].tolist()) == (torch.float32, [1001.25, 1002.25, 1002.25])
+    assert torch.autograd.grad(y.sum(), r)[0].dtype == torch.float32
+
+
+def test_per_token_taps_need_no_weight():
+    x, taps = torch.ones(1, 8, 3), torch.full((1, 3, 2, 4), 2.0)
+    assert convsmith.fuse("conv(x, taps[t, h, -k])")(x, None, taps=taps)[0, 0].tolist() == [2, 4, 6]
+
+
+def test_a_layer_owns_its_formulas_parameters():
+    layer = convsmith.nn.CausalConv1d(8, 2, fuse="g[d] * conv(x)", parameters={"g": 0.0})
+    assert [*layer.state_dict()] == ["weight", "bias", "g"]
+    y = layer(torch.randn(2, 8, 3))
+    assert not y.any()
+    assert torch.autograd.grad(y.sum(), layer.g)[0].all()
+    with pytest.raises(convsmith.Error, match="parameters has 'h'"):
+        convsmith.nn.CausalConv1d(8, 2, fuse="g[d] * conv(x)", parameters={"h": 0.0})
+    with pytest.raises(convsmith.Error, match="g is 1e"):
+        layer.fused(torch.ones(1, 8, 3), layer.weight[:, 0], g=1e300)
+
+
+def test_an_unused_result_adds_nothing_to_the_gradients():
+    x, weight = (
+        torch.tensor([[[0.0, 1, -2]]], requires_grad=True),
+        torch.ones(1, 1).requires_grad_(),
+    )
+    y, _ = convsmith.fuse("y = conv(x); y, sqrt(abs(y))")(x, weight)
+    y.sum().backward()
+    assert (x.grad.tolist(), weight.grad.item()) == ([[[1, 1, 1]]], -1)

@@ -11,7 +11,7 @@ from convsmith.runtime.kernels import kernels
 
 def test_two_rows_cannot_share_a_slot():
     x, state, weight = torch.tensor([[100.0], [1.0], [2.0]]), torch.zeros(3, 1, 3), torch.ones(1, 4)
-    with pytest.raises(ValueError, match=r"indices\[0\] is 1, as is conv_state_indices\[2\]"):
+    with pytest.raises(ValueError, match="rows 0 and 2 the same slot, 1"):
         convsmith.causal_conv1d_update(x, state, weight, conv_state_indices=torch.tensor([1, 0, 1]))
     assert not state.any()
     padded = torch.tensor([-1, 1, -1])
@@ -147,3 +147,11 @@ def test_memory_is_flat_over_a_million_steps():
         print(resident_after(1_000_000) - start)
     """)
     assert int(growth) < 4 << 20
+
+
+def test_a_step_never_drops_its_gradient_in_silence():
+    z, state = torch.ones(1, 2, requires_grad=True), torch.zeros(1, 2, 3)
+    y = causal_conv1d_update(z, state, torch.ones(2, 4))
+    assert not state.requires_grad
+    with pytest.raises(convsmith.Error, match="gradient"):
+        (y + z).sum().backward()

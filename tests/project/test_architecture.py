@@ -19,12 +19,14 @@ MAY_IMPORT = {
     "runtime": {"artifacts"},
     "ops": {"artifacts", "runtime", "torch"},
     "compat": {"ops", "runtime", "torch"},
+    "fusion": {"ops", "runtime", "compat", "torch"},
     "emulator": {"artifacts"},
     "verify": {"artifacts", "records", "runtime", "emulator"},
     "bench": {"tracing", "schedules", "artifacts", "runtime", "ops", "compat", "verify"}
     | {"torch", "tvm"},
     "tuning": {"schedules", "records", "artifacts", "emulator", "verify", "tvm"},
-    "kit": {"records", "artifacts", "ops", "compat", "verify", "bench", "tuning", "torch"},
+    "kit": {"records", "artifacts", "ops", "compat", "verify", "bench", "tuning", "torch"}
+    | {"fusion", "runtime"},
 }
 
 

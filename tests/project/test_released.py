@@ -58,7 +58,8 @@ def assert_still_takes(function, released):
         assert old.default in (old.empty, now[name].default), name
     positional = [name for name, old in before.items() if old.kind == old.POSITIONAL_OR_KEYWORD]
     assert list(now)[: len(positional)] == positional
-    assert [n for n, p in now.items() if n not in before and p.default is p.empty] == []
+    new = [p for n, p in now.items() if n not in before and p.kind is not p.VAR_KEYWORD]
+    assert [p.name for p in new if p.default is p.empty] == []
 
 
 def test_names():

@@ -60,7 +60,7 @@ def test_older_instruction_sets(op, layout, target, dtype):
 
 
 @pytest.mark.parametrize(("op", "layout"), KINDS)
-def test_the_unscheduled_definition(op, layout):
+def test_the_scalar_kernel(op, layout):
     artifact = builder.kernel(Spec.of(op, layout=layout), targets.host_cpu(), ())
     assert all(result.ok for result in compare(artifact, artifact.kernels))
 
@@ -125,6 +125,6 @@ def test_backward_keeps_64_threads_busy_with_the_same_bits():
 def test_a_formula_too_large_to_unroll_says_so_and_is_right():
     heavy = " + ".join(f"sin({n} * y) * tanh(y + {n})" for n in range(1, 13))
     spec = Spec.of("forward", width=2, fuse=f"y = conv(x); {heavy}")
-    assert "too large" in catalog.why_unscheduled(spec, targets.host_cpu())
+    assert "too large" in catalog.why_generic(spec, targets.host_cpu())
     with warnings.catch_warnings(action="ignore"):
         assert_correct(spec)

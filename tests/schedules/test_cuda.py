@@ -160,7 +160,29 @@ def test_bad_indices_touch_nothing_outside_the_tensors(op, options, names):
                 if n.startswith(("out", "conv_state", "final", "dx", "dweight", "dinit"))
                 and n not in indices
             ]
-            assert child.call(outputs, tested, case, arguments, written)[1].error_to_bound == 0
+            offsets = arguments.get("cu_seqlens", np.zeros(1))
+            if offsets[0] or (np.diff(offsets.astype(int)) < 0).any() or offsets[-1] > case.length:
+                with pytest.raises(convsmith.Error, match="The kernel trapped"):
+                    child.call(outputs, tested, case, arguments, written)
+            else:
+                assert child.call(outputs, tested, case, arguments, written)[1].error_to_bound == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "name", "value"),
+    [("update", "slots", "conv_state_indices", 99), ("serving", "ragged", "query_start_loc", 99)],
+)
+def test_a_bad_request_gives_nan(op, options, name, value):
+    tested, case = default_subject(op, "last"), Case(3, 16, 6, frozenset(options.split()), seed=1)
+    arguments = make_arguments(tested.spec, case) | {"keep_skipped": False}
+    arguments["out"][...] = 0
+    if op == "serving":
+        arguments[name][:] = np.arange(len(arguments[name]))
+    arguments[name][-1] = value
+    with LightChild() as child:
+        results = child.call(outputs, tested, case, arguments, ["out"])[0]
+    assert np.isnan(results["out"][-1, :, -1].astype("f")).all()
+    assert not np.isnan(results["out"][0, :, 0].astype("f")).any()
 
 
 def test_the_runtime_uses_the_callers_stream_and_device(tmp_path):

@@ -23,7 +23,7 @@ NORMS = "l2norm(conv(g[d] * rms_norm(x)), 16)"
 
 
 def subject(spec, target, knobs):
-    """With no knobs at all, the unscheduled kernel."""
+    """With no knobs at all, the scalar kernel."""
     found = targets.resolve(target)
     artifact = builder.kernel(spec, found, () if knobs is None else [Schedule(0, knobs)])
     return Subject(spec, artifact.path(artifact.kernels[0]), found.backend, found.backend == CUDA)
@@ -88,7 +88,7 @@ def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation,
     want = out(whole, case, **inputs)
     assert np.isfinite(want).all()
     found = {
-        "unscheduled": out(kernel("forward", knobs=None), case, **inputs),
+        "scalar": out(kernel("forward", knobs=None), case, **inputs),
         "channel-first": out(kernel("forward", "first"), case, **inputs),
         "alone": np.concatenate([out(whole, case, **tokens(slice(b, b + 1))) for b in (0, 1)]),
     }
@@ -130,7 +130,7 @@ def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation,
     ("op", "dtype", "layout"),
     [*(("forward", "bfloat16", layout) for layout in LAYOUTS), ("serving", "float32", "last")],
 )
-def test_any_schedule_on_any_options_equals_the_unscheduled_kernel(op, dtype, layout):
+def test_any_schedule_on_any_options_equals_the_scalar_kernel(op, dtype, layout):
     spec = Spec.of(op, dtype, 4, layout)
     (knobs,) = sample_space(spec, "cpu", 1)
     tested, plain = subject(spec, "cpu", knobs), subject(spec, "cpu", None)

@@ -1,6 +1,5 @@
 """The cost model of GPU kernels, and the searches and records that rest on it."""
 
-import json
 from contextlib import closing
 from dataclasses import replace
 
@@ -84,9 +83,6 @@ def test_an_estimated_search_says_so_everywhere(tmp_path):
     report = cli("tune", *STEP, "--estimate", "--trials", 2, "--records", path)
     (kernel,) = report["kernels"]
     assert (report["estimated"], kernel["estimated"], kernel["rejected"]) == (True, True, 0)
-    # These two lists are all that 0.1.0 reads.
-    stored = json.loads(path.read_text())
-    assert (stored["format_version"], stored["records"], stored["trials"]) == (1, [], [])
     assert "measured" not in path.read_text()
     assert [len(kept) for kept in vars(read_records(path)).values()] == [1, 2]
     printed = run(*CLI, "build", *STEP, "--records", path, "--out", tmp_path / "built").stdout

@@ -1,0 +1,51 @@
+"""A user's own call against the same thing in PyTorch. This runs in a child process."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.backends import Backend
+from .measure import best_forms
+from .timing import Call, clocks
+
+
+class Race(NamedTuple):
+    """`calls` has `convsmith`, and `torch` or its forms. Each gives tensors, which must agree."""
+
+    name: str
+    calls: dict[str, Call]
+    formula: str | None = None
+    # False where the other contender is only a yardstick, and computes something else.
+    is_checked: bool = True
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    results: Any = call()
+    return [t.detach().float() for t in ([results] if isinstance(results, Tensor) else results)]
+
+
+def _is_right(race: Race) -> bool:
+    """The first of the other forms is the yardstick. Rounding errors are far below this."""
+    ours, theirs = (_tensors(call) for call in [*race.calls.values()][:2])
+    pairs = zip(ours, theirs, strict=True)
+    return all(bool((a - b).norm() <= 0.03 * b.norm() + 1e-3) for a, b in pairs)
+
+
+def timed(race: Race, threads: int, backend: Backend) -> dict[str, Any]:
+    """One of a report's cases."""
+    torch.set_num_threads(threads)
+    is_right = not race.is_checked or _is_right(race)
+    sample, seconds = [*clocks(backend).values()][-1]
+    best = best_forms(race.calls, sample, seconds) if is_right else {}
+    return {
+        "name": race.name,
+        "fuse": race.formula,
+        "threads": threads,
+        "us": {name: us for name, (us, _, _) in best.items()},
+        "spread": {name: spread for name, (_, spread, _) in best.items()},
+        "wrong": [] if is_right else ["convsmith"],
+        "ok": is_right,
+    }
