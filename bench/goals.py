@@ -57,6 +57,10 @@ def call_to_baseline(case: Case) -> float | None:
     return _ratio(case, "convsmith", "baseline")
 
 
+def over(peer: str, case: Case) -> float | None:
+    return _ratio(case, peer, "convsmith")
+
+
 def over_torch(case: Case) -> float | None:
     return _ratio(case, "torch", "convsmith")
 

@@ -186,6 +186,7 @@ def _headline() -> Iterator[Workload]:
     yield from _compiled(_causal(PRESETS["mamba2-2.7b"], "forward backward", [single], prompt))
     yield from _compiled(_causal(PRESETS["qwen3.5"], "forward", [half], prompt))
     yield from _compiled(_causal(PRESETS["lfm2"], "forward", [single], prompt))
+    yield from _compiled(_causal(PRESETS["qwen3.5"], "update", [single], [(1, 1), (32, 1)]))
     for workload in _fused([half]):
         if workload.spec.op == "forward" and workload.model.name != "conformer":
             yield workload

@@ -148,4 +148,9 @@ def bench(
         if suite == "sweep":
             return run.sweep(chosen, found, counts, artifact, advance)
         trials = tvm_trials or (_TVM_TRIALS if tvm else 0)
-        return run.bench(chosen, found, counts, artifact, advance, tvm_trials=trials)
+        report = run.bench(chosen, found, counts, artifact, advance, tvm_trials=trials)
+    if suite == "headline" and specs is None:
+        with progress("timed", None) as advance:
+            awkward = run.race("awkward", seed, found, counts, advance)
+        report |= {"awkward": awkward["cases"], "ok": report["ok"] and awkward["ok"]}
+    return report

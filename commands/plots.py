@@ -48,20 +48,32 @@ def _rows(labels: Sequence[str], panels: int = 1) -> tuple[Figure, Any]:
     return figure, axes
 
 
+def _label(case: Mapping[str, Any]) -> str:
+    if "model" not in case:
+        return f"The worst awkward call: {case['name']}"
+    batch, _, length = case["shape"]
+    what = {"forward": f"{length} tokens", "update": f"decode step, batch {batch}"}
+    kind = " formula" if case["fuse"] else ""
+    return f"{case['model']}{kind}, {what.get(case['op'], case['op'])}, {case['dtype']}"
+
+
 def _speed_ups(report: Mapping[str, Any], path: Path) -> None:
     from ..bench import goals
 
-    ratios = [(goals.over_peers(case), case) for case in report["cases"]]
-    ranked = sorted(((ratio, case) for ratio, case in ratios if ratio), key=lambda pair: pair[0])
-    figure = Figure(figsize=(9, 1.2 + 0.4 * len(ranked)), layout="constrained")
+    bars = [(goals.over_peers(case), goals.best_peer(case), case) for case in report["cases"]]
+    if awkward := [case for case in report.get("awkward", ()) if case["ok"]]:
+        worst = min(awkward, key=lambda case: goals.over_torch(case) or 0)
+        bars.append((goals.over_torch(worst), "torch", worst))
+    ranked = sorted(((r, str(p), c) for r, p, c in bars if r), key=lambda bar: bar[0])
+    figure = Figure(figsize=(11, 1.2 + 0.4 * len(ranked)), layout="constrained")
     panel = figure.subplots()
-    bars = panel.barh([case["name"] for _, case in ranked], [ratio for ratio, _ in ranked])
-    labels = [f"{ratio:.1f} over {goals.PEERS[str(goals.best_peer(c))]}" for ratio, c in ranked]
-    panel.bar_label(bars, labels, padding=4, fontsize=9)
+    drawn = panel.barh([_label(case) for *_, case in ranked], [ratio for ratio, *_ in ranked])
+    labels = [f"{ratio:.1f} over {goals.PEERS[peer]}" for ratio, peer, _ in ranked]
+    panel.bar_label(drawn, labels, padding=4, fontsize=9)
     panel.axvline(1, color="black", linewidth=1)
     panel.margins(x=0.6)
-    panel.set(xlabel="speed-up over the best peer")
-    figure.suptitle(f"{report['device']}, {report['threads']} threads")
+    panel.set(xlabel="times as fast as the best peer")
+    figure.suptitle(f"{report['device'].partition(' (family')[0]}, {report['threads']} threads")
     _save(figure, path)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
@@ -280,7 +281,10 @@ def bench(report: Report) -> None:
                 "PyTorch's µs": _time_of("torch", "eager_us"),
             },
         )
-    if report.get("suite") not in ("quick", "headline"):
+    if report.get("suite") == "headline":
+        ran = [peer for peer in goals.PEERS if any(peer in case["us"] for case in report["cases"])]
+        _cases(report, {peer: partial(goals.over, peer) for peer in ran})
+    elif report.get("suite") != "quick":
         _goals(report)
     for case in {c["fuse"]: c for c in report["cases"] if c["fuse"]}.values():
         _say(f"{case['name'].partition(' ' + case['op'])[0]} is {case['fuse']}")
@@ -302,6 +306,8 @@ def bench(report: Report) -> None:
         _say(textwrap.fill(f"The peers were {', '.join(peers)}.", _WIDTH))
     if missing := report.get("missing_peers"):
         _say(f"Not installed, so not timed: {', '.join(map(goals.PEERS.__getitem__, missing))}.")
+    if "awkward" in report:
+        _races({**report, "cases": report["awkward"]})
     if path:
         _say(f"Next, in Python: kernels = convsmith.load({path!r})")
 

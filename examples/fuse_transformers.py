@@ -44,7 +44,11 @@ def families() -> list[str]:
 
 
 def models(family: str) -> Iterator[Module]:
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    try:
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    except ModuleNotFoundError as error:
+        print(f"{family}: not tried, since it needs {error.name}")
+        return
     for kind in vars(module).values():
         is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
         if is_model and kind.__module__ == module.__name__ and "For" not in kind.__name__:

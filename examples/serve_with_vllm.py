@@ -4,6 +4,7 @@ Run it in vLLM's environment, with convsmith-slim installed: `make vllm` does th
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,15 +17,22 @@ SIZES = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2}
 ATTENTION = {"intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
 CONFIGS = {
     "Mamba2": {"num_heads": 4, "head_dim": 64, "state_size": 32, "n_groups": 1, "chunk_size": 16},
-    "Lfm2": ATTENTION | {"layer_types": ["conv", "full_attention"]},
+    "Lfm2": ATTENTION
+    | {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
     "Qwen3Next": ATTENTION
     | {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 64,
-        "mlp_only_layers": [0, 1],
     }
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 2}
+    | {
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    },
 }
+# In bfloat16, rounding decides between two tokens whose log probabilities are so close.
+TIE = 0.1
 # The longest takes several chunks of prefill.
 PROMPTS = [[(7 * i + n) % 200 + 3 for i in range(n)] for n in (1, 5, 70)]
 
@@ -38,21 +46,34 @@ def save(family: str, folder: str) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(("conv1d.weight", "conv.conv.weight")):
             torch.nn.init.normal_(parameter)
-    model.save_pretrained(folder)
+    # vLLM has Gated DeltaNet on a CPU in this dtype alone.
+    model.to(torch.bfloat16 if family == "Qwen3Next" else torch.float32).save_pretrained(folder)
 
 
 def serve(folder: str) -> None:
     import vllm
 
-    limits = {"max_model_len": 128, "max_num_batched_tokens": 32, "max_num_seqs": 4}
-    engine = vllm.LLM(
-        folder, dtype="float32", skip_tokenizer_init=True, enforce_eager=True, **limits
+    limits = {"dtype": transformers.AutoConfig.from_pretrained(folder).dtype}
+    limits |= {"max_model_len": 128, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    engine = vllm.LLM(folder, skip_tokenizer_init=True, enforce_eager=True, **limits)
+    sampling = vllm.SamplingParams(
+        temperature=0, max_tokens=8, ignore_eos=True, detokenize=False, logprobs=2
     )
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, detokenize=False)
     with torch.profiler.profile() as profile:
         outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling)
     calls = sum("convsmith::" in event.name for event in profile.events())
-    print("RESULT", json.dumps([calls, [[*each.outputs[0].token_ids] for each in outputs]]))
+    answers = [each.outputs[0] for each in outputs]
+    steps = [zip(answer.token_ids, answer.logprobs, strict=True) for answer in answers]
+    chosen = [[(token, {t: p.logprob for t, p in top.items()}) for token, top in s] for s in steps]
+    print("RESULT", json.dumps([calls, chosen]))
+
+
+def gap(stock: list, ours: list) -> float | None:
+    """Where two answers first differ, how much less likely stock found our token than its own."""
+    for (theirs, top), (token, _) in zip(stock, ours, strict=True):
+        if token != theirs:
+            return top[str(theirs)] - top.get(str(token), -math.inf)
+    return None
 
 
 def served(folder: str, plugin: str) -> list:
@@ -74,9 +95,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             save(family, folder)
             (_, stock), (calls, ours) = served(folder, "0"), served(folder, "1")
-        if not calls or ours != stock:
-            sys.exit(f"\n{family}: {calls} calls of convsmith gave {ours}, and stock {stock}.")
-        print(f"\n{family}: {calls} calls of convsmith, and the same tokens as stock.")
+        gaps = [each for each in map(gap, stock, ours) if each is not None]
+        print(f"\n{family}: {calls} calls of convsmith. Answers that differ from stock, by: {gaps}")
+        if not calls or any(each > TIE * (family == "Qwen3Next") for each in gaps):
+            sys.exit("They should be the same.")
 
 
 if __name__ == "__main__":

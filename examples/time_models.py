@@ -1,14 +1,12 @@
-"""Whole-model times, patched against stock, at real width with random weights.
+"""Whole-model times, with convsmith against stock, at real width with random weights.
 
 Run it with `python examples/time_models.py [NAME ...]`. It prints a Markdown table.
 """
 
 import copy
-import itertools
 import statistics
 import sys
 import time
-from types import MethodType
 
 import torch
 import transformers
@@ -17,7 +15,7 @@ import convsmith
 
 LAYERS, PROMPT, FRAMES = 2, 64, 250
 # Rounds go on until a ratio's standard error is this small, or its seconds are spent.
-ERROR, SECONDS, LEAST_ROUNDS = 0.01, 20, 10
+ERROR, SECONDS, LEAST_ROUNDS = 0.01, 6, 10
 COMMON = {"vocab_size": 1024, "num_hidden_layers": LAYERS}
 CONFIGS = {
     "Mamba-130m": transformers.MambaConfig(hidden_size=768, **COMMON),
@@ -94,43 +92,31 @@ def race(stock, patched):
                 return f"{middle:.2f} ± {error:.2f} ({statistics.median(times) * 1e3:.1f} ms)"
 
 
-def convolution_us(model, decode):
-    """The convolution's own time inside a decode step, where the other layers empty the caches."""
-    spent = []
-
-    def timed(forward):
-        def call(slot, *arguments, **keywords):
-            start = time.perf_counter()
-            result = forward(*arguments, **keywords)
-            spent.append(time.perf_counter() - start)
-            return result
-
-        return call
-
-    # transformers keeps each function that can be replaced as a module in this table.
-    tables = (vars(layer).get("_kernel_funcs", {}) for layer in model.modules())
-    for slot in {table.get("causal_conv1d_update") for table in tables} - {None}:
-        slot.forward = MethodType(timed(slot.forward), slot)
-    for _ in range(50):
-        decode()
-    return f"{statistics.median(spent) * 1e6:.0f}"
+def share(call):
+    """How much of a stock call's time its depthwise convolutions take."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        total = sum(seconds(call) for _ in range(5))
+    names = ("aten::convolution", "aten::convolution_backward")
+    events = [each for each in profile.events() if each.name in names]
+    weights = [each.input_shapes[1 + each.name.endswith("backward")] for each in events]
+    spent = sum(each.cpu_time_total for each, w in zip(events, weights, strict=True) if w[1] == 1)
+    return f"{spent / total / 1e6:.0%}"
 
 
 def main():
-    columns = ["Prefill", "Decode step", "Its convolution, µs", "Training step"]
-    print(f"| Model | dtype | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
-    for name, dtype in itertools.product(sys.argv[1:] or CONFIGS, ("float32", "bfloat16")):
-        stock, inputs = build(CONFIGS[name], getattr(torch, dtype))
-        patched = copy.deepcopy(stock)
+    print("| Model | Phase | Convolution | `patch` | Back end |\n|---|---|---|---|---|")
+    for name in sys.argv[1:] or CONFIGS:
+        stock, inputs = build(CONFIGS[name], torch.float32)
+        patched, compiled = copy.deepcopy(stock), copy.deepcopy(stock)
         convsmith.patch(patched)
+        torch.compiler.reset()
+        compiled.compile(backend="convsmith", options={"rest": "eager"})
         before, after = phases(stock, inputs), phases(patched, inputs)
-        cells = {}
-        for phase in before:
-            cells[phase] = race(before[phase], after[phase])
-            if phase == "Decode step":
-                each = convolution_us(stock, before[phase]), convolution_us(patched, after[phase])
-                cells[columns[2]] = " → ".join(each)
-        print(f"| {name} | {dtype} | {' | '.join(cells.get(c, '') for c in columns)} |", flush=True)
+        fused = torch.no_grad()(lambda model=compiled, x=inputs: model.eval()(x))
+        for phase, call in before.items():
+            cells = [share(call), race(call, after[phase])]
+            cells.append(race(call, fused) if phase == "Prefill" else "")
+            print(f"| {name} | {phase} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

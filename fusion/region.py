@@ -165,7 +165,9 @@ class Region:
                 if [letter for old, new, letter in sizes if not same(old, new)] in (["d"], []):
                     return value
             if name == "repeat_interleave" and "h" in value.axes:
-                count, dim = bound(node, lambda input, repeats, dim: (repeats, dim), pinned)
+                count, dim = bound(
+                    node, lambda input, repeats, dim, output_size=None: (repeats, dim), pinned
+                )
                 if isinstance(count, int) and count > 0 and value.axes[dim] == "h":
                     return replace(value, repeats=value.repeats * count)
         self._require_known(node)
@@ -384,4 +386,6 @@ class Region:
 
     @property
     def results(self) -> list[Node]:
-        return [node for node in self.after if any(user not in self.after for user in node.users)]
+        """In the order of their channels, and then of the graph."""
+        used = (node for node in self.after if any(user not in self.after for user in node.users))
+        return sorted(used, key=lambda node: self._channels(self.after[node].term).start)
