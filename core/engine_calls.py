@@ -37,6 +37,11 @@ CALLS = {
     "speculative": _served(128, 4, "ragged even drafts"),
     # SGLang's, whose pool and windows have each channel's columns adjacent.
     "drafts": _served(32, 4, "tree windows", pool=""),
+    "sglang-decode": _served(128, 1, "", pool=""),
+    "sglang-mixed": _served(201, 1848, "ragged one_long", pool=""),
+    "sglang-prompts": _served(64, 32, "ragged even", pool=""),
+    "sglang-chains": _served(32, 4, "windows", pool=""),
+    "kimi-drafts": _served(32, 4, "windows"),
     "prefill": _served(1, 2048, "ragged even"),
     # 200 single tokens, and one long request.
     "mixed": _served(201, 1848, "ragged one_long"),

@@ -1,12 +1,14 @@
 """Whole-model times, with convsmith against stock, at real width with random weights.
 
-Run it with `python examples/time_models.py [NAME ...]`. It prints a Markdown table.
+Run it with `python examples/time_models.py [NAME ...]`. It prints a Markdown table, in which the
+back end is set against plain `torch.compile`.
 """
 
 import copy
 import statistics
 import sys
 import time
+from functools import partial
 
 import torch
 import transformers
@@ -107,15 +109,15 @@ def main():
     print("| Model | Phase | Convolution | `patch` | Back end |\n|---|---|---|---|---|")
     for name in sys.argv[1:] or CONFIGS:
         stock, inputs = build(CONFIGS[name], torch.float32)
-        patched, compiled = copy.deepcopy(stock), copy.deepcopy(stock)
+        patched = copy.deepcopy(stock)
         convsmith.patch(patched)
         torch.compiler.reset()
-        compiled.compile(backend="convsmith", options={"rest": "eager"})
+        compiled = [torch.compile(stock, backend=each) for each in ("inductor", "convsmith")]
         before, after = phases(stock, inputs), phases(patched, inputs)
-        fused = torch.no_grad()(lambda model=compiled, x=inputs: model.eval()(x))
+        prefills = [torch.no_grad()(partial(model, inputs)) for model in compiled]
         for phase, call in before.items():
             cells = [share(call), race(call, after[phase])]
-            cells.append(race(call, fused) if phase == "Prefill" else "")
+            cells.append(race(*prefills) if phase == "Prefill" else "")
             print(f"| {name} | {phase} | {' | '.join(cells)} |", flush=True)
 
 

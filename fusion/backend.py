@@ -15,9 +15,7 @@ from torch.fx import GraphModule, Node
 from ..compat._depthwise import why_slower, why_unserved
 from ..core.errors import InvalidValueError
 from ..ops import internals
-from ..runtime.requests import layout_of
 from .anchors import Anchor, anchor_at, is_ours
-from .axes import with_channels
 from .limits import grown
 from .nodes import Refusal, example, name_of, same
 from .region import Region
@@ -64,18 +62,10 @@ def _require_served(anchor: Anchor, nodes: list[Node]) -> None:
 
 def _described(region: Region, formula: str) -> Found:
     anchor, ends = region.anchor, region.refusals.values()
-    assert region.x
-    leaf = region.leaves[region.x]
-    with leaf.example.fake_mode:  # type: ignore[attr-defined]
-        x = with_channels(leaf.make(leaf.example), leaf.axes, "bdt", anchor.channels)
-    shape, strides = (
-        [internals.example_value(n) or 0 for n in each] for each in (x.shape, x.stride())
-    )
     limits = [each for each in ends if not each.is_border]
     reasons = dict.fromkeys(str(each) for each in limits or ends)
     reason = ", and ".join([*reasons][:3]) or "the graph does"
-    layout = layout_of(shape, strides) or "channel-last"
-    return Found(formula, reason, not limits, anchor.width, anchor.dilation, layout)
+    return Found(formula, reason, not limits, anchor.width, anchor.dilation, region.layout)
 
 
 def fuse_graph(module: GraphModule) -> list[Found]:
@@ -93,7 +83,9 @@ def fuse_graph(module: GraphModule) -> list[Found]:
             # Whatever a graph holds, PyTorch can still compile it.
             except Exception as error:
                 sizes = (anchor.width, anchor.dilation) if anchor else ()
-                reason = str(error) if isinstance(error, Refusal) else f"of {error!r}"
+                reason = (
+                    str(error) if isinstance(error, Refusal) else f"reading it raised {error!r}"
+                )
                 found.append(Found(None, reason, False, *sizes))
             else:
                 rewrite(region, formula, nodes)

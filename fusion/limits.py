@@ -10,18 +10,21 @@ from torch.fx import Node
 
 from ..core.errors import Error
 from ..core.parser import parse
+from ..core.spec import LAST
 from ..core.terms import CONV, Term, in_order, make, rewriter
 from ..ops.internals import is_fake, was_written
 from .anchors import Anchor
 from .axes import CASTS, is_view
 from .nodes import Refusal, example, first_input, is_tensor, name_of, storage
-from .operators import spelt
+from .operators import REDUCTIONS, range_of, spelt
 from .region import Region
 
 # A node to leave outside, and why.
 _Faults = Iterator[tuple[Node, Refusal]]
 # Calls that give no tensor, and change no mode.
 _HARMLESS = re.compile("assert|_check|_log_api_usage")
+# The most channels that a block sums over, in a backward pass too.
+_GPU_ROW = 2048
 _OVER_CHANNELS = ("sum", "mean", "rms_norm", "layer_norm")
 
 
@@ -164,6 +167,33 @@ def _of_effects(region: Region, nodes: list[Node], places: dict[Node, int]) -> _
             yield stop, Refusal(f"{node.name} may write in place, or changes a mode")
 
 
+def _of_gpu(region: Region) -> _Faults:
+    """What a GPU's templates do not take is slower than it would be under Inductor."""
+    assert region.x
+    x, channels = region.leaves[region.x], region.anchor.channels
+    if not x.example.is_cuda:
+        return
+    slow = Refusal("on a GPU, Inductor is faster at it")
+    for leaf in region.leaves.values():
+        is_wider = not leaf.subscript and leaf.example.dtype != x.example.dtype
+        is_summed = leaf.subscript == "[t]" and leaf.example.requires_grad
+        if is_wider or is_summed or leaf.subscript in ("[t, h]", "[b, d]"):
+            yield leaf.user, slow
+    is_last = region.layout == LAST
+    holds_row = channels % (256 if channels > 256 else 8) == 0 and channels <= _GPU_ROW
+    for node in (*sorted(region.behind, key=str), *region.after):
+        inputs = [region.after[each].term for each in node.all_input_nodes if each in region.after]
+        combines = len({range_of(term) for term in inputs}) > 1 or (
+            inputs and name_of(node) == "glu"
+        )
+        if name_of(node) in (*REDUCTIONS, "normalize", "layer_norm", "rms_norm"):
+            size = region.groups[node]
+            fits = holds_row if size == channels else size <= 256 and size % 8 == 0
+            combines = not (is_last and fits)
+        if combines:
+            yield node, slow
+
+
 def grown(anchor: Anchor, nodes: list[Node]) -> tuple[Region, str]:
     """The largest region that is safe, and its formula. Each fault leaves one more node outside."""
     places = {node: place for place, node in enumerate(nodes)}
@@ -174,6 +204,7 @@ def grown(anchor: Anchor, nodes: list[Node]) -> tuple[Region, str]:
             next(_of_results(region), None)
             or next(_of_operands(region, places), None)
             or next(_of_dtypes(region), None)
+            or next(_of_gpu(region), None)
             or next(_of_effects(region, nodes, places), None)
         )
         if fault is None:

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..core.spec import LAST
 from ..core.terms import CONV, Term, in_order, make, operand
+from ..ops.internals import example_value
+from ..runtime.requests import layout_of
 from .anchors import Anchor
-from .axes import is_view, lettered, of_argument, slices, through_view
+from .axes import is_view, lettered, of_argument, slices, through_view, with_channels
 from .nodes import (
     IN_PLACE,
     Refusal,
@@ -97,6 +100,8 @@ class Region:
         self.after = {output: Value(make("silu", CONV) if anchor.silu else CONV, axes)}
         self.behind: set[Node] = set()
         self.leaves: dict[Term, Leaf] = {}
+        # How many channels a node sums over.
+        self.groups: dict[Node, int] = {}
         self.refusals: dict[Node, Refusal] = {}
         # The tokens that the formula gives, as `Value.cut` has them.
         self.cut: tuple[int, int] | None = None
@@ -250,7 +255,7 @@ class Region:
         def group(dim: Any) -> str:
             if not isinstance(dim, int) or axes[dim] not in "dc":
                 raise Refusal(f"{name} is not over channels", is_border=True)
-            size = pinned(example(first_input(node)).shape[dim])
+            size = self.groups[node] = pinned(example(first_input(node)).shape[dim])
             return f", {size}" if axes[dim] == "c" else ""
 
         source = first_input(node)
@@ -379,6 +384,15 @@ class Region:
         """The first operand of full size that the convolution takes."""
         leaves = (term for term in in_order([self.before]) if term in self.leaves)
         return next((term for term in leaves if self._is_like_x(self.leaves[term])), None)
+
+    @property
+    def layout(self) -> str:
+        assert self.x
+        leaf = self.leaves[self.x]
+        with leaf.example.fake_mode:  # type: ignore[attr-defined]
+            x = with_channels(leaf.make(leaf.example), leaf.axes, "bdt", self.anchor.channels)
+        shape, strides = ([example_value(n) or 0 for n in each] for each in (x.shape, x.stride()))
+        return layout_of(shape, strides) or LAST
 
     def _is_like_x(self, leaf: Leaf) -> bool:
         has_all = set(self.anchor.input[1]) - set("1d") <= set(leaf.axes)

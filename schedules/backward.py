@@ -1,7 +1,5 @@
 """The backward pass, as its templates see it.
 
-g is the gradient at z, the convolution's output, and du is that at u, its input.
-
 Operands are the formula's tensors other than x. Like x, one may have a value for each element
 (`token_gradients`), or else for each token (`position_gradients`) or each channel
 (`channel_gradients`). `dtaps` is the gradient of weights that vary by token. The block

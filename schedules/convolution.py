@@ -3,10 +3,9 @@
 A template holds samples, weights and operands in registers, and passes them in. The arithmetic on
 them is traced from the definition.
 
-u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
-over the taps. The formula is the user's element-wise arithmetic around the convolution, and its
-operands are its tensors other than x. A `Reader` evaluates the definition's blocks by name,
-taking those that are `known` as given.
+The formula is the user's element-wise arithmetic around the convolution, and its operands are its
+tensors other than x. A `Reader` evaluates the definition's blocks by name, taking those that are
+`known` as given.
 """
 
 from __future__ import annotations

@@ -100,7 +100,7 @@ class Serving(Step):
         """That the definition has not had to clamp them, and that no earlier request overlaps."""
         read, name = request.reader.read, self.offsets.name
         before, start, end = (read(name, maximum(request.number + i, 0).let()) for i in (-1, 0, 1))
-        holds = (before <= start) & start.eq(request.start) & end.eq(request.start + request.length)
+        holds = (maximum(before, 0) <= start) & (start <= end) & (end <= self.program.field("L"))
         rules.expect(holds, InvalidValueError, f"{name} does not rise.")
 
     def _expect_blocks(self, rules: Rules, number: Value, *blocks: Value) -> None:

@@ -5,10 +5,8 @@ for each full vector of the channel tile:
     store the columns one place on, with the token as the newest
     sum the taps, finish, store
 
-u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
-over the taps. A pool holds the states, as (slots, channels, columns), oldest column first. A
-request reads `past` columns of the slot `source`, and writes the slot `target`. The history is
-(width - 1) * dilation tokens.
+A pool holds the states, as (slots, channels, columns), oldest column first. A request reads `past`
+columns of the slot `source`, and writes the slot `target`.
 """
 
 from __future__ import annotations

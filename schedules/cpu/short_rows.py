@@ -10,9 +10,8 @@ A row of a few vectors cannot repay converting its own weights, nor fill a pipel
                 for each vector of tokens:
                     convolve that vector of all four rows together
 
-u is the convolution's input: x, or an element-wise formula of it. z is the bias plus the sum
-over the taps. A segment is adjacent tokens of one sequence, or of padding. A row here is one
-channel's tokens, and a `Filter` holds converted weights.
+A segment is adjacent tokens of one sequence, or of padding. A row here is one channel's tokens, and
+a `Filter` holds converted weights.
 """
 
 from __future__ import annotations

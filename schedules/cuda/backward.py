@@ -14,10 +14,9 @@ Special cases:
     sums over channels of unaligned tensors        the generic schedule
     sums over rows that do not fit a block         the generic schedule
 
-u is the convolution's input and z its output; du and g are the gradients at them. A *tile* is a
-thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is a pass over a
-tile for one of the sequences in it: it *has* that sequence's tokens, and *owns* those that it
-writes. Offsets count from the tile's first token, and a *span* is offsets that are computed
+A *tile* is a thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is
+a pass over a tile for one of the sequences in it: it *has* that sequence's tokens, and *owns* those
+that it writes. Offsets count from the tile's first token, and a *span* is offsets that are computed
 together. A channel's *sums* are the gradients of its taps, its bias and its per-channel operands,
 in that order. A call has B rows of D channels and L tokens.
 """

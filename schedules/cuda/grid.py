@@ -17,7 +17,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...core.spec import DTYPES, LAST, Spec
+from ...core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ...core.targets import Target
 from ...tracing.program import Program
 from ...tracing.statements import first_of
@@ -39,9 +39,11 @@ from .access import aligned, has_short_steps
 from .groups import ChannelLayout, most_row_threads, obstacle_to_sums, sums_whole_rows
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
 
-# A longer window does not fit in registers.
-_MAX_HISTORY = 31
-_SHORT_HISTORY = 7
+# Channel-first, most of a block would have no tokens in a shorter row.
+_SHORTEST_ROW = 48
+# With fewer, any launch is over at once, and the generic schedule takes several.
+_MANY_ROWS = 1 << 14
+_SHORT_HISTORY, _LONG_HISTORY = 7, 31
 # Threads take fewer tiles each until there are about this many threads, which fill any GPU.
 _ENOUGH_THREADS = 1 << 17
 _REGISTERS_PER_SM = 1 << 16
@@ -58,9 +60,20 @@ def sums_in_warps(spec: Spec) -> bool:
     return bool(summed_groups(spec)) or (spec.op == "backward" and bool(spec.formula.taps))
 
 
+def _most_history(spec: Spec) -> int:
+    if (
+        spec.op in STEP_OPS
+        or sums_in_warps(spec)
+        or (spec.op == "backward" and spec.layout == LAST)
+    ):
+        return _LONG_HISTORY
+    has_arithmetic = any(term.args for term in spec.formula.terms)
+    return 64 if has_arithmetic else 128
+
+
 def obstacle(spec: Spec, target: Target) -> str | None:
-    if spec.history > _MAX_HISTORY:
-        return f"a history above {_MAX_HISTORY} does not fit in a GPU's registers"
+    if spec.history > (most := _most_history(spec)):
+        return f"a history above {most} takes too many registers, or too long to compile"
     if sums_in_warps(spec) and spec.layout != LAST and spec.op in ("forward", "backward"):
         return "a GPU's templates sum over channels only if they are channel-last"
     return obstacle_to_sums(spec)
@@ -89,9 +102,15 @@ def tile_space(spec: Spec, channel_last: bool) -> Space:
         return space
     per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
     return {
-        "rows": choices(16, 8) if is_long else (per_access, 2 * per_access),
-        "threads": (128, 64, 256),
-        "team": (32, 8, 16, 64),
+        # A tile computes its halo's input again, so a long halo wants a long tile.
+        "rows": choices(
+            32 if spec.history > _LONG_HISTORY and spec.op == "forward" else 16, 16, 8, 32
+        )
+        if is_long
+        else (per_access, 2 * per_access),
+        # Backward keeps each thread's sums in shared memory.
+        "threads": (64,) if spec.op == "backward" and spec.width > 64 else (128, 64, 256),
+        "team": (8, 32, 16, 64) if is_long else (32, 8, 16, 64),
         "repeat": (4, 2, 1) if is_long else (8, 4, 2, 1),
         "prefetch": (2, 0, 1, 4),
     }
@@ -356,7 +375,13 @@ def each_grid(
         kinds.pop((Alignment.SHIFTED, False), None)
     # ANY gives a thread one channel. Sums over channels would then be added in a different order,
     # and round differently, so such calls go to `otherwise`.
-    fallback = None if sums_in_warps(spec) else (Alignment.ANY, False)
+    # With a very long history, it would double the time to compile.
+    fallback = (
+        None if sums_in_warps(spec) or spec.history > _LONG_HISTORY else (Alignment.ANY, False)
+    )
+    if not channel_last and spec.history <= _SHORT_HISTORY:
+        rows = program.field("B") * program.field("D")
+        kinds = {None: (program.field("L") < _SHORTEST_ROW) & (rows >= _MANY_ROWS), **kinds}
     for kind in first_of(kinds, fallback):
         if kind:
             yield Grid(convolution, knobs, channel_last, kind[0], outputs[0], is_plain=kind[1])

@@ -25,7 +25,9 @@ def sums_whole_rows(spec: Spec) -> bool:
 
 
 def most_row_threads(spec: Spec) -> int:
-    """In a block that takes whole rows. With 512, each may have only half of the 255 registers."""
+    """In a block that takes whole rows. The more there are, the fewer registers each may have."""
+    if spec.history <= 1:
+        return 640
     return 512 if spec.op != "backward" and spec.history <= 3 else 256
 
 

@@ -37,7 +37,9 @@ def vector_sizes(spec: Spec) -> tuple[int, ...]:
     # `widest_vector` narrows a size until no vector straddles two of the formula's parts or groups.
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
-        return sizes
+        # A warp adds up a head's gradient, so this many let it take heads of 128 channels.
+        sums_heads = spec.op == "backward" and spec.formula.taps and spec.history <= 3
+        return tuple(dict.fromkeys([widest_vector(spec, 4), *sizes])) if sums_heads else sizes
     # Widen it, so that one warp holds a whole group. If narrowing prevents that, no template
     # takes it. A group with no size is the whole row, which asks for the widest vector.
     largest = math.lcm(*(group.size or MAX_ACCESS_ELEMENTS * WARP for group in groups))

@@ -1,9 +1,9 @@
 """`update` and `serving` on a GPU. The host picks one of these, and makes one launch:
 
     the usual decode step          `decode.py`
-    short requests, or drafts      `heads.py`: a block takes all the tokens of a request
+    short requests, or drafts      `openings.py`: a block takes all the tokens of a request
     any others                     three kinds of block in one grid:
-        a request's head: its states, and the few tokens that see the old one
+        a request's opening: its states, and the few tokens that see the old one
         its first chunk of later tokens, by the forward pass's tiles
         its further chunks, each found from a range of the row that it begins in
 
@@ -39,8 +39,8 @@ from .decode import Decode
 from .forward import convolve_tiles
 from .grid import Alignment, Grid, alignments, tile_space
 from .groups import most_row_threads, sums_whole_rows
-from .heads import Heads
 from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
+from .openings import Openings
 from .ptx import wait_for_earlier_kernels
 from .requests import Facts, look_up, offsets_passed_in_warp, preloading_reader
 from .stages import run_stage
@@ -50,17 +50,17 @@ from .trees import MAX_DRAFT
 # Requests are short if they have at most so many tokens, or on average if they are in place.
 _SHORT = 16
 # The threads that share one look at a request, and the blocks that then fill half a multiprocessor.
-_HEAD_THREADS = 256
-_HEAD_BLOCKS = 4
-# With more channels to a thread, a head's filter would take too many registers for that.
-_HEAD_CHANNELS = 4
+_OPENING_THREADS = 256
+_OPENING_BLOCKS = 4
+# With more channels to a thread, an opening's filter would take too many registers for that.
+_OPENING_CHANNELS = 4
 
 
 def space(spec: Spec, target: Target) -> Space:
     lanes = vector_sizes(spec)
     if not summed_groups(spec):
         # With more channels than this, the state that `update` shifts is more than one access.
-        most = 4 // DTYPES[spec.state_dtype].itemsize if spec.op == "update" else _HEAD_CHANNELS
+        most = 4 // DTYPES[spec.state_dtype].itemsize if spec.op == "update" else _OPENING_CHANNELS
         lanes = choices(min(lanes[0], most), *lanes)
     rows = (2, 4, 8) if spec.op == "serving" else (2,)
     return {"lanes": lanes, "threads": (128, 32, 64, 256), "rows": rows}
@@ -73,9 +73,9 @@ def schedule(step: Step, knobs: Knobs) -> None:
     if isinstance(step, Serving) and gpu().sm >= 90:
         step.program.wait_for_earlier_kernels = wait_for_earlier_kernels
     has_sums = bool(summed_groups(step.spec))
-    size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _HEAD_CHANNELS)
-    threads = most_row_threads(step.spec) if sums_whole_rows(step.spec) else _HEAD_THREADS
-    wide = Heads(step, size, True, threads, knobs["rows"])
+    size = knobs["lanes"] if has_sums else min(vector_sizes(step.spec)[0], _OPENING_CHANNELS)
+    threads = most_row_threads(step.spec) if sums_whole_rows(step.spec) else _OPENING_THREADS
+    wide = Openings(step, size, True, threads, knobs["rows"])
     # With one channel to a thread, sums over channels would be added in a different order and round
     # differently, so a formula with sums keeps its size.
     narrow = replace(wide, size=size if has_sums else 1, is_aligned=False)
@@ -94,33 +94,33 @@ def schedule(step: Step, knobs: Knobs) -> None:
         if number < len(cases):
             cases[number][1]()
         else:
-            _launch_heads("step", wide, narrow)
+            _launch_openings("step", wide, narrow)
 
 
-def _launch_heads(name: str, wide: Heads, narrow: Heads) -> None:
+def _launch_openings(name: str, wide: Openings, narrow: Openings) -> None:
     program, spec = wide.step.program, wide.step.spec
     # The engines' usual call fits in the registers that this leaves. Any other would spill.
     is_usual = spec.op == "serving" and spec.dtypes == {"bfloat16"} and not wide.has_drafts
     is_small = spec.history <= 3 and wide.rows <= 2 and not spec.fuse
-    resident = _HEAD_BLOCKS if is_usual and is_small else 1
+    resident = _OPENING_BLOCKS if is_usual and is_small else 1
     for is_aligned in branches(wide.size > 1 and wide.suits_call):
-        heads = wide if is_aligned else narrow
+        openings = wide if is_aligned else narrow
         kernel = f"{name}_{'wide' if is_aligned else 'any'}{program.variant}"
         program.launch(
             kernel,
-            heads.blocks,
-            heads.threads,
-            heads.run,
+            openings.blocks,
+            openings.threads,
+            openings.run,
             resident,
-            heads.layout.running(heads.threads),
+            openings.layout.running(openings.threads),
         )
 
 
-def _launch_drafts(step: Serving, wide: Heads, narrow: Heads) -> None:
+def _launch_drafts(step: Serving, wide: Openings, narrow: Openings) -> None:
     field = step.program.field
     with when(maximum(field("T"), field("window_tokens")) <= MAX_DRAFT):
         rows = 2 if step.history <= 3 else 1
-        _launch_heads(
+        _launch_openings(
             "drafts", *(replace(each, has_drafts=True, rows=rows) for each in (wide, narrow))
         )
     with otherwise():
@@ -170,23 +170,23 @@ class _Long:
 
     step: Step
     grid: Grid
-    wide: Heads
-    narrow: Heads
+    wide: Openings
+    narrow: Openings
 
     @property
-    def _fewest_head_tokens(self) -> int:
+    def _fewest_opening_tokens(self) -> int:
         """Tiles see no state, and a channel-first one may begin up to an access early."""
         return max(self.step.history, MAX_ACCESS_ELEMENTS)
 
-    def _head_tokens(self, request: Request) -> Value:
-        return maximum(request.leading_zeros, self._fewest_head_tokens)
+    def _opening_tokens(self, request: Request) -> Value:
+        return maximum(request.leading_zeros, self._fewest_opening_tokens)
 
-    def _heads(self, is_aligned: bool) -> Heads:
-        heads = self.wide if is_aligned else self.narrow
-        return replace(heads, threads=self.grid.threads, rows=2, limit=self._head_tokens)
+    def _openings(self, is_aligned: bool) -> Openings:
+        openings = self.wide if is_aligned else self.narrow
+        return replace(openings, threads=self.grid.threads, rows=2, limit=self._opening_tokens)
 
     def launch(self) -> None:
-        """On the host. For each range of channels, the grid has a block for each request's head,
+        """On the host. For each range of channels, the grid has a block for each request's opening,
         one for its first chunk, and one for each chunk-sized range of each row."""
         program, field, grid = self.step.program, self.step.program.field, self.grid
         with when(_is_in_place(self.step)):
@@ -194,13 +194,15 @@ class _Long:
         grid.share_chunk_sizes()
         may_align = grid.alignment is Alignment.WIDE and self.wide.size > 1
         is_aligned = all_of([may_align and self.wide.suits_call]).let()
-        program.share("heads_are_aligned", is_aligned.cast("int64"))
-        head_blocks = select(is_aligned, self._heads(True).blocks, self._heads(False).blocks)
+        program.share("openings_are_aligned", is_aligned.cast("int64"))
+        opening_blocks = select(
+            is_aligned, self._openings(True).blocks, self._openings(False).blocks
+        )
         # This counts the ranges of a chunk's size in a row.
         program.share("chunks_per_row", ceil_div(field("L"), grid.chunk_tokens))
         chunks = self.step.count + field("B") * field("chunks_per_row")
         program.share("chunk_blocks", chunks * field("channel_ranges"))
-        blocks = field("chunk_blocks") + head_blocks
+        blocks = field("chunk_blocks") + opening_blocks
         order = "channels" if grid.channel_last else "tokens"
         grid.launch(f"long_{order}", blocks, self._block)
 
@@ -233,8 +235,8 @@ class _Long:
             self._chunk(block, thread)
         with otherwise():
             may_align = self.grid.alignment is Alignment.WIDE and self.wide.size > 1
-            for is_aligned in branches(may_align and field("heads_are_aligned").ne(0)):
-                self._heads(is_aligned).run((block - field("chunk_blocks")).let(), thread)
+            for is_aligned in branches(may_align and field("openings_are_aligned").ne(0)):
+                self._openings(is_aligned).run((block - field("chunk_blocks")).let(), thread)
 
     def _chunk(self, block: Value, thread: Value) -> None:
         step, is_hot = self.step, self.grid.alignment is Alignment.WIDE
@@ -253,7 +255,7 @@ class _Long:
         """The chunk that a block takes, if it `exists`. The first items are the requests' first
         chunks. Each of the others is a range of a row as long as a chunk, in which only the request
         of its first token can begin a further one. Chunks cover the request from `begin`, where its
-        head ends, to `end`. A whole warp runs this."""
+        opening ends, to `end`. A whole warp runs this."""
         step, field, chunk_tokens = self.step, self.step.program.field, self.grid.chunk_tokens.let()
         ranges = field("channel_ranges").cast("uint32")
         channel_range, item = (i.cast("int64").let() for i in unravel(block.cast("uint32"), ranges))
@@ -275,12 +277,12 @@ class _Long:
         reader = preloading_reader(step, own, known)
         facts = {name: Variable(0) for name in ("row", "start", "begin", "end", "chunk")}
         facts |= {name: Variable(constant(False, "bool")) for name in ("exists", "live", "refused")}
-        # Most requests of a mixed batch are all head, which their offsets alone show.
-        with when(reader.read("length", own) > self._fewest_head_tokens):
+        # Most requests of a mixed batch are all opening, which their offsets alone show.
+        with when(reader.read("length", own) > self._fewest_opening_tokens):
             request = step.request(own, reader)
             further = ceil_div(maximum(token.get() - request.start, 0), chunk_tokens)
             chunk = select(is_first, 0, further).let()
-            begin = request.start + self._head_tokens(request)
+            begin = request.start + self._opening_tokens(request)
             end = request.start + request.length
             # A channel-first chunk moves back to the boundary of an access.
             most_tokens_early = MAX_ACCESS_ELEMENTS if self.grid.accesses_tokens else 0

@@ -4,7 +4,7 @@
 tile's sequence lies from `tile.low` to before `tile.high`, and `tile.has` says whether a token is
 in it. Unless `tile.is_safe`, a wide load could leave the tensor. With SHIFTED alignment, tokens
 start anywhere in an access, and `realign` drops the bytes before them. A `Pending` waits for a load
-that has started. u is the convolution's input, and z its output.
+that has started.
 """
 
 from __future__ import annotations

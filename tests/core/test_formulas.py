@@ -103,6 +103,19 @@ def test_dilation_and_operands_of_other_dtypes(op, target):
     assert_correct(Spec.of(op, "bf16", 3, "first", 2, fuse=formula, operand_dtypes=dtypes), target)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("op", "layout"), [("forward", "last"), ("backward", "first")])
+def test_a_long_history_on_a_gpu(op, layout):
+    assert_correct(Spec.of(op, "bf16", 3, layout, 20, fuse="silu(conv(x, ahead=1))"), "h100")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("op", ["forward", "backward"])
+def test_a_row_of_640_threads(op):
+    spec = Spec.of(op, "bf16", 2, fuse="rms_norm(conv(x))")
+    assert_correct(spec, "h100", channels=5120)
+
+
 @pytest.mark.parametrize(("op", "target"), [("backward", "cpu"), ("update", "h100")])
 def test_an_operand_that_is_wider_than_x(op, target):
     formula = "y = conv(x * a); r + y, silu(y)"

@@ -217,3 +217,34 @@ def test_the_counts_agree_with_the_machine_code(child, op, layout, length, tmp_p
     counts = machine_instructions(artifact, entry, tmp_path)
     issued = sum(counts[line] * times[line] for line in times) * launch.blocks / launch.sampled
     assert cost.instructions_per_element == pytest.approx(32 * issued / call.elements, rel=0.15)
+
+
+INKLING = "(conv(x, delta[t, h, -k]) + x) / 3"
+DFLASH = "s = r + conv(x, delta[t, h, -k]); s, g[d] * rms_norm(s)"
+VIBEVOICE = "x + gamma[d] * conv(g[d] * rms_norm(x, eps=1e-5))"
+SNAKE = "y = conv(x + sin(a[d] * x) ** 2 / a[d], ahead=3); y + sin(b[d] * y) ** 2 / b[d]"
+GEMMA = "silu(g[d] * rms_norm(conv(x * sigmoid(a))))"
+# The formula, width, dilation, layout, shape and heads; then the bounds, forward and backward.
+LAYERS = {
+    "Inkling 2": (INKLING, 4, 1, "last", (1, 1024, 8192), 8, 3, 4),
+    "DFlash2": (DFLASH, 2, 1, "last", (64, 5120, 8), 320, 3, 5.5),
+    "VibeVoice": (VIBEVOICE, 7, 1, "first", (8, 2048, 75), None, 9.5, 30),
+    "Snake": (SNAKE, 7, 9, "first", (1, 96, 120_000), None, 6.5, 20),
+    "Gemma 4": (GEMMA, 5, 1, "last", (8, 1024, 750), None, 3, 4.3),
+    "Conformer": ("conv(x, ahead=15)", 31, 1, "first", (16, 1024, 375), None, 3, 4),
+    "width 33": (None, 33, 1, "first", (16, 512, 750), None, 8, 8),
+    "dilation 16": (None, 3, 16, "first", (16, 512, 750), None, 8, 8),
+    "short rows": (None, 4, 1, "first", (4096, 1024, 16), None, 8, 8),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("op", ["forward", "backward"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_over_a_copy(child, name, op):
+    formula, width, dilation, layout, shape, heads, *bounds = LAYERS[name]
+    artifact = builder.kernel(Spec.of(op, "bf16", width, layout, dilation, fuse=formula), H100)
+    (entry,) = artifact.kernels
+    (cost,) = costs(artifact, entry, [workload(entry.spec, shape=shape, heads=heads)], child)
+    print("COST", name, op, cost.over_copy, cost.schedule)
+    assert cost.over_copy <= bounds[op == "backward"]

@@ -1,4 +1,4 @@
-"""A request's *head* on a GPU: its states, and the outputs of its first tokens, or of all of them.
+"""A request's *opening* on a GPU: its states, and the outputs of its first tokens, or of all of them.
 
     a block takes one request, and a thread some of its channels
     look the request up, once for the block
@@ -60,14 +60,14 @@ from .runs import Runs
 from .trees import Tree
 from .weights import Weights, fetch_weights
 
-# Aligned heads count channels, tokens and columns in 32 bits, up to this.
+# Aligned openings count channels, tokens and columns in 32 bits, up to this.
 _MAX_INDEX = 1 << 30
 _MAX_PACKED_COLUMNS = 4
 
 
 @dataclass(frozen=True)
-class Heads:
-    """The blocks that serve every request's head."""
+class Openings:
+    """The blocks that serve every request's opening."""
 
     step: Step
     # The channels of one thread, and whether one access takes them in every tensor but the states.
@@ -77,7 +77,7 @@ class Heads:
     # The tokens whose loads start together.
     rows: int
     has_drafts: bool = False
-    # How many tokens a head has, if other blocks take the rest.
+    # How many tokens an opening has, if other blocks take the rest.
     limit: Callable[[Request], Value] | None = None
 
     @property
@@ -106,12 +106,12 @@ class Heads:
     @property
     def is_packed(self) -> bool:
         """Whether a state has just the history, with each channel's columns adjacent. SGLang, whose
-        calls have drafts, keeps them so. Other aligned heads need the channels adjacent."""
+        calls have drafts, keeps them so. Other aligned openings need the channels adjacent."""
         return self.is_aligned and self.has_drafts and 0 < self.step.history <= _MAX_PACKED_COLUMNS
 
     @property
     def suits_call(self) -> Value:
-        """On the host, for aligned heads."""
+        """On the host, for aligned openings."""
         step, field = self.step, self.step.program.field
 
         def suits(pool: Tensor) -> Value:
@@ -152,7 +152,7 @@ class Heads:
             tree.find_ancestors(tokens, writes_parents=channel_range.eq(0))
         first = self.layout.first_channel(channel_range, thread, self.threads)
         with when(first < self.step.program.field("D")):
-            _Head(self, facts, ChannelVector(first, self.size), thread, tree).serve()
+            _Opening(self, facts, ChannelVector(first, self.size), thread, tree).serve()
 
     def _facts(
         self, channel_range: Value, number: Value, known: dict[str, Known], tree: Tree | None
@@ -254,25 +254,25 @@ class _Columns:
             write(self.tensor, at, bundle(items[number * count : (number + 1) * count]), wanted)
 
 
-class _Head:
-    """One thread's part of a head. Positions count from the request's first token."""
+class _Opening:
+    """One thread's part of an opening. Positions count from the request's first token."""
 
     def __init__(
         self,
-        heads: Heads,
+        openings: Openings,
         facts: Callable[[str], Value],
         channels: ChannelVector,
         thread: Value,
         tree: Tree | None,
     ) -> None:
-        self.heads = heads
-        self.step = heads.step
-        self.convolution = heads.step.convolution
+        self.openings = openings
+        self.step = openings.step
+        self.convolution = openings.step.convolution
         self.facts = facts
         self.channels = channels
         self.tree = tree
-        self.warp = WarpSums(heads.layout, thread, channels.first)
-        self.runs = Runs(self.warp, heads.threads)
+        self.warp = WarpSums(openings.layout, thread, channels.first)
+        self.runs = Runs(self.warp, openings.threads)
         self.tokens = facts("tokens")
 
     def serve(self) -> None:
@@ -284,10 +284,10 @@ class _Head:
                 self.step.skip(self.facts("row"), self.channels, token, self.facts("refused"))
 
     def _tokens_of(self, tensor: Tensor) -> _Columns:
-        return _Columns(tensor, self.facts(tensor.name), self.channels, self.heads.is_aligned)
+        return _Columns(tensor, self.facts(tensor.name), self.channels, self.openings.is_aligned)
 
     def _state(self, pool: Tensor, fact: str) -> _Columns:
-        return _Columns(pool, self.facts(fact), self.channels, self.heads.is_aligned)
+        return _Columns(pool, self.facts(fact), self.channels, self.openings.is_aligned)
 
     def _packed_address(self, tensor: Tensor, row: Value) -> Value:
         return advanced(row, self.channels.first, self.step.history * tensor.itemsize)
@@ -298,47 +298,47 @@ class _Head:
     def _serve_live(self) -> None:
         """Load the history, store what the new state keeps of it, and go through the tokens. A load
         returns a function that waits for its value, so several are in flight at once."""
-        facts, history, heads = self.facts, self.step.history, self.heads
+        facts, history, openings = self.facts, self.step.history, self.openings
         started_state = self._start_recall()
         # This may overwrite the old state, so it comes after the loads of the history.
         with when(facts("writes_apart")):
             self._write_states_apart()
         started_weights = fetch_weights(
-            self.convolution, self.channels, heads.is_aligned, self.runs
+            self.convolution, self.channels, openings.is_aligned, self.runs
         )
-        if heads.is_packed:
+        if openings.is_packed:
             last = [(facts("upto") + (j - history)).let() for j in range(history)]
             started_last = self._start_samples(last, ~facts("writes_apart"))
         remembered = started_state()
-        oldest = constant(-history, heads.index_type)
+        oldest = constant(-history, openings.index_type)
         self._keep([(oldest + j, sample) for j, sample in enumerate(remembered)])
         weights = started_weights()
-        if heads.is_packed:
+        if openings.is_packed:
             # In one piece, and before the outputs, which may overwrite x.
             with when(~facts("writes_apart")):
                 pool = self.step.pool
                 state = join_columns(started_last(weights, remembered))
                 self.runs.write(pool, self._packed_address(pool, facts(pool.name)), state)
         window = list(map(Variable, remembered))
-        position = Variable(constant(0, heads.index_type))
+        position = Variable(constant(0, openings.index_type))
         with until(position, self.tokens) as first:
-            positions = [(first + i).let() for i in range(heads.rows)]
+            positions = [(first + i).let() for i in range(openings.rows)]
             if self.tree:
                 self._draft_tokens(self.tree, weights, remembered, positions)
             else:
                 self._tokens(weights, window, positions)
-            position.add(heads.rows)
+            position.add(openings.rows)
 
     def _start_recall(self) -> Callable[[], list[Value]]:
         """Start loading the old state's history. If there is none, it is zeros."""
         facts, pool, history = self.facts, self.step.pool, self.step.history
         columns, has_state = [facts(f"column{j}") for j in range(history)], facts("has_state")
-        if not self.heads.is_packed:
+        if not self.openings.is_packed:
             state = self._state(pool, "source")
             started = [state.fetch(column, has_state) for column in columns]
             return lambda: [pending() for pending in started]
         address = self._packed_address(pool, facts("source"))
-        block = self.runs.fetch(pool, address, self.heads.size * history, has_state)
+        block = self.runs.fetch(pool, address, self.openings.size * history, has_state)
         # This thread loads other lanes' channels, which they must not overwrite before it has.
         self.runs.wait_for_lanes()
 
@@ -372,12 +372,14 @@ class _Head:
         def each_vector(body: Callable[[Channels, AtToken], None]) -> None:
             body(channels, lambda row, token: self._elements(channels.at(row, token)))
 
-        request = Request(step.reader(self.heads.known), self.facts("number"), step.shared_blocks)
+        request = Request(
+            step.reader(self.openings.known), self.facts("number"), step.shared_blocks
+        )
         step.write_states(request, each_vector)
 
     def _keep(self, samples: list[tuple[Value, Value]]) -> None:
         """Store those that the new state has. Each is a position and u there."""
-        if self.heads.is_packed:
+        if self.openings.is_packed:
             return
         first, upto = self.facts("first_kept"), self.facts("upto")
         for pool in self.step.destinations():
@@ -437,7 +439,7 @@ class _Head:
         with when(windows.given):
             token_bytes = windows.stride(1) * windows.itemsize
             row = (self.facts(windows.name) + t.cast("int64") * token_bytes).let()
-            are_packed = self.heads.is_packed and self.facts("windows_are_packed")
+            are_packed = self.openings.is_packed and self.facts("windows_are_packed")
             for is_packed in branches(are_packed):
                 if is_packed:
                     self.runs.write(
@@ -464,7 +466,7 @@ class _Head:
         self._keep([(t, samples[-1])])
         z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], token_tap)
         known: dict[str, Known] = {"unmasked": t >= self.facts("leading_zeros")}
-        if self.heads.is_aligned:
+        if self.openings.is_aligned:
             known["has_residual"] = False
         for output, value in convolution.results(z, at, **known):
             self._tokens_of(output).write(t, value, output.covers(self.channels.first))
