@@ -146,7 +146,7 @@ target_option = click.option(
     "--target",
     default="cpu",
     show_default=True,
-    help="cpu, x86-64-v2|v3|v4, aarch64, cuda, sm_75 to sm_120, or a GPU name such as h100.",
+    help="cpu, x86-64-v2|v3|v4, aarch64, cuda, sm_75 to sm_121, or a GPU name such as h100.",
 )
 records_option = click.option(
     "--records", type=PATH, metavar="FILE", help="A record file, in place of your own."

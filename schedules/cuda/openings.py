@@ -1,4 +1,4 @@
-"""A request's *opening* on a GPU: its states, and the outputs of its first tokens, or of all of them.
+"""A request's opening on a GPU: its states, and the outputs of its first tokens or of all.
 
     a block takes one request, and a thread some of its channels
     look the request up, once for the block

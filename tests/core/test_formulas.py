@@ -182,6 +182,7 @@ FORMULAS = st.builds(
     st.sampled_from(["first", "last"]),
     st.sampled_from(["cpu", "cpu", "h100"]),
 )
+@pytest.mark.exhaustive
 def test_random_formulas(formula, op, dtype, layout, target):
     op = "forward" if op == "update" and "ahead" in formula else op
     assume(is_formula(formula))

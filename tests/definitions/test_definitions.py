@@ -58,7 +58,7 @@ def test_a_scalar_kernel_is_right_with_every_option(op, target):
     assert [f"{r.case}: {r.detail}" for r in results if not r.ok] == []
 
 
-def test_scalar_is_the_unscheduled_definition():
+def test_scalar_compares_a_template_with_its_definition():
     assert_correct(
         Spec.of("update"), scalar=lambda spec: builder.kernel(spec, targets.host_cpu(), ())
     )

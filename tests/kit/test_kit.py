@@ -76,6 +76,7 @@ def sanitizer(folder, script):
     path.chmod(0o755)
 
 
+@pytest.mark.exhaustive
 def test_an_emulated_kit_on_a_bare_python(tmp_path):
     """The machine has NumPy alone, and a sanitizer that finds a fault, hangs, then refuses."""
     kit, version = tmp_path / "kit", "{}.{}".format(*sys.version_info)

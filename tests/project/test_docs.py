@@ -33,20 +33,26 @@ def test_examples(page, tmp_path):
     assert printed == re.findall(r"^print\(.*\n# (.*)", program, re.MULTILINE)
 
 
-def shape_of(line):
-    """Without what varies by machine or by run: figures, paths, rules and the search's verdicts."""
-    line = re.sub(r"no better than before|busy machine; no change|\S+ times as fast", "", line)
-    line = re.sub(r"\b(yes|no|built|cached|aarch64)\b|\S*[\d/─]\S*", "", line)
-    return line.split()
-
-
 def assert_shows(shown, printed):
-    lines = map(shape_of, printed.splitlines())
+    """Word for word, numbers included. `…` stands for anything."""
+    lines = (" ".join(line.split()) for line in printed.splitlines())
+    patterns = (".*".join(map(re.escape, " ".join(line.split()).split("…"))) for line in shown)
+    wanted = [pattern for pattern in patterns if pattern != ".*" and "─" not in pattern]
     # Each is looked for after the one before it.
-    assert [line for line in shown if line != "…" and shape_of(line) not in lines] == []
+    assert [each for each in wanted if not any(re.fullmatch(each, line) for line in lines)] == []
+
+
+def test_a_wrong_number_is_noticed():
+    assert_shows(["OK: 3 in … cases"], "OK: 3 in 142 cases")
+    with pytest.raises(AssertionError):
+        assert_shows(["OK: 4 in … cases"], "OK: 3 in 142 cases")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path

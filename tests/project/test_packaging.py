@@ -16,6 +16,7 @@ from support import CLI, ROOT, cli, python, run
 from convsmith.core import targets
 from convsmith.records.format import shipped
 
+pytestmark = pytest.mark.exhaustive
 USE = """
 import sys, convsmith, numpy as np
 assert convsmith.__file__.startswith(sys.prefix)

@@ -44,6 +44,7 @@ def test_dilation(op, layout, dilation):
 
 @pytest.mark.parametrize(("op", "layout"), KINDS)
 @pytest.mark.parametrize(("dtype", "width", "count"), [("bfloat16", 4, 3), ("float32", 19, 1)])
+@pytest.mark.exhaustive
 def test_a_sample_of_each_search_space(op, layout, dtype, width, count):
     spec = Spec.of(op, dtype, width, layout)
     for knobs in sample_space(spec, "cpu", count):

@@ -61,6 +61,7 @@ def test_default_schedules_move_a_threads_elements_in_one_access(op, layout):
 @pytest.mark.parametrize(
     ("dtype", "width", "target", "point"), [("float32", 3, "sm_120", 0), ("float16", 4, "t4", 1)]
 )
+@pytest.mark.exhaustive
 def test_a_sample_of_each_search_space(op, layout, dtype, width, target, point):
     spec = Spec.of(op, dtype, width, layout)
     artifact = assert_correct(spec, target, sample_space(spec, target, 2)[point])
@@ -80,6 +81,7 @@ def test_a_sample_of_each_search_space(op, layout, dtype, width, target, point):
     ],
     ids=lambda spec: spec.name,
 )
+@pytest.mark.exhaustive
 def test_other_widths_and_mixed_dtypes(spec):
     assert_correct(spec, "a100")
 
@@ -330,6 +332,7 @@ def test_pairs_of_float32_give_the_same_bits(op):
 
 
 @pytest.mark.parametrize(("op", "layout"), [k for k in KINDS if k[0] in ("forward", "backward")])
+@pytest.mark.exhaustive
 def test_threads_that_take_several_tiles(op, layout, tmp_path):
     """Only large calls do that, and the emulator is slow. So here any call counts as large."""
     program = f"""
@@ -432,6 +435,7 @@ def test_candidates_are_measured_through_the_driver():
     assert python(program).splitlines() == ["{'device': 'emulated GPU'} None", "True"]
 
 
+@pytest.mark.exhaustive
 def test_every_target_compiles():
     from convsmith.core.toolchain import compile_cuda
 

@@ -205,6 +205,7 @@ def layers(draw):
         False,
     )
 )
+@pytest.mark.exhaustive
 def test_any_geometry_agrees_with_pytorch(layer):
     shape, options, size, channel_last = layer
     x = torch.randn(2, shape[1] * options["groups"], *size, dtype=torch.float64)

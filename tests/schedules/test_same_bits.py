@@ -130,6 +130,7 @@ def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation,
     ("op", "dtype", "layout"),
     [*(("forward", "bfloat16", layout) for layout in LAYOUTS), ("serving", "float32", "last")],
 )
+@pytest.mark.exhaustive
 def test_any_schedule_on_any_options_equals_the_scalar_kernel(op, dtype, layout):
     spec = Spec.of(op, dtype, 4, layout)
     (knobs,) = sample_space(spec, "cpu", 1)
