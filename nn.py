@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
@@ -100,7 +101,10 @@ class CausalConv1d(torch.nn.Module):
         self.weight = torch.nn.Parameter(_empty((self.channels, 1, self.width), device, dtype))
         biased = truth("bias", bias)
         self.bias = torch.nn.Parameter(self.weight.new_empty(self.channels)) if biased else None
-        self.initial_values = dict(parameters or {})
+        given = {} if parameters is None else parameters
+        if not isinstance(given, Mapping) or not all(isinstance(v, Real) for v in given.values()):
+            raise InvalidTypeError(f"parameters is {given!r}; expected a dict of numbers by name.")
+        self.initial_values = dict(given)
         operands = parse(self.fused.formula).operands if self.fused else ()
         for name in self.initial_values:
             if name not in (o.label for o in operands if o.axes == CHANNELS) or hasattr(self, name):

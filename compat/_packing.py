@@ -19,7 +19,7 @@ _NOT_FOR_THE_CONVOLUTION = frozenset(
     {
         # For attention.
         *("attention_mask", "cu_seq_lens_k", "max_length_q", "max_length_k", "is_causal"),
-        *("position_embeddings", "cache_position"),
+        *("position_embeddings", "cache_position", "past_key_values", "cache_params"),
         # For the embeddings and the loss.
         *("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "logits_to_keep"),
         *("labels", "shift_labels", "ignore_index", "num_items_in_batch"),

@@ -12,7 +12,9 @@ gated = convsmith.fuse("c * conv(b * x)")
 
 
 class FusedShortConv(Lfm2ShortConv):
-    def forward(self, hidden_states, cache=None, attention_mask=None, seq_idx=None, **ignored):
+    def forward(self, hidden_states, cache=None, attention_mask=None, seq_idx=None, **others):
+        if any(others.get(name) is not None for name in ("cu_seqlens", "cu_seq_lens_q")):
+            raise ValueError("Sequences are packed by offsets; expected seq_idx.")
         hidden_states = apply_mask_to_padding_states(hidden_states, attention_mask)
         # Three slices of one projection, which the kernel reads where they lie.
         b, c, x = self.in_proj(hidden_states).mT.chunk(3, dim=1)

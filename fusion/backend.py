@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..compat._depthwise import why_slower, why_unserved
 from ..core.errors import InvalidValueError
 from ..ops import internals
 from .anchors import Anchor, anchor_at, is_ours
 from .limits import grown
-from .nodes import Refusal, example, name_of, same
+from .nodes import Refusal, example, first_input, name_of, same
 from .region import Region
 from .rewrite import rewrite
 
@@ -68,15 +68,31 @@ def _described(region: Region, formula: str) -> Found:
     return Found(formula, reason, not limits, anchor.width, anchor.dilation, region.layout)
 
 
+def _take_sizes_from_inputs(graph: Graph) -> None:
+    """A value that is only asked for a size would otherwise have to be stored."""
+    sizes = [node for node in graph.nodes if isinstance(example(node), torch.SymInt)]
+    given = {str(example(node)): node for node in sizes if node.op == "placeholder"}
+    for node in sizes:
+        source = given.get(str(example(node)))
+        if source and name_of(node) in ("getitem", "size"):
+            node.replace_all_uses_with(source)
+            shape = first_input(node)
+            graph.erase_node(node)
+            if isinstance(example(shape), torch.Size) and not shape.users:
+                graph.erase_node(shape)
+
+
 def fuse_graph(module: GraphModule) -> list[Found]:
     """With the graphs inside it, such as a checkpoint's."""
     found = []
     for each in (m for m in module.modules() if isinstance(m, GraphModule)):
+        _take_sizes_from_inputs(each.graph)
         for node in list(each.graph.nodes):
-            nodes, anchor = list(each.graph.nodes), None
+            anchor = None
             try:
                 if (anchor := anchor_at(node)) is None:
                     continue
+                nodes = list(each.graph.nodes)
                 _require_served(anchor, nodes)
                 region, formula = grown(anchor, nodes)
                 found.append(_described(region, formula))

@@ -15,7 +15,7 @@ from ..core.terms import CONV, Term, in_order, make, rewriter
 from ..ops.internals import is_fake, was_written
 from .anchors import Anchor
 from .axes import CASTS, is_view
-from .nodes import Refusal, example, first_input, is_tensor, name_of, storage
+from .nodes import Refusal, example, first_input, is_tensor, name_of, same, storage
 from .operators import REDUCTIONS, range_of, spelt
 from .region import Region
 
@@ -60,6 +60,21 @@ def insertion_point(region: Region, places: dict[Node, int]) -> Node:
     return min([*users, [*region.after][-1]], key=places.__getitem__)
 
 
+def _has_gaps(node: Node) -> bool:
+    """Our results are dense, so `contiguous` would not copy them where it copies such a view."""
+    value = example(node)
+    return not same(value.untyped_storage().nbytes(), value.numel() * value.itemsize)
+
+
+def _is_copied_and_written(node: Node) -> bool:
+    return any(
+        (storage(user) is not storage(node) and was_written(example(user)))
+        or _is_copied_and_written(user)
+        for user in node.users
+        if is_view(user)
+    )
+
+
 def _of_results(region: Region) -> _Faults:
     terms: dict[Term, Node] = {}
     for node in region.results:
@@ -71,6 +86,8 @@ def _of_results(region: Region) -> _Faults:
             yield node, Refusal(f"{name_of(node)} has no value for each channel", is_border=True)
         if not example(node).is_floating_point():
             yield node, Refusal("a comparison is used elsewhere", is_border=True)
+        if is_tensor(node) and _has_gaps(node) and _is_copied_and_written(node):
+            yield node, Refusal("a copy of it is written in place, and would be no copy")
         made_of = in_order([value.term])
         for other in terms:
             beyond = set(made_of) - set(in_order([other]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,9 +76,10 @@ def _reduced(node: Node, rank: int) -> tuple[int, bool]:
     return bound(node, of_norm if name_of(node) == "norm" else of_sum, pinned)
 
 
-def _has_sum(node: Node) -> bool:
-    is_passing = name_of(node) in NAMES or is_view(node)
-    return name_of(node) in REDUCTIONS or (is_passing and any(map(_has_sum, node.all_input_nodes)))
+def _has_sum(node: Node, depth: int = 8) -> bool:
+    """Whether it comes of a reduction within a few operations, as a norm's factor does."""
+    inputs = node.all_input_nodes if depth and (name_of(node) in NAMES or is_view(node)) else ()
+    return name_of(node) in REDUCTIONS or any(_has_sum(each, depth - 1) for each in inputs)
 
 
 def _is_element_wise(name: str) -> bool:
@@ -102,6 +103,7 @@ class Region:
         self.leaves: dict[Term, Leaf] = {}
         # How many channels a node sums over.
         self.groups: dict[Node, int] = {}
+        self._terms: dict[tuple[Node, str, range | None], Term] = {}
         self.refusals: dict[Node, Refusal] = {}
         # The tokens that the formula gives, as `Value.cut` has them.
         self.cut: tuple[int, int] | None = None
@@ -123,13 +125,13 @@ class Region:
             self.leaves[self.before] = Leaf((source,), axes, "", output)
 
     @contextlib.contextmanager
-    def _attempt(self, node: Node) -> Any:
+    def _attempt(self, node: Node) -> Iterator[None]:
         """A refusal undoes what was taken in meanwhile."""
-        saved = set(self.behind), dict(self.leaves), self.cut
+        saved = set(self.behind), dict(self.leaves), dict(self._terms), self.cut
         try:
             yield
         except Refusal as refusal:
-            self.behind, self.leaves, self.cut = saved
+            self.behind, self.leaves, self._terms, self.cut = saved
             self.refusals[node] = refusal
 
     def _require_known(self, node: Node) -> None:
@@ -266,6 +268,11 @@ class Region:
         if name in ("to", "type_as", "type", "expand", "expand_as"):
             if near and source not in self.after:
                 raise Refusal(f"{name} takes only a shape or a dtype from it")
+            old, new = example(source), example(node)
+            if old.device != new.device or old.dtype == torch.float64 != new.dtype:
+                raise Refusal(
+                    f"{name} takes a tensor of {old.dtype} on {old.device}", is_border=True
+                )
             found: Term = term_of(source)
             return found
         rule = operators(group, example(node).dtype)[name]
@@ -325,23 +332,38 @@ class Region:
         return bound(node, rule, lambda argument: argument)
 
     def _backward(self, node: Node, axes: str, user: Node, on: range | None) -> Term:
-        """The term of a node that does not depend on the convolution. It meets the part `on`."""
-        if node in self.after:
-            raise Refusal("it takes the convolution in two ways")
-        letters, output = set(axes) - {"1"}, self.anchor.output[1]
-        needed = {"b"} & set(output) | ({"t"} if self._has_tokens() else set())
-        is_full = needed <= letters and ("d" in letters or "hc" in "".join(sorted(letters))[::-1])
-        is_full &= example(node).ndim > 1 and (bool(needed) or on is None)
+        """The term of a node that the formula takes in. It meets the part `on`."""
+        if (key := (node, axes, on)) not in self._terms:
+            term = self._inside(node, axes, user, on)
+            self._terms[key] = term or self._as_operand(node, axes, user, on)
+        return self._terms[key]
+
+    def _is_full(self, node: Node, axes: str, on: range | None) -> bool:
+        """Whether it has a value for each element. With one row and token, a part's never has."""
+        has_channels = "d" in axes or {"h", "c"} <= set(axes)
+        may_be_full = example(node).ndim > 1 and (bool(self._needed()) or on is None)
+        return self._needed() <= set(axes) and has_channels and may_be_full
+
+    def _inside(self, node: Node, axes: str, user: Node, on: range | None) -> Term | None:
+        """Its term, if the formula can say it. Arithmetic on less than full tensors stays out."""
+        if any(each in self.after for each in node.all_input_nodes):
+            return None
         if is_view(node) and node not in self.stops:
             with self._attempt(node):
                 inner = through_view(node, axes, backward=True)
                 self.behind.add(node)
                 return self._backward(first_input(node), inner, user, on)
-        elif on is None and (is_full or (needed <= letters and _has_sum(node))):
+        elif on is None and (
+            self._is_full(node, axes, on) or (self._needed() <= set(axes) and _has_sum(node))
+        ):
             with self._attempt(node):
                 self._require_known(node)
                 self.behind.add(node)
                 return self._apply(node, self._of_input(node, axes))
+        return None
+
+    def _as_operand(self, node: Node, axes: str, user: Node, on: range | None) -> Term:
+        letters, is_full = set(axes) - {"1"}, self._is_full(node, axes, on)
         if is_full or ("t" in letters and letters & {"d", "c"}):
             subscript = ""
         elif not letters & {"b", "t"}:
@@ -355,10 +377,11 @@ class Region:
         on = on if letters & set("dhc") else None
         return self._leaf(Leaf((node,), axes, subscript, user, on))
 
-    def _has_tokens(self) -> bool:
+    def _needed(self) -> set[str]:
+        """Of rows and tokens, those that the call has more than one of."""
         output, axes = self.anchor.output
         length = example(output).shape[axes.index("t")] if "t" in axes else 1
-        return not same(length - sum(self.cut or (0, 0)), 1)
+        return {"b"} & set(axes) | (set() if same(length - sum(self.cut or (0, 0)), 1) else {"t"})
 
     def _of_input(self, node: Node, axes: str) -> str:
         """The axes that a node's arguments are broadcast to, from its own."""

@@ -14,13 +14,15 @@ from torch.fx import Node
 
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import Fused
+from ..ops.internals import was_written
 from .anchors import is_ours
 from .axes import ordered, with_channels
 from .limits import insertion_point, operand_names
-from .nodes import IN_PLACE, example, first_input, name_of, pinned
+from .nodes import example, first_input, is_tensor, name_of, pinned
 from .region import Leaf, Region
 
 _AXES = {"": "bdt", "[d]": "d", "[t]": "bt", "[b, d]": "bd", "[t, h]": "bth"}
+_NARROW, _MASKS = (torch.float16, torch.bfloat16), (torch.bool, torch.int32, torch.int64)
 # Their results have a layout of their own, whatever that of their inputs is.
 _LAYOUT_ENDS = ("linear", "matmul", "bmm", "contiguous", "conv1d", "size")
 # They draw random numbers in the order of memory, or tell that order.
@@ -33,11 +35,12 @@ def _shows_its_layout(result: Node, region: Region) -> bool:
     while waiting:
         node = waiting.pop()
         name = name_of(node)
+        if is_tensor(node) and was_written(example(node)):
+            return True
         if node in seen or name in _LAYOUT_ENDS or is_ours(node):
             continue
         is_idle = name == "dropout" and example(node) is example(first_input(node))
-        is_writing = name.endswith("_") or name in IN_PLACE
-        if name.startswith("view") or is_writing or (name in _LAYOUT_SHOWS and not is_idle):
+        if name.startswith("view") or (name in _LAYOUT_SHOWS and not is_idle):
             return True
         seen.add(node)
         waiting += node.users
@@ -54,13 +57,9 @@ def _operand(leaf: Leaf, channels: int) -> Callable[..., Tensor]:
             return tensor
         if part:
             tensor = F.pad(tensor, (part.start, channels - part.stop), value=1)
-        is_mask = wanted == "bt" and tensor.dtype in (torch.bool, torch.int32, torch.int64)
-        if (
-            tensor.dtype != x.dtype
-            if wanted == "bdt"
-            else not (is_mask or tensor.is_floating_point())
-        ):
-            tensor = tensor.to(torch.promote_types(x.dtype, torch.float32))
+        arithmetic = torch.promote_types(x.dtype, torch.float32)
+        taken = {"bdt": (x.dtype,), "bt": (*_NARROW, *_MASKS)}.get(wanted, _NARROW)
+        tensor = tensor if tensor.dtype in taken else tensor.to(arithmetic)
         sizes = dict(zip("bdt", x.shape, strict=True))
         return tensor.to(x.device).expand([sizes.get(letter, -1) for letter in wanted])
 

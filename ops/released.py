@@ -128,7 +128,7 @@ def _forward(
     if isinstance(function, Step) and "!" in parameters:
         results = function.write(tensors, options)
     else:
-        results = function(tensors, options)
+        results = function.operator(function, tensors, options)
     if returned is None:
         # First those that the call has made, and then the new values of those that it was given.
         order = sorted(function.operation.tensors, key=lambda name: name in tensors)

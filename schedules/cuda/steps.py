@@ -111,7 +111,8 @@ def _launch_openings(name: str, wide: Openings, narrow: Openings) -> None:
             openings.blocks,
             openings.threads,
             openings.run,
-            resident,
+            # Accesses of any alignment take a few more registers.
+            resident if is_aligned else max(resident - 1, 1),
             openings.layout.running(openings.threads),
         )
 

@@ -42,7 +42,7 @@ def test_all_contenders_compute_a_fused_formula(formula, op):
         workloads.for_spec(Spec.of(op, "float32", model.width, "last", fuse=formula), model)
     )
     workload = replace(workload, size=(min(workload.size[0], 19),), compiled=False)
-    found = contests.contest(workload, torch.device("cpu"), True)
+    found = contests.contest(workload, torch.device("cpu"))
     assert len(found.calls) > 2 or op == "serving"
     found.calls["negated"] = lambda: tree_map(torch.neg, found.calls["kernel"]())
     assert measure.wrong_contenders(workload, found) == ["negated"]
@@ -106,7 +106,7 @@ def test_vllms_functions_get_the_same_call(variant, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.mamba.ops.causal_conv1d", vllm)
     utils = SimpleNamespace(compute_causal_conv1d_metadata=lambda offsets, device: ({}, None, None))
     monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.utils", utils)
-    monkeypatch.setattr(peers, "_is_installed", lambda peer, on_gpu: peer == "vllm")
+    monkeypatch.setattr(peers, "is_installed", lambda peer, on_gpu: peer == "vllm")
     size = (5 if variant == "ragged" else 1,)
     workload = workloads.Workload(
         Spec.of("serving", layout="last"), Model("small", 32), 4, size, variant

@@ -27,6 +27,7 @@ def call_of(spec):
 
 
 @pytest.mark.parametrize("op", CAUSAL_OPS)
+@pytest.mark.exhaustive
 def test_metaschedule_on_the_cpu(op):
     inputs, outputs = call_of(spec := Spec.of(op))
     calls = stock.on_cpu(spec, targets.host_cpu(), inputs | outputs, {"silu": 1}, 2, 3)
@@ -45,7 +46,7 @@ def test_bench_checks_and_times_it(op):
     else:
         spec = Spec.of(op, geometry=Geometry.of(4, 6, 3, stride=2, padding=1))
         workload = Workload(spec, Model("small", 4, silu=False, bias=False), 2, (21,))
-    case = measure(workload, torch.get_num_threads(), targets.host_cpu(), True, tvm_trials=2)
+    case = measure(workload, torch.get_num_threads(), targets.host_cpu(), tvm_trials=2)
     assert case["wrong"] == []
     assert "speed-up over stock TVM" in [verdict["goal"] for verdict in goals.verdicts([case], CPU)]
 

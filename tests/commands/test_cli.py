@@ -192,7 +192,7 @@ def test_bench_does_not_time_a_wrong_contender():
     from convsmith.bench import contests, measure
 
     workload = workloads.Workload(Spec.of("forward"), PRESETS["mamba-130m"], 1, (16,))
-    found = contests.contest(workload, torch.device("cpu"), True)
+    found = contests.contest(workload, torch.device("cpu"))
     right = found.calls["kernel"]
     found.calls |= {"late": lambda: right().roll(1, -1), "kernel": lambda: right() * 1.00001}
     assert measure.wrong_contenders(workload, found) == ["kernel", "late"]

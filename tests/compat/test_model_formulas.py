@@ -181,6 +181,7 @@ def token_by_token(fused):
 
 
 @pytest.mark.parametrize("model", TABLE)
+@pytest.mark.exhaustive
 def test_outputs_gradients_and_decode(model):
     fused, (want, ours, leaves) = convsmith.fuse(TABLE[model]), CHECKED[model]()
     got, douts = ours(whole(fused)), [torch.randn_like(result) for result in want]

@@ -26,8 +26,8 @@ def selected(folder):
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_family_asks_for_nothing_else(family, dtype, tmp_path, kernels_run, specs_run):
-    model = make(family).to(dtype)
-    model.config.save_pretrained(tmp_path)
+    (model := make(family)).save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=dtype)
     convsmith.patch(model)
     tokens = torch.randint(1, 64, (2, 7))
     with torch.no_grad():

@@ -88,6 +88,7 @@ PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
     ],
     ids=lambda value: str(value)[:8],
 )
+@pytest.mark.exhaustive
 def test_fused_kernels(op, dtype, width, layout, formula, target):
     assert_correct(Spec.of(op, dtype, width, layout, fuse=formula), target)
 

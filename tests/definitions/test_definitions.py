@@ -50,6 +50,7 @@ def test_inspect_prints_the_definition(artifact):
 @pytest.mark.parametrize(
     ("op", "target"), [*((op, "cpu") for op in OPS), ("backward", "h100"), ("serving", "h100")]
 )
+@pytest.mark.exhaustive
 def test_a_scalar_kernel_is_right_with_every_option(op, target):
     found = targets.resolve(target)
     artifact = builder.kernel(spec_of(op), found, ())

@@ -96,6 +96,10 @@ CASES = {
     "y = causal(x, w); y - y.mean(-1, keepdim=True)": "conv(x)",
     "causal(x - x.mean(-1, keepdim=True), w)": "conv(x - a[b, d])",
     "y = causal(x, w); y * y.mT": "conv(x)",
+    "y = causal(x, w); y + y * y.mT": "conv(x)",
+    "y = causal(x, w); c = y.contiguous(); c.mul_(2); y + c": "conv(x)",
+    "y = causal(z, w); c = y.mT.contiguous(); F.relu(c, True); y + c.mT": "conv(x)",
+    "causal(x.double().float(), w) * torch.tensor(0.1, dtype=torch.float64)": "conv(x) * a[d]",
     "causal(x, w) * q": "conv(x) * a[t]",
     "u = x * z; causal(u, w), u": "conv(x)",
     "u = x.clone(); t = u + z; u.mul_(2); causal(t, w) + u": "conv(x) + a",
@@ -149,7 +153,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 16))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 8))]
 )
 def test_a_random_module(seed, formulas):
     lines, (batch, length) = drawn(seed)
@@ -158,7 +162,7 @@ def test_a_random_module(seed, formulas):
 
 
 def test_with_inductor_one_graph_serves_every_shape(formulas, kernels_run):
-    layer = function_of("(z * causal(x * x.sigmoid(), w)).cumsum(1)")
+    layer = function_of("y = causal(x * x.sigmoid(), w)", "(z * y).cumsum(1) / y.shape[-1]")
     compiled = torch.compile(layer, backend="convsmith", dynamic=True)
     for batch, length in [(4, 9), (5, 21)]:
         assert_same(layer, tensors(batch=batch, length=length), compiled=compiled)

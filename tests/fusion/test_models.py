@@ -60,6 +60,7 @@ def compiled(function):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.exhaustive
 def test_a_layer_is_fused_whole(name, kernels_run):
     layer, x = LAYERS[name][0]().eval(), torch.randn(2, 11, 32, requires_grad=True)
     for parameter in layer.parameters():

@@ -304,6 +304,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("name", "arrangement"), PAIRS)
+@pytest.mark.exhaustive
 def test_the_results_are_the_eager_ones(name, arrangement):
     held, take = ARRANGEMENTS[arrangement]()
     calls = [call for call in CALLS if "ONNX" not in name or call not in NOT_IN_ONNX]
@@ -359,6 +360,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", [n for n in MECHANISMS if n not in SLOW[1:3]])
+@pytest.mark.exhaustive
 def test_the_errors_are_the_eager_ones(name, fault):
     spoil, calls = FAULTS[fault]
     for call in (call for call in calls if "ONNX" not in name or call not in NOT_IN_ONNX):
@@ -430,6 +432,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.exhaustive
 def test_the_gradients_are_the_eager_ones(name):
     held = separate()
     for group in [DIFFERENTIABLE] if name in SLOW else [[call] for call in DIFFERENTIABLE]:

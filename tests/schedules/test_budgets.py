@@ -62,6 +62,7 @@ def cost_of(child, op, layout="last", length=None, shipped=False, **changes):
         ("backward", "first", 2047, 55, 1),
     ],
 )
+@pytest.mark.exhaustive
 def test_whole_sequences(child, op, layout, length, instructions, warps, shipped):
     cost = cost_of(child, op, layout, length, shipped)
     assert cost.instructions_per_element <= instructions
@@ -128,6 +129,7 @@ def test_a_trainers_options_cost_little(child, op, call):
 
 
 @pytest.mark.parametrize(("op", "instructions"), [("forward", 15), ("backward", 26)])
+@pytest.mark.exhaustive
 def test_a_b200_computes_on_pairs(child, op, instructions):
     """At a copy's speed it allows 22 instructions forward, and 34 backward."""
     b200 = targets.resolve("b200")
@@ -208,6 +210,7 @@ def machine_instructions(artifact, entry, folder):
         ("conv-backward-weight", "last", 28),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_counts_agree_with_the_machine_code(child, op, layout, length, tmp_path):
     artifact, entry = default(op, layout)
     cost, case = cost_of(child, op, layout, length), workload(entry.spec, length)
@@ -243,8 +246,24 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_over_a_copy(child, name, op):
     formula, width, dilation, layout, shape, heads, *bounds = LAYERS[name]
-    artifact = builder.kernel(Spec.of(op, "bf16", width, layout, dilation, fuse=formula), H100)
+    spec = Spec.of(op, "bf16", width, layout, dilation, fuse=formula)
+    knobs = lookup.schedules_for(spec, H100, [lookup.shipped()])[-1].knobs
+    artifact = builder.kernel(spec, H100, [Schedule(0, knobs)])
     (entry,) = artifact.kernels
     (cost,) = costs(artifact, entry, [workload(entry.spec, shape=shape, heads=heads)], child)
-    print("COST", name, op, cost.over_copy, cost.schedule)
     assert cost.over_copy <= bounds[op == "backward"]
+
+
+@pytest.mark.parametrize(
+    ("call", "bound"),
+    [
+        *((call, 3) for call in ("decode", "speculative", "prefill", "mixed", "drafts")),
+        *((call, 3) for call in ("sglang-decode", "sglang-chains", "kimi-drafts")),
+        ("sglang-mixed", 4.5),
+        ("sglang-prompts", 6.5),
+    ],
+)
+def test_an_engines_call_over_a_copy(child, call, bound):
+    artifact, entry = default("serving")
+    (cost,) = costs(artifact, entry, [workload(entry.spec, call=call)], child)
+    assert cost.over_copy <= bound

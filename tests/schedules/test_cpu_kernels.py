@@ -32,12 +32,14 @@ x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
     ],
     ids=lambda options: f"{options['dtype']}-w{options['width']}",
 )
+@pytest.mark.exhaustive
 def test_widths_and_dtypes(op, layout, options):
     assert_correct(Spec.of(op, layout=layout, **options))
 
 
 @pytest.mark.parametrize(("op", "layout"), [*WHOLE, ("update", "first")])
 @pytest.mark.parametrize("dilation", [2, 70])
+@pytest.mark.exhaustive
 def test_dilation(op, layout, dilation):
     assert_correct(Spec.of(op, "float32", 3, layout, dilation))
 
@@ -56,6 +58,7 @@ def test_a_sample_of_each_search_space(op, layout, dtype, width, count):
     ("op", "layout"), [("forward", "first"), ("backward", "last"), ("update", "last")]
 )
 @pytest.mark.parametrize(("target", "dtype"), [("x86-64-v2", "float16"), ("x86-64-v3", "bfloat16")])
+@pytest.mark.exhaustive
 def test_older_instruction_sets(op, layout, target, dtype):
     assert_correct(Spec.of(op, dtype, 4, layout), target)
 

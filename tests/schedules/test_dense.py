@@ -49,6 +49,7 @@ def subject(spec, target, schedules=None):
         ("t4", "float32", "first", CAUSAL),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_sample_of_each_search_space(op, target, dtype, layout, geometry):
     spec = Spec.of(op, dtype, layout=layout, geometry=geometry)
     assert_correct(spec, target, *sample_space(spec, target, 1))
@@ -72,6 +73,7 @@ def test_vectors_across_the_channels(op, target, dtype, layout, geometry):
 
 @pytest.mark.parametrize("op", DENSE_OPS)
 @pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.exhaustive
 def test_tensor_cores_take_aligned_images_by_wide_accesses_and_others_too(op, layout):
     tested = subject(Spec.of(op, "float16", layout=layout, geometry=EVEN), "h100")
     # Several tiles and slices. Rows of 20 keep a channel-first image aligned only as a whole.

@@ -69,6 +69,7 @@ def out(tested, case, **arguments):
         ("a100", "float32", 33, 1, None),
     ],
 )
+@pytest.mark.exhaustive
 def test_whole_packed_chunked_decoded_and_served(target, dtype, width, dilation, formula):
     def kernel(op, layout="last", knobs={}):  # noqa: B006
         spec = Spec.of(op, dtype, width, layout, dilation, fuse=formula)
