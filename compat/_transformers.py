@@ -104,7 +104,7 @@ def _dynamic(
     state_length = hidden_states.shape[2] - length
     state = None
     if state_length:
-        state = hidden_states[..., :state_length]
+        state = hidden_states[..., :state_length].float()
         state = torch.nn.functional.pad(state, (max(width - 1 - state_length, 0), 0))
     tokens, weight = hidden_states[..., state_length:], static_weight.flip(0).T
     seq_idx = sequence_ids(slot.__module__, keywords, tokens, 0)

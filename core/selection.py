@@ -102,12 +102,8 @@ class Selection:
                 geometry = Geometry.of(64, 64, width, padding="causal") if op in DENSE_OPS else None
                 variants: list[dict[str, Any]] = [{}]
                 if is_models and fuse and parse(fuse).taps:
-                    # Only x is widened.
-                    own = {"weight_dtype": dtype, "state_dtype": dtype, "operand_dtypes": [dtype]}
-                    variants = [
-                        own | {"dtype": "float32"},
-                        own | {"dtype": "float32", "weight_dtype": "float32"},
-                    ]
+                    own = {"dtype": "float32", "operand_dtypes": [dtype]}
+                    variants = [own, own | {"weight_dtype": dtype}]
                 elif is_whole_model and not geometry:
                     variants += _mixed_dtypes(op, dtype)
                 common: dict[str, Any] = {

@@ -111,7 +111,7 @@ def test_vllms_functions_get_the_same_call(variant, monkeypatch):
     workload = workloads.Workload(
         Spec.of("serving", layout="last"), Model("small", 32), 4, size, variant
     )
-    found = contests.contest(workload, torch.device("cpu"), False)
+    found = contests.contest(workload, torch.device("cpu"))
     assert "vllm" in found.calls
     assert measure.wrong_contenders(workload, found) == []
     assert peers.missing(on_gpu=True) == ["dao", "fla", "cudnn"]
