@@ -93,7 +93,10 @@ def main() -> None:
         if found:
             entries = {str(each): each for some in found.values() for each in some}
             verdicts[family] = all(found.values()) and all(e.is_whole for e in entries.values())
-            print(f"{family}: {'whole' if verdicts[family] else 'not whole'}")
+            verdict = "whole" if verdicts[family] else "not whole"
+            print(
+                f"{family}: {verdict if all(found.values()) else 'a layer cannot be called alone'}"
+            )
             print(
                 *(f"  {e.formula if e.is_whole else e}" for e in entries.values()),
                 sep="\n",

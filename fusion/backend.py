@@ -47,7 +47,7 @@ class Found:
         if self.formula is None:
             return f"not fused: {self.reason}"
         sizes = f"width {self.width}, dilation {self.dilation}, {self.layout}"
-        return f"{self.formula}\n  {sizes}; it ends where {self.reason}"
+        return f"{self.formula}\n  {sizes}; it ends because {self.reason}"
 
 
 def _require_served(anchor: Anchor, nodes: list[Node]) -> None:

@@ -140,7 +140,7 @@ class Region:
         name, value = name_of(node), example(node)
         if name not in NAMES:
             is_border = not _is_element_wise(name)
-            raise Refusal(f"a formula has no {name or node.name}", is_border)
+            raise Refusal(f"the language has no {name or node.name}", is_border)
         if not is_tensor(node) or value.device != example(self.anchor.output[0]).device:
             raise Refusal(f"{name} leaves the device", is_border=True)
         if not value.is_floating_point() and name not in COMPARISONS:

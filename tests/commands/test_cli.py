@@ -299,3 +299,26 @@ def test_a_bad_config(text, message, tmp_path):
     with (tmp_path / "config.json").open("w") as file:
         file.write(text) if text else file.truncate(1 << 30)
     assert message in cli("build", "--model", tmp_path, status=2)
+
+
+def test_a_formula_too_large_to_check_is_bad_usage():
+    formula = "a, b = split(conv(x), 8000000, 8000000); a, b"
+    assert "16000000 channels" in cli("compare", "--fuse", formula, status=2)
+
+
+def test_a_greek_operand_on_an_ascii_terminal(tmp_path):
+    formula = "\N{GREEK SMALL LETTER ALPHA} * conv(x)"
+    cli(
+        "build",
+        "--op",
+        "update",
+        "--width",
+        2,
+        "--layout",
+        "last",
+        "--fuse",
+        formula,
+        "--out",
+        tmp_path,
+    )
+    assert "* conv(x)" in run(*CLI, "inspect", tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout

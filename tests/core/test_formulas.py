@@ -68,6 +68,8 @@ PARAKEET = "silu(s[d] * conv(x * sigmoid(a) * mask[t], ahead=2) + b[d])"
         ("backward", "float32", 2, "last", "a, b = split(conv(x), 5, 6); l2norm(a), b * x", "cpu"),
         ("forward", "float32", 2, "last", "conv(mean(x, 8))", "cpu"),
         ("forward", "float32", 2, "last", "conv(mean(x, 8))", "h100"),
+        # Its sums nest, and its cases have initial states.
+        ("backward", "float32", 2, "first", "layer_norm(conv(x))", "h100"),
         ("forward", "bfloat16", 4, "last", DELTANET, "h100"),
         ("backward", "bfloat16", 4, "last", DELTANET, "h100"),
         ("serving", "bfloat16", 4, "last", DELTANET, "h100"),

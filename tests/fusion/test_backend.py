@@ -241,3 +241,20 @@ def test_explain_builds_nothing_and_changes_nothing(kernels_run):
 def test_a_bad_option_is_named():
     with pytest.raises(Exception, match="expected rest to be 'inductor'"):
         torch.compile(torch.sin, backend="convsmith", options={"rest": "fast"})(torch.ones(1))
+
+
+def test_on_a_gpu_a_norm_that_no_template_takes_stays_outside():
+    def formula(channel_last):
+        graph = torch.fx.Graph()
+        x, w = graph.placeholder("x"), graph.placeholder("w")
+        conv = graph.call_function(torch.conv1d, (x, w, None, 1, 1, 1, D))
+        y = graph.call_function(F.normalize, (conv,))
+        graph.output((y,))
+        with FakeTensorMode():
+            shapes = {x: (2, D, 99), w: (D, 1, 3), conv: (2, D, 99), y: (2, D, 99)}
+            for node, shape in shapes.items():
+                order = (0, 2, 1) if channel_last and node is x else (0, 1, 2)
+                node.meta["example_value"] = torch.empty_permuted(shape, order, device="cuda")
+            return backend.fuse_graph(torch.fx.GraphModule({}, graph))[0].formula
+
+    assert ("sum(" in formula(True), formula(False)) == (True, "conv(x, ahead=1)")

@@ -170,3 +170,9 @@ def refused(function, arguments, kind, message):
         function(**arguments)
     assert isinstance(caught.value, convsmith.Error)
     assert all(map(torch.equal, dense, before))
+
+
+def ignore_other_load(kit):
+    """Tests run side by side, and a search on a busy machine writes no record."""
+    with (kit / "convsmith" / "tuning" / "contest.py").open("a") as file:
+        file.write("\n_MAX_OTHER_LOAD = float('inf')\n")

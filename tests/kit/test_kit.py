@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from support import ROOT, cli, run
+from support import ROOT, cli, ignore_other_load, run
 
 from convsmith.core import targets
 from convsmith.core.errors import InvalidTypeError
@@ -129,6 +129,7 @@ def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
     cli("kit", "export", "--op", "update", "--layout", "last", "--candidates", 2, "--out", kit)
     with (kit / "convsmith" / "verify" / "compare.py").open("a") as file:
         file.write("\ndef compare(*arguments): raise KeyError('planted')")
+    ignore_other_load(kit)
     stages = [flag for name in ("compare", "tune", "bench") for flag in ("--stage", name)]
     report = json.loads(run(sys.executable, kit / "run.py", *stages, "--json", status=1).stdout)
     assert [report[name]["ok"] for name in ("compare", "tune", "bench")] == [False, True, True]

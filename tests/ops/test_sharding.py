@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import convsmith
@@ -59,6 +59,8 @@ def steps(mesh):
         assert torch.equal(shards[1].full_tensor(), after)
     with pytest.raises(convsmith.Error, match="weight is a plain tensor; expected a DTensor"):
         causal_conv1d_update(*shards[:2], weight)
+    with pytest.raises(convsmith.Error, match="conv_state is Partial"):
+        causal_conv1d_update(shards[0], DTensor.from_local(state, mesh, [Partial()]), shards[2])
 
 
 def fsdp2(mesh):

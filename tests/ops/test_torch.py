@@ -189,3 +189,13 @@ def test_the_distributed_example_from_an_empty_cache(tmp_path):
         sys.executable, ROOT / "examples/distributed.py", env={"CONVSMITH_CACHE": str(tmp_path)}
     ).stdout
     assert printed.count("gradients match one process") == 2
+
+
+def test_conv_takes_an_input_with_no_batch():
+    x, weight = torch.randn(4, 9), torch.randn(6, 4, 3)
+    torch.testing.assert_close(convsmith.conv(x, weight), torch.nn.functional.conv1d(x, weight))
+
+
+def test_a_layer_names_a_keyword_that_is_its_own():
+    with pytest.raises(convsmith.Error, match="activation is given"):
+        convsmith.nn.CausalConv1d(4, 4)(torch.ones(1, 4, 3), activation="silu")

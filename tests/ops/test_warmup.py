@@ -78,3 +78,10 @@ def test_a_models_selection_has_the_kernels_that_autocast_needs():
         for spec in (mixed, mixed.plain)
     )
     assert borrowed == own != [{}]
+
+
+def test_a_mask_that_needs_a_gradient_gets_its_kernel(fetched):
+    layer = convsmith.nn.CausalConv1d(8, 2, fuse="conv(x * m[t])")
+    x, mask = torch.randn(2, 8, 5), torch.rand(2, 5, requires_grad=True)
+    convsmith.warmup(layer, x, m=mask)
+    assert any(spec.position_gradients for spec in fetched)

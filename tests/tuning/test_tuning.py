@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 import pytest
-from support import CLI, cli, run, wait_for
+from support import CLI, cli, ignore_other_load, run, wait_for
 
 from convsmith.artifacts.builder import tool_versions
 from convsmith.core import targets
@@ -31,16 +31,24 @@ from convsmith.records.format import (
 from convsmith.schedules import catalog
 from convsmith.schedules.space import settle
 from convsmith.tuning.candidates import Compilers
-from convsmith.tuning.contest import Contest
+from convsmith.tuning.contest import Contest, trusted_records
 from convsmith.tuning.measure import Candidate, Timing
 from convsmith.tuning.runners import Failure, Runner
 from convsmith.tuning.search import Search, workload
 from convsmith.tuning.workloads import size_classes
 
+# Tests run side by side, and a search on a busy machine writes no record.
+PATIENT = [
+    sys.executable,
+    "-c",
+    "from convsmith import cli; from convsmith.tuning import contest; "
+    "contest._MAX_OTHER_LOAD = float('inf'); cli.main()",
+]
 UPDATE = ["--op", "update", "--width", "2", "--layout", "last"]
 
 
-def test_tune_then_build_uses_the_winner(tmp_path):
+def test_tune_then_build_uses_the_winner(tmp_path, monkeypatch):
+    monkeypatch.setattr("convsmith.tuning.contest._MAX_OTHER_LOAD", float("inf"))
     records, plot = tmp_path / "records.json", tmp_path / "tune.png"
     assert cli("build", *UPDATE)["kernels"][0]["tuned"] is False
     (kernel,) = cli("tune", *UPDATE, "--trials", 4, "--records", records, "--plot", plot)["kernels"]
@@ -111,6 +119,7 @@ def test_the_schedule_in_use_stays_unless_it_is_clearly_beaten(runner, rivals, w
     assert verdict.record.knobs == (IN_USE if winner is None else rivals[winner])
     assert (verdict.before_us, verdict.record.default_us) == (10, 20)
     assert (verdict.changed, verdict.busy) == (winner is not None, runner.load > 0)
+    assert trusted_records([verdict]) == ([] if verdict.busy else [verdict.record])
 
 
 def test_a_candidate_whose_workers_were_lost_leaves_no_trial():
@@ -215,7 +224,7 @@ def test_the_search_learns_and_never_repeats_itself():
 def test_an_interrupted_search_resumes(how, tmp_path):
     path = tmp_path / "records.json"
     with subprocess.Popen(
-        [*CLI, "tune", *UPDATE, "--budget", "500", "--records", path],
+        [*PATIENT, "tune", *UPDATE, "--budget", "500", "--records", path],
         stderr=subprocess.DEVNULL,
         # A shell starts background jobs with Ctrl-C ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -302,6 +311,7 @@ def test_a_kit_round_trip(tmp_path):
     assert exported["candidates"] == 3
     assert "results.json" in cli("kit", "import", kit, status=2)
     assert "not empty" in cli("kit", "export", *UPDATE, "--out", kit, status=2)
+    ignore_other_load(kit)
     # The other machine has no compiler and no TVM.
     (tmp_path / "tvm.py").write_text("raise ImportError")
     bare = {
@@ -356,7 +366,7 @@ def test_a_fleet_survives_the_loss_of_a_worker(tmp_path):
         wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         doomed, _ = (start(*CLI, "worker", "--rpc", address) for _ in range(2))
         wait_for(lambda: workers() == 2)
-        tuner = start(*CLI, "tune", *UPDATE, "--trials", 7, "--records", path, "--rpc", address)
+        tuner = start(*PATIENT, "tune", *UPDATE, "--trials", 7, "--records", path, "--rpc", address)
         wait_for(lambda: path.exists() and len(read_records(path).trials) > 2)
         assert workers() == 0
         os.killpg(doomed.pid, signal.SIGKILL)
