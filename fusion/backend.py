@@ -95,16 +95,16 @@ def fuse_graph(module: GraphModule) -> list[Found]:
                 nodes = list(each.graph.nodes)
                 _require_served(anchor, nodes)
                 region, formula = grown(anchor, nodes)
-                found.append(_described(region, formula))
-            # Whatever a graph holds, PyTorch can still compile it.
+                entry = _described(region, formula)
+                rewrite(region, formula, nodes)
+            # The graph changes only as the last step, so PyTorch can still compile it.
             except Exception as error:
                 sizes = (anchor.width, anchor.dilation) if anchor else ()
                 reason = (
                     str(error) if isinstance(error, Refusal) else f"reading it raised {error!r}"
                 )
-                found.append(Found(None, reason, False, *sizes))
-            else:
-                rewrite(region, formula, nodes)
+                entry = Found(None, reason, False, *sizes)
+            found.append(entry)
         each.recompile()
     return found
 

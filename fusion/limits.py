@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -16,7 +17,7 @@ from ..ops.internals import is_fake, was_written
 from .anchors import Anchor
 from .axes import CASTS, is_view
 from .nodes import Refusal, example, first_input, is_tensor, name_of, same, storage
-from .operators import REDUCTIONS, range_of, spelt
+from .operators import range_of, spelt
 from .region import Region
 
 # A node to leave outside, and why.
@@ -25,13 +26,16 @@ _Faults = Iterator[tuple[Node, Refusal]]
 _HARMLESS = re.compile("assert|_check|_log_api_usage")
 # The most channels that a block sums over, in a backward pass too.
 _GPU_ROW = 2048
+# For operands. d would read as a subscript.
+_LETTERS = "abcefgmn"
 _OVER_CHANNELS = ("sum", "mean", "rms_norm", "layer_norm")
 
 
 def operand_names(region: Region) -> dict[Term, str]:
     terms = in_order([region.before, *(region.after[node].term for node in region.results)])
     others = [term for term in terms if term in region.leaves and term is not region.x]
-    return {term: "abcefgmnqrsuwyz"[min(number, 14)] for number, term in enumerate(others)}
+    letters = itertools.chain(_LETTERS, (f"a{number}" for number in itertools.count()))
+    return dict(zip(others, letters, strict=False))
 
 
 def formula_of(region: Region) -> str:
@@ -109,10 +113,10 @@ def _of_operands(region: Region, places: dict[Node, int]) -> _Faults:
     if region.x is None:
         yield region.anchor.input[0], Refusal("no input has the full size")
     point = places[insertion_point(region, places)]
-    heads = {
-        example(n).shape[a.index("h")] for n, a in [region.anchor.taps or (None, "")] if "h" in a
-    }
-    heads |= {1} if region.anchor.taps and not heads else set()
+    heads = set()
+    if region.anchor.taps:
+        taps, axes = region.anchor.taps
+        heads.add(int(example(taps).shape[axes.index("h")]) if "h" in axes else 1)
     for leaf in region.leaves.values():
         if any(source and places[source] >= point for source in leaf.sources):
             yield leaf.user, Refusal("its operand is made after a result is used", is_border=True)
@@ -200,14 +204,11 @@ def _of_gpu(region: Region) -> _Faults:
     holds_row = channels % (256 if channels > 256 else 8) == 0 and channels <= _GPU_ROW
     for node in (*sorted(region.behind, key=str), *region.after):
         inputs = [region.after[each].term for each in node.all_input_nodes if each in region.after]
-        combines = len({range_of(term) for term in inputs}) > 1 or (
-            inputs and name_of(node) == "glu"
-        )
-        if name_of(node) in (*REDUCTIONS, "normalize", "layer_norm", "rms_norm"):
-            size = region.groups[node]
+        if size := region.groups.get(node):
             fits = holds_row if size == channels else size <= 256 and size % 8 == 0
-            combines = not (is_last and fits)
-        if combines:
+            if not (is_last and fits):
+                yield node, slow
+        elif len({range_of(term) for term in inputs}) > 1 or (inputs and name_of(node) == "glu"):
             yield node, slow
 
 

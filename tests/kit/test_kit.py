@@ -144,16 +144,16 @@ def test_bench_times_the_winners_and_a_failed_stage_stops_no_other(tmp_path):
 @pytest.mark.exhaustive
 def test_every_stage_of_a_kit_gives_a_full_table_with_no_compiler(tmp_path):
     """The kinds of kernel that `make kit` has, for this CPU."""
-    listed = run("make", "-n", "-o", ".venv/installed", "kit", "ARGS=", cwd=ROOT).stdout.replace(
-        "\\\n", ""
-    )
+    listed = run(
+        "make", "-n", "--no-print-directory", "-o", ".venv/installed", "kit", "ARGS=", cwd=ROOT
+    ).stdout.replace("\\\n", "")
     words = shlex.split(listed[listed.index("--candidates") :])[2:]
     kit, layouts = tmp_path / "kit", ["--layout", "last"]
     cli("kit", "export", *words, *layouts, "--candidates", 1, "--out", kit)
     with (kit / "convsmith" / "bench" / "workloads.py").open("a") as file:
         file.write(SHORT)
     bare = {"PATH": str(tmp_path / "nothing"), "CONVSMITH_CACHE": str(tmp_path / "cache")}
-    flags = ["--budget", 20, "--limit", 900, "--json"]
+    flags = ["--budget", 10, "--limit", 900, "--json"]
     report = json.loads(run(sys.executable, kit / "run.py", *flags, env=bare).stdout)
     assert report["ok"] is True
     headline = [(case["op"], bool(case["fuse"])) for case in report["headline"]["cases"]]

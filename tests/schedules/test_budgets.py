@@ -6,6 +6,7 @@ An H100 copies 3 TB/s. At perfect issue, 90% of that allows 50 instructions an e
 
 import functools
 import importlib.metadata
+import random
 import re
 from collections import Counter
 from dataclasses import replace
@@ -252,6 +253,20 @@ def test_a_layer_over_a_copy(child, name, op):
     (entry,) = artifact.kernels
     (cost,) = costs(artifact, entry, [workload(entry.spec, shape=shape, heads=heads)], child)
     assert cost.over_copy <= bounds[op == "backward"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(4))
+def test_a_drawn_call_over_a_copy(child, seed):
+    draw = random.Random(seed)
+    op, layout = ["forward", "backward"][seed % 2], draw.choice(["first", "last"])
+    formula = draw.choice([None, "gelu(conv(x * a))", "conv(x, ahead=1) * g[d]"])
+    width, dilation = draw.choice([2, 3, 5, 7]), draw.choice([1, 2, 5])
+    spec = Spec.of(op, draw.choice(["bf16", "f32"]), width, layout, dilation, fuse=formula)
+    shape = draw.choice([4, 16]), 8 * draw.randint(60, 200), draw.randint(300, 1500)
+    artifact = builder.kernel(spec, H100, [Schedule(0, {})])
+    (cost,) = costs(artifact, artifact.kernels[0], [workload(spec, shape=shape)], child)
+    assert cost.over_copy <= 8, (spec.title, shape)
 
 
 @pytest.mark.parametrize(

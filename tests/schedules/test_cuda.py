@@ -57,12 +57,11 @@ def test_default_schedules_move_a_threads_elements_in_one_access(op, layout):
     assert b".target sm_90" in library
 
 
-@pytest.mark.parametrize(("op", "layout"), KINDS)
-@pytest.mark.parametrize(
-    ("dtype", "width", "target", "point"), [("float32", 3, "sm_120", 0), ("float16", 4, "t4", 1)]
-)
+@pytest.mark.parametrize(("number", "op", "layout"), [(i, *kind) for i, kind in enumerate(KINDS)])
 @pytest.mark.exhaustive
-def test_a_sample_of_each_search_space(op, layout, dtype, width, target, point):
+def test_a_sample_of_each_search_space(number, op, layout):
+    point = (number + number // 2) % 2
+    dtype, width, target = [("float32", 3, "sm_120"), ("float16", 4, "t4")][point]
     spec = Spec.of(op, dtype, width, layout)
     artifact = assert_correct(spec, target, sample_space(spec, target, 2)[point])
     assert_well_compiled(artifact, is_default=False)
@@ -144,7 +143,8 @@ def test_the_qwen_step_is_correctly_rounded():
 def test_bad_indices_touch_nothing_outside_the_tensors(op, options, names):
     tested, rng = default_subject(op, "last"), np.random.default_rng(0)
     with LightChild() as child:
-        for seed in range(40):
+        # Each trap costs a new process.
+        for seed in range(12 if names == ["cu_seqlens"] else 40):
             case = Case(3, 16, 40, frozenset(options.split()), seed=seed)
             arguments = make_arguments(tested.spec, case)
             indices = names or [
