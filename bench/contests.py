@@ -75,6 +75,8 @@ def _library(t: Tensors, x: Tensor) -> Call:
 
 def _short(t: Tensors) -> Contest:
     found = _forward(t)
+    # Its yardstick is the other layout, and not float32.
+    found.unchecked.pop("baseline", None)
     found.calls["library"] = _library(t, found.arguments["x"])
     if t.spec.layout != LAST:
         last = Tensors(replace(t.workload, spec=replace(t.spec, layout=LAST)), t.device)

@@ -110,8 +110,8 @@ def _of_windows(unfold: Node) -> Anchor | None:
     while len(chain[-1].users) == 1 and name_of(chain[-1]) != "sum":
         chain.append(node := next(iter(chain[-1].users)))
         name, has_product = name_of(node), any(name_of(each) == "mul" for each in chain[:-1])
-        if name == "flip" and not has_product and axes[pinned(node.args[1:][0])] == "k":
-            is_flipped ^= len(node.args) == 2
+        if name == "flip" and not has_product and axes[pinned(*node.args[1:])] == "k":
+            is_flipped = not is_flipped
         elif is_view(node) and not has_product:
             axes = through_view(node, axes)
         elif name != ("sum" if has_product else "mul") or node.kwargs.keys() - {"dim"}:

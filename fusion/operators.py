@@ -15,6 +15,8 @@ from .nodes import Refusal
 
 REDUCTIONS = ("sum", "mean", "norm")
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# Their term is that of their first input.
+PASSING = (*CASTS, "expand", "expand_as")
 _PLAIN = "sigmoid tanh exp log sqrt rsqrt abs sin cos sign erf maximum minimum"
 _INFIX = ("+", "-", "*", "/", "**", *COMPARISONS.values())
 # The parser takes a little more.
@@ -89,7 +91,6 @@ def operators(group: Callable[[Any], str], dtype: torch.dtype) -> dict[str, Call
         **{name: plain(sign) for name, sign in COMPARISONS.items()},
         **dict.fromkeys(("truediv", "div", "true_divide"), plain("/")),
         **dict.fromkeys(("clamp", "clip"), _clamp),
-        **dict.fromkeys((*CASTS, "expand", "expand_as"), lambda input, *_, **__: input),
         "add": add,
         "sub": plain("-"),
         "mul": plain("*"),
@@ -131,7 +132,7 @@ def operators(group: Callable[[Any], str], dtype: torch.dtype) -> dict[str, Call
     }
 
 
-NAMES = {*operators(str, torch.float32), "glu", "batch_norm"}
+NAMES = {*operators(str, torch.float32), *PASSING, "glu", "batch_norm"}
 
 
 def part(whole: Term, sizes: Sequence[int], index: int) -> Term:

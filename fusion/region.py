@@ -30,7 +30,7 @@ from .nodes import (
     same,
     same_shape,
 )
-from .operators import COMPARISONS, NAMES, REDUCTIONS, operators, part, range_of
+from .operators import COMPARISONS, NAMES, PASSING, REDUCTIONS, operators, part, range_of
 
 
 @dataclass(frozen=True)
@@ -265,7 +265,7 @@ class Region:
             return self._glu(node, axes, near)
         if name == "batch_norm":
             return self._batch_norm(node, axes, term_of, near)
-        if name in ("to", "type_as", "type", "expand", "expand_as"):
+        if name in PASSING:
             if near and source not in self.after:
                 raise Refusal(f"{name} takes only a shape or a dtype from it")
             old, new = example(source), example(node)

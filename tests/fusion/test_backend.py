@@ -95,6 +95,8 @@ CASES = {
     "y = F.conv1d(x, w, padding=2, groups=D); y[..., :-2], y[..., 2:]": "conv(x)",
     "y = causal(x, w); y - y.mean(-1, keepdim=True)": "conv(x)",
     "causal(x - x.mean(-1, keepdim=True), w)": "conv(x - a[b, d])",
+    "(F.pad(x, (2, 0)).unfold(-1, 3, 1).flip(-1, 2) * w).sum(-1)": None,
+    "causal((x.double() + 1).float(), w)": "conv(x)",
     "y = causal(x, w); y * y.mT": "conv(x)",
     "y = causal(x, w); y + y * y.mT": "conv(x)",
     "y = causal(x, w); c = y.contiguous(); c.mul_(2); y + c": "conv(x)",
