@@ -62,17 +62,17 @@ def over(peer: str, case: Case) -> float | None:
 
 
 def over_torch(case: Case) -> float | None:
-    return _ratio(case, "torch", "convsmith")
+    return over("torch", case)
 
 
 def over_tvm(case: Case) -> float | None:
     # A dense layer is timed through its public call alone.
-    return _ratio(case, "tvm", "kernel") or _ratio(case, "tvm", "convsmith")
+    return _ratio(case, "tvm", "kernel") or over("tvm", case)
 
 
 def over_unfused(case: Case) -> float | None:
     """Over our plain kernel, with the rest of the formula compiled by PyTorch."""
-    return _ratio(case, "unfused", "convsmith")
+    return over("unfused", case)
 
 
 def best_peer(case: Case) -> str | None:
@@ -82,7 +82,7 @@ def best_peer(case: Case) -> str | None:
 
 def over_peers(case: Case) -> float | None:
     peer = best_peer(case)
-    return _ratio(case, peer, "convsmith") if peer else None
+    return over(peer, case) if peer else None
 
 
 @dataclass(frozen=True)

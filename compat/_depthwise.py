@@ -25,7 +25,7 @@ from ..ops.fused import Fused
 from ..ops.internals import CONVOLVING_METHOD, PADDING_ATTRIBUTE
 from ..ops.watchers import PLAIN_TYPES, eager
 
-# With more, a GPU's templates have no room for the window, and PyTorch's kernel can be faster.
+# With more, a GPU's backward pass spills or has no template, and PyTorch's kernel can be faster.
 _MAX_GPU_HISTORY = 31
 _FEW_THREADS = 2
 # All that PyTorch's step reads of a layer.
@@ -140,20 +140,28 @@ def _with_tokens_adjacent(x: Tensor) -> Tensor:
     return x
 
 
+def _taps_ahead(width: int, dilation: int, zeros_after: int) -> int:
+    return min(zeros_after // dilation, width - 1)
+
+
+def _formula(ahead: int) -> str | None:
+    return f"conv(x, ahead={ahead})" if ahead else None
+
+
 def _with_lookahead(
     x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, before: int, after: int
 ) -> Tensor:
     """By the causal kernels, which give as many tokens as they get. They pad `ahead` taps' worth
     after those, and the rest of the history before them. Other padding is added, or cut off."""
     width = int(weight.shape[1])
-    ahead = min(after // dilation, width - 1)
+    ahead = _taps_ahead(width, dilation, after)
     extra_before = before - (width - 1 - ahead) * dilation
     extra_after = after - ahead * dilation
     if extra_before > 0 or extra_after > 0:
         x = torch.nn.functional.pad(x, (max(extra_before, 0), extra_after))
     x = _with_tokens_adjacent(x)
-    if ahead:
-        y = Fused(f"conv(x, ahead={ahead})")(x, weight, bias, dilation=dilation)
+    if formula := _formula(ahead):
+        y = Fused(formula)(x, weight, bias, dilation=dilation)
     elif not before and width > 1:
         # With no padding in front, the first tokens are only the history of the others.
         past, tokens = x.split([-extra_before, x.shape[2] + extra_before], dim=2)
@@ -165,17 +173,21 @@ def _with_lookahead(
     return (y[..., -extra_before:] if extra_before < 0 else y).contiguous()
 
 
-def _zeros_around(layer: Any, history: int) -> tuple[int, int]:
-    padding: Any = _single(layer.padding) if layer.padding_mode == "zeros" else 0
+def zeros_of(padding: Any, history: int) -> tuple[int, int]:
+    """How many PyTorch's `padding` puts before and after the tokens."""
     sides = {"same": (history // 2, history - history // 2), "valid": (0, 0)}
     return sides.get(padding) or (padding, padding)
+
+
+def _zeros_around(layer: Any, history: int) -> tuple[int, int]:
+    return zeros_of(_single(layer.padding) if layer.padding_mode == "zeros" else 0, history)
 
 
 def formula_of(layer: Conv1d) -> str | None:
     """That of the kernel which serves it, unless that is the plain one."""
     width, dilation = layer.kernel_size[0], layer.dilation[0]
-    ahead = min(_zeros_around(layer, (width - 1) * dilation)[1] // dilation, width - 1)
-    return f"conv(x, ahead={ahead})" if ahead else None
+    _, after = _zeros_around(layer, (width - 1) * dilation)
+    return _formula(_taps_ahead(width, dilation, after))
 
 
 def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

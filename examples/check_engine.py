@@ -5,7 +5,6 @@
 The calls are on CPU tensors, which the engines' GPU kernels could not take.
 """
 
-import logging
 import sys
 
 import torch
@@ -58,7 +57,6 @@ def check(prefill, decode, extra):
 
 
 def main(engine):
-    logging.basicConfig(level=logging.INFO)
     for functions in {"vllm": vllm_functions, "sglang": sglang_functions}[engine]():
         with torch.profiler.profile() as profile:
             check(*functions)

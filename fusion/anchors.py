@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from ..compat._depthwise import zeros_of
 from ..core.parser import parse
 from ..core.terms import CONV, operand
-from .axes import is_view, lettered, of_argument, through_view
+from .axes import is_view, of_argument, through_view
 from .nodes import Refusal, bound, example, first_input, fixed, is_tensor, name_of, pinned, same
 
 # A node, with its axes.
@@ -42,7 +43,7 @@ class Anchor:
 
 
 def _placed(node: Node, letters: str) -> Placed:
-    return node, lettered(example(node).shape, letters[len(letters) - example(node).ndim :])
+    return node, of_argument(letters, node)
 
 
 def _of_conv1d(
@@ -60,9 +61,8 @@ def _of_conv1d(
         return None
     if pinned(stride) != 1:
         raise Refusal(f"at its stride of {pinned(stride)}, convsmith can be slower")
-    history, padding = (pinned(width) - 1) * pinned(dilation), pinned(padding)
-    sides = {"same": (history // 2, history - history // 2), "valid": (0, 0)}.get(padding)
-    sizes = pinned(outputs), pinned(width), pinned(dilation), sides or (padding, padding)
+    width, dilation = pinned(width), pinned(dilation)
+    sizes = pinned(outputs), width, dilation, zeros_of(pinned(padding), (width - 1) * dilation)
     return Anchor(_placed(input, "bdt"), _placed(node, "bdt"), *sizes, _placed(weight, "d1k"), bias)
 
 

@@ -13,7 +13,7 @@ from convsmith.core.errors import InvalidTypeError
 from convsmith.core.spec import Spec
 from convsmith.emulator import driver
 from convsmith.kit import contents, pytorch_checks
-from convsmith.kit.acceptance import try_pytorch
+from convsmith.kit.acceptance import _PYTORCH_MODES, try_pytorch
 from convsmith.records.format import read_records
 
 KERNELS = [(op, "last") for op in ("forward", "backward", "update", "serving")]
@@ -40,19 +40,7 @@ def test_pytorch_on_the_cpu(op, layout, mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "layout"), KERNELS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    "mode",
-    [
-        "eager",
-        "compile",
-        "backend",
-        "reduce-overhead",
-        "side-stream",
-        "graph",
-        "first-in-graph",
-        "cupy",
-    ],
-)
+@pytest.mark.parametrize("mode", _PYTORCH_MODES)
 def test_pytorch_on_the_gpu(op, layout, dtype, mode):
     result = try_pytorch(Spec.of(op, dtype, layout=layout), mode, "cuda")
     if "skipped" in result:
