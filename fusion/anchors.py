@@ -77,10 +77,8 @@ def _of_our_call(node: Node) -> Anchor | None:
     call: Any = arguments[0] or ("forward", "conv(x)", {})
     if "weight" not in given or example(given["weight"]).ndim != 2:
         return None
-    formula, keys = (
-        parse(call[1]),
-        {"x", "weight", "bias", "activation", "dilation", "keep_skipped"},
-    )
+    formula = parse(call[1])
+    keys = {"x", "weight", "bias", "activation", "dilation", "keep_skipped"}
     is_bare = formula.before is operand("x") and [r.term for r in formula.results] == [CONV]
     if call[0] != "forward" or not is_bare or not is_tensor(node) or given.keys() - keys:
         raise Refusal("it is a call of convsmith already, with a formula, states or packing")

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from .nodes import (
     Refusal,
@@ -34,6 +35,7 @@ _RESHAPES = (
     "squeeze",
     "unsqueeze",
 )
+_PERMUTATIONS = ("mT", "T", "t", "transpose", "swapaxes", "swapdims", "permute")
 _COPIES = ("contiguous", "clone")
 CASTS = ("to", "type_as", "type", "float", "half", "bfloat16", "double")
 
@@ -42,26 +44,14 @@ def lettered(shape: Sequence[Any], letters: str) -> str:
     return "".join("1" if same(n, 1) else letter for n, letter in zip(shape, letters, strict=True))
 
 
-def _swapped(rank: int, dim0: int, dim1: int) -> list[int]:
-    order = [*range(rank)]
-    order[dim0], order[dim1] = order[dim1], order[dim0]
-    return order
-
-
-def _permutation(node: Node) -> list[int] | None:
-    rank = example(node).ndim
-    match name_of(node):
-        case "mT":
-            return _swapped(rank, -1, -2)
-        case "T" | "t":
-            return [*reversed(range(rank))]
-        case "transpose" | "swapaxes" | "swapdims":
-            return bound(node, lambda input, dim0, dim1: _swapped(rank, dim0, dim1), pinned)
-        case "permute":
-            given = [*node.args[1:], *node.kwargs.values()]
-            order = given[0] if isinstance(given[0], (list, tuple)) else given
-            return [pinned(dim) % rank for dim in order]
-    return None
+def _permutation(node: Node) -> list[int]:
+    """The node's call is made on a tensor in which each size is the number of its dimension."""
+    probe = torch.empty([*range(example(node).ndim)], device="meta")
+    call: Any = getattr(Tensor, name_of(node)) if node.op == "call_method" else node.target
+    args, keywords = map_arg(
+        (node.args, node.kwargs), lambda n: probe if is_tensor(n) else pinned(n)
+    )
+    return [*call(*args, **keywords).shape]
 
 
 def slices(node: Node) -> list[slice] | None:
@@ -91,32 +81,28 @@ def is_view(node: Node) -> bool:
         return bound(
             node, lambda input, p=0.5, training=True, inplace=False: not (training and p), pinned
         )
-    if name in (*_RESHAPES, *_COPIES, *CASTS) or _permutation(node) is not None:
+    if name in (*_RESHAPES, *_PERMUTATIONS, *_COPIES, *CASTS):
         return True
     return slices(node) is not None and same(old.numel(), new.numel())
 
 
 def through_view(node: Node, axes: str, backward: bool = False) -> str:
     """A view's axes from those of its input, or with `backward`, the other way round."""
-    if (order := _permutation(node)) is not None:
+    if name_of(node) in _PERMUTATIONS:
+        order = _permutation(node)
         return "".join(axes[order.index(i) if backward else order[i]] for i in range(len(axes)))
     shapes = example(first_input(node)).shape, example(node).shape
     old, new = reversed(shapes) if backward else shapes
     letters, sizes = axes.replace("1", ""), [n for n in old if not same(n, 1)]
     wanted = [n for n in new if not same(n, 1)]
+    fits = True
     if "d" in letters and len(wanted) > len(sizes):
         i = letters.index("d")
         letters, sizes[i : i + 1] = letters.replace("d", "hc"), wanted[i : i + 2]
         fits = same(wanted[i] * wanted[i + 1], old[axes.index("d")])
     elif "hc" in letters and len(wanted) < len(sizes):
         i = letters.index("h")
-        letters, sizes[i : i + 2], fits = (
-            letters.replace("hc", "d"),
-            [sizes[i] * sizes[i + 1]],
-            True,
-        )
-    else:
-        fits = True
+        letters, sizes[i : i + 2] = letters.replace("hc", "d"), [sizes[i] * sizes[i + 1]]
     if not fits or not same_shape(sizes, wanted):
         raise Refusal(f"{name_of(node)} mixes rows, channels or tokens", is_border=True)
     remaining = iter(letters)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from ..compat._depthwise import why_slower, why_unserved
 from ..core.errors import InvalidValueError
@@ -50,8 +50,8 @@ class Found:
         return f"{self.formula}\n  {sizes}; it ends because {self.reason}"
 
 
-def _require_served(anchor: Anchor, nodes: list[Node]) -> None:
-    x = example(anchor.input[0])
+def _require_served(anchor: Anchor) -> None:
+    x, nodes = example(anchor.input[0]), anchor.output[0].graph.nodes
     if raw := next((name_of(node) for node in nodes if name_of(node) in _RAW.split()), None):
         raise Refusal(f"its graph uses {raw}")
     if same(x.numel(), 0) or anchor.channels == 1 or not anchor.output[0].users:
@@ -92,11 +92,10 @@ def fuse_graph(module: GraphModule) -> list[Found]:
             try:
                 if (anchor := anchor_at(node)) is None:
                     continue
-                nodes = list(each.graph.nodes)
-                _require_served(anchor, nodes)
-                region, formula = grown(anchor, nodes)
+                _require_served(anchor)
+                region, formula = grown(anchor)
                 entry = _described(region, formula)
-                rewrite(region, formula, nodes)
+                rewrite(region, formula)
             # The graph changes only as the last step, so PyTorch can still compile it.
             except Exception as error:
                 sizes = (anchor.width, anchor.dilation) if anchor else ()

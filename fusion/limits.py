@@ -58,10 +58,10 @@ def formula_of(region: Region) -> str:
         ) from None
 
 
-def insertion_point(region: Region, places: dict[Node, int]) -> Node:
+def insertion_point(region: Region) -> Node:
     """The call goes before this node: the first that takes a result, or else the region's last."""
     users = [user for node in region.results for user in node.users if user not in region.after]
-    return min([*users, [*region.after][-1]], key=places.__getitem__)
+    return min([*users, [*region.after][-1]])
 
 
 def _has_gaps(node: Node) -> bool:
@@ -102,23 +102,22 @@ def _of_results(region: Region) -> _Faults:
         terms[value.term] = node
 
 
-def _of_operands(region: Region, places: dict[Node, int]) -> _Faults:
-    inside = {*region.after, *region.behind, *region.anchor.inner}
-    for node in sorted(region.behind, key=places.__getitem__, reverse=True):
-        if any(user not in inside for user in node.users):
+def _of_operands(region: Region) -> _Faults:
+    for node in sorted(region.behind, reverse=True):
+        if any(user not in region.inside for user in node.users):
             while is_view(node) and first_input(node) in region.behind:
                 node = first_input(node)
             if not is_view(node):
                 yield node, Refusal(f"{node.name} is used elsewhere too", is_border=True)
     if region.x is None:
         yield region.anchor.input[0], Refusal("no input has the full size")
-    point = places[insertion_point(region, places)]
+    point = insertion_point(region)
     heads = set()
     if region.anchor.taps:
         taps, axes = region.anchor.taps
         heads.add(int(example(taps).shape[axes.index("h")]) if "h" in axes else 1)
     for leaf in region.leaves.values():
-        if any(source and places[source] >= point for source in leaf.sources):
+        if any(source and source >= point for source in leaf.sources):
             yield leaf.user, Refusal("its operand is made after a result is used", is_border=True)
         if leaf.subscript == "[t, h]":
             heads.add(int(leaf.example.shape[leaf.axes.index("h")]))
@@ -162,29 +161,27 @@ def _of_dtypes(region: Region) -> _Faults:
             yield casts[0] if casts and conv != own else node, refusal
 
 
-def _of_effects(region: Region, nodes: list[Node], places: dict[Node, int]) -> _Faults:
+def _of_effects(region: Region) -> _Faults:
     """The call reads all its inputs at one moment, in one mode of autograd and autocast."""
-    anchor, output = region.anchor, region.anchor.output[0]
-    inside = {*region.after, *region.behind, *anchor.inner}
+    inside, output = region.inside, region.anchor.output[0]
     read = {each for node in inside for each in [node, *node.all_input_nodes] if is_tensor(each)}
     if not all(is_fake(example(node)) for node in read):
         yield output, Refusal("it has a tensor that is not a plain one")
-    written = {storage(n) for n in nodes if is_tensor(n) and was_written(example(n))}
+    written = {storage(n) for n in output.graph.nodes if is_tensor(n) and was_written(example(n))}
     written &= set(map(storage, read))
     # The backward pass reads the inputs again.
     saved = {storage(each) for each in read - inside} if example(output).requires_grad else set()
     working = [n for n in inside if not (is_view(n) and storage(n) is storage(first_input(n)))]
-    first, last = min(map(places.__getitem__, working)), max(map(places.__getitem__, inside))
-    for node in nodes[first:]:
+    first, last = min(working), max(inside)
+    for node in (each for each in output.graph.nodes if each >= first):
         inputs = {storage(each) for each in node.all_input_nodes if is_tensor(each)}
         is_mode = not inputs and example(node) is None and not _HARMLESS.search(str(node.target))
-        is_within = places[node] < last
+        is_within = node < last
         is_writer = inputs & written if is_within else inputs & written & saved
         if node not in inside and node.op != "output" and (is_writer or (is_mode and is_within)):
-            is_early = places[node] < places[output] or not is_within
+            is_early = node < output or not is_within
             side = [n for n in working if n in region.behind] if is_early else [*region.after]
-            pick = min if is_early else max
-            stop = pick(side, key=places.__getitem__, default=output)
+            stop = min(side, default=output) if is_early else max(side)
             yield stop, Refusal(f"{node.name} may write in place, or changes a mode")
 
 
@@ -212,24 +209,18 @@ def _of_gpu(region: Region) -> _Faults:
             yield node, slow
 
 
-def grown(anchor: Anchor, nodes: list[Node]) -> tuple[Region, str]:
+def grown(anchor: Anchor) -> tuple[Region, str]:
     """The largest region that is safe, and its formula. Each fault leaves one more node outside."""
-    places = {node: place for place, node in enumerate(nodes)}
     stops: dict[Node, Refusal] = {}
     while True:
-        region = Region(anchor, nodes, stops)
-        fault = (
-            next(_of_results(region), None)
-            or next(_of_operands(region, places), None)
-            or next(_of_dtypes(region), None)
-            or next(_of_gpu(region), None)
-            or next(_of_effects(region, nodes, places), None)
-        )
+        region = Region(anchor, stops)
+        checks = _of_results, _of_operands, _of_dtypes, _of_gpu, _of_effects
+        fault = next((fault for check in checks for fault in check(region)), None)
         if fault is None:
             try:
                 return region, formula_of(region)
             except Refusal as refusal:
-                outermost = [*region.after][1:] or sorted(region.behind, key=lambda n: -places[n])
+                outermost = [*region.after][1:] or sorted(region.behind, reverse=True)
                 fault = [anchor.output[0], *outermost][-1], refusal
         if fault[0] is anchor.output[0] or fault[0] in stops:
             raise fault[1]

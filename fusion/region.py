@@ -89,13 +89,13 @@ def _is_element_wise(name: str) -> bool:
 
 
 class Region:
-    """The nodes `stops` stay outside. `nodes` are those of the graph, in order.
+    """The nodes `stops` stay outside.
 
     `after` has the nodes that depend on the convolution, and `behind` the others that the formula
-    says. `refusals` has those at which it ends.
+    says. `inside` has both, and the anchor's own. `refusals` has those at which it ends.
     """
 
-    def __init__(self, anchor: Anchor, nodes: list[Node], stops: Mapping[Node, Refusal]) -> None:
+    def __init__(self, anchor: Anchor, stops: Mapping[Node, Refusal]) -> None:
         self.anchor, self.stops = anchor, stops
         output, axes = anchor.output
         self.after = {output: Value(make("silu", CONV) if anchor.silu else CONV, axes)}
@@ -107,7 +107,7 @@ class Region:
         self.refusals: dict[Node, Refusal] = {}
         # The tokens that the formula gives, as `Value.cut` has them.
         self.cut: tuple[int, int] | None = None
-        for node in nodes[nodes.index(output) + 1 :]:
+        for node in (each for each in output.graph.nodes if each > output):
             if node.op != "output" and any(each in self.after for each in node.all_input_nodes):
                 with self._attempt(node):
                     self.after[node] = self._forward(node)
@@ -123,6 +123,7 @@ class Region:
         else:
             self.before = operand("x")
             self.leaves[self.before] = Leaf((source,), axes, "", output)
+        self.inside = {*self.after, *self.behind, *anchor.inner}
 
     @contextlib.contextmanager
     def _attempt(self, node: Node) -> Iterator[None]:
@@ -237,6 +238,7 @@ class Region:
     def _apply(self, node: Node, axes: str, inputs: Collection[Value] = ()) -> Term:
         """The node's term. Its arguments are broadcast to `axes`."""
         name, near = name_of(node), next(iter(inputs), None)
+        on = range_of(near.term) if near else None
 
         def term_of(argument: Any, own: str | None = None) -> Any:
             if argument in node.all_input_nodes and argument in self.after:
@@ -252,7 +254,7 @@ class Region:
                 raise Refusal(f"{name} has an operand for two parts")
             if has_channels and near and near.repeats > 1:
                 raise Refusal(f"{name} has an operand for repeated heads", is_border=True)
-            return self._backward(argument, own, node, range_of(near.term) if near else None)
+            return self._backward(argument, own, node, on)
 
         def group(dim: Any) -> str:
             if not isinstance(dim, int) or axes[dim] not in "dc":
@@ -264,7 +266,7 @@ class Region:
         if name == "glu":
             return self._glu(node, axes, near)
         if name == "batch_norm":
-            return self._batch_norm(node, axes, term_of, near)
+            return self._batch_norm(node, axes, term_of, on)
         if name in PASSING:
             if near and source not in self.after:
                 raise Refusal(f"{name} takes only a shape or a dtype from it")
@@ -298,7 +300,7 @@ class Region:
         return halves[0] * make("sigmoid", halves[1])
 
     def _batch_norm(
-        self, node: Node, axes: str, term_of: Callable[..., Term], near: Value | None
+        self, node: Node, axes: str, term_of: Callable[..., Term], on: range | None
     ) -> Term:
         def rule(
             input: Node,
@@ -318,14 +320,7 @@ class Region:
                 wide = variance.to(torch.promote_types(variance.dtype, torch.float32))
                 return torch.rsqrt(wide + eps) * (1 if weight is None else weight)
 
-            leaf = Leaf(
-                (running_var, weight),
-                "d",
-                "[d]",
-                node,
-                range_of(near.term) if near else None,
-                scale,
-            )
+            leaf = Leaf((running_var, weight), "d", "[d]", node, on, scale)
             term = (term_of(input) - term_of(running_mean, "d")) * self._leaf(leaf, key=eps)
             return term if bias is None else term + term_of(bias, "d")
 

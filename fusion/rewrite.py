@@ -83,7 +83,7 @@ def _result(node: Node, region: Region) -> Callable[[Tensor], Tensor]:
     return result
 
 
-def rewrite(region: Region, formula: str, nodes: list[Node]) -> None:
+def rewrite(region: Region, formula: str) -> None:
     anchor, names = region.anchor, operand_names(region)
     plain = partial(causal_conv1d_fn, activation="silu" if "silu" in formula else None)
     fused: Any = plain if formula in ("conv(x)", "silu(conv(x))") else Fused(formula)
@@ -93,9 +93,8 @@ def rewrite(region: Region, formula: str, nodes: list[Node]) -> None:
     operands = {name: _operand(leaf, channels) for name, leaf in leaves.items()}
     results = [_result(node, region) for node in region.results]
     sides = None if region.keeps_tokens else region.padding
-    (weight, weight_axes), (taps, taps_axes) = (
-        p or (None, "") for p in (anchor.weight, anchor.taps)
-    )
+    weight, weight_axes = anchor.weight or (None, "")
+    taps, taps_axes = anchor.taps or (None, "")
     is_flipped, cut = anchor.is_weight_flipped, region.cut or (0, 0)
 
     def convsmith_formula(sources: dict[str, Any], weight: Any, bias: Any, taps: Any) -> Any:
@@ -116,7 +115,7 @@ def rewrite(region: Region, formula: str, nodes: list[Node]) -> None:
         return tuple(result(y) for result, y in zip(results, found, strict=True))
 
     graph, outputs = anchor.output[0].graph, region.results
-    with graph.inserting_before(insertion_point(region, {n: i for i, n in enumerate(nodes)})):
+    with graph.inserting_before(insertion_point(region)):
         sources = {name: leaf.sources for name, leaf in leaves.items()}
         call = graph.call_function(convsmith_formula, (sources, weight, anchor.bias, taps))
         call.meta["example_value"] = tuple(map(example, outputs))
@@ -124,7 +123,6 @@ def rewrite(region: Region, formula: str, nodes: list[Node]) -> None:
             item = graph.call_function(operator.getitem, (call, number))
             item.meta = dict(node.meta)
             node.replace_all_uses_with(item, lambda user: user not in region.after)
-    inside = {*region.after, *region.behind, *anchor.inner}
-    for node in reversed(nodes):
-        if node in inside and not node.users:
+    for node in sorted(region.inside, reverse=True):
+        if not node.users:
             graph.erase_node(node)
