@@ -12,7 +12,7 @@ from __future__ import annotations
 import logging
 import weakref
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -206,7 +206,7 @@ def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return _with_lookahead(x, weight.squeeze(1), bias, dilation, before, after)
 
 
-def is_depthwise(layer: Module) -> bool:
+def is_depthwise(layer: Module) -> TypeGuard[Conv1d]:
     return isinstance(layer, Conv1d) and layer.groups == layer.in_channels == layer.out_channels
 
 
@@ -216,10 +216,9 @@ def is_served(layer: Module) -> bool:
 
 def why_not(layer: Any) -> str | None:
     """The reason to leave a depthwise layer alone, if there is one."""
-    replaced = CONVOLVING_METHOD in vars(layer) and not is_served(layer)
-    if replaced or getattr(type(layer), CONVOLVING_METHOD) is not getattr(
-        Conv1d, CONVOLVING_METHOD
-    ):
+    is_replaced = CONVOLVING_METHOD in vars(layer) and not is_served(layer)
+    method = getattr(type(layer), CONVOLVING_METHOD)
+    if is_replaced or method is not getattr(Conv1d, CONVOLVING_METHOD):
         return "it convolves in a way of its own"
     # Reading `layer.weight` would run its parametrisation, which may change a buffer.
     stored = next(iter([*layer.parameters(), *layer.buffers()]), None)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
 from ..core.errors import Error
@@ -22,9 +20,10 @@ def ragged(x: Tensor, query_start_loc: Tensor) -> Tensor:
     return x[None]
 
 
-def renamed(error: Error, names: Mapping[str, str]) -> Error:
-    """`error`, with the engine's names for the kernel's arguments."""
+def renamed(error: Error, **names: str) -> Error:
+    """`error`, with the names that an engine's update has for the kernel's arguments."""
     message = str(error)
-    for name, theirs in {"conv_states": "conv_state", **names}.items():
+    names |= {"conv_states": "conv_state", "cache_indices": "conv_state_indices"}
+    for name, theirs in names.items():
         message = message.replace(name, theirs)
     return type(error)(message)

@@ -37,7 +37,7 @@ def _layers_of(owner: torch.nn.Module) -> Iterator[Layer]:
     if calls_functions and hasattr(owner, "static_weight"):
         yield Layer(len(owner.get_parameter("static_weight")), fuse=_transformers.DYNAMIC.formula)
     for child in owner.children():
-        if isinstance(child, torch.nn.Conv1d) and _depthwise.is_depthwise(child):
+        if _depthwise.is_depthwise(child):
             formula = None if calls_functions else _depthwise.formula_of(child)
             yield Layer(child.kernel_size[0], child.dilation[0], formula)
 
@@ -45,8 +45,7 @@ def _layers_of(owner: torch.nn.Module) -> Iterator[Layer]:
 def read_model(path: Path, settings: dict[str, Any]) -> Model:
     """The widest of its depthwise layers stands for the model."""
     model = _without_weights(path, settings)
-    layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv1d)]
-    layers = [layer for layer in layers if _depthwise.is_depthwise(layer)]
+    layers = [layer for layer in model.modules() if _depthwise.is_depthwise(layer)]
     if not layers:
         raise InvalidValueError(
             f"{path} has model_type {settings['model_type']!r}, and that model has no depthwise "

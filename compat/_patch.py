@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 
 from torch.nn import Module
 
@@ -11,10 +10,10 @@ from ..core.errors import InvalidTypeError, InvalidValueError
 from . import _depthwise, _transformers
 
 
-def _modules(model: Module) -> Iterator[tuple[str, Module]]:
+def _modules(model: Module) -> dict[str, Module]:
     if not isinstance(model, Module):
         raise InvalidTypeError(f"model is {type(model).__name__}; expected a torch.nn.Module.")
-    yield from model.named_modules()
+    return dict(model.named_modules())
 
 
 def patch(model: Module) -> int:
@@ -31,7 +30,7 @@ def patch(model: Module) -> int:
         >>> convsmith.patch(model)
         1
     """
-    modules = dict(_modules(model))
+    modules = _modules(model)
     mixers = [module for module in modules.values() if _transformers.calls_functions(module)]
     # A mixer reads its layer's weight, and convolves through transformers' functions.
     inside_mixers = {child for mixer in mixers for child in mixer.children()}
@@ -73,7 +72,7 @@ def served(model: Module) -> list[str]:
     """
     return [
         path
-        for path, module in _modules(model)
+        for path, module in _modules(model).items()
         if _transformers.is_served(module)
         or (_depthwise.is_served(module) and not _depthwise.why_not(module))
     ]
@@ -90,6 +89,6 @@ def unpatch(model: Module) -> None:
         >>> convsmith.patch(model), convsmith.unpatch(model), convsmith.served(model)
         (1, None, [])
     """
-    for _, module in _modules(model):
+    for module in _modules(model).values():
         _transformers.restore(module)
         _depthwise.restore(module)

@@ -15,15 +15,6 @@ from ..ops.watchers import require_tensors
 from ..runtime.requests import is_silu, shape_of
 from ._engines import activation_of
 
-__all__ = [
-    "causal_conv1d_bwd_function",
-    "causal_conv1d_fwd_function",
-    "causal_conv1d_ref",
-    "causal_conv1d_update_function",
-    "causal_conv1d_update_ref",
-    "causal_conv1d_varlen_states",
-    "causal_conv1d_varlen_states_ref",
-]
 _backward = Backward.of(None).entry
 
 

@@ -43,9 +43,8 @@ def _make(name: str, in_place: bool) -> Callable[..., Tensor]:
         """x is (total, D) with `query_start_loc`, or (B, L, D); weight is (W, D); the pool is
         (slots, C, D). The `_v2` form writes its result into x."""
         require_tensors({"x": x, "weight": weight, "conv_states": conv_states})
-        ragged = (
-            len(shape_of("x", x, (2, 3), "(tokens, channels) or (batch, length, channels)")) == 2
-        )
+        shape_of("x", x, (2, 3), "(tokens, channels) or (batch, length, channels)")
+        ragged = x.ndim == 2
         shape_of("weight", weight, [2], "2 dimensions: (width, channels)")
         shape_of("conv_states", conv_states, [3], "3 dimensions: (slots, length, channels)")
         if ragged and query_start_loc is None:

@@ -17,7 +17,6 @@ __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
 # SGLang asks for three. With many more, one launch and a copy take less time.
 _MOST_PARTS = 8
-_NAMES = {"cache_indices": "conv_state_indices", "num_accepted_tokens": "num_accept_tokens"}
 
 
 def causal_conv1d_fn(
@@ -141,5 +140,5 @@ def causal_conv1d_update(
             engine=DECODE,
         )
     except Error as error:
-        raise renamed(error, _NAMES) from None
+        raise renamed(error, num_accepted_tokens="num_accept_tokens") from None
     return y

@@ -115,5 +115,5 @@ def causal_conv1d_update(
             engine=DECODE,
         )
     except Error as error:
-        raise renamed(error, {"cache_indices": "conv_state_indices"}) from None
+        raise renamed(error) from None
     return result
