@@ -22,26 +22,16 @@ class Backend:
     host_memory: bool
 
     def device_name(self) -> str:
-        return machine.cpu_name()
+        return machine.cpu_name() if self == CPU else machine.gpu_name(0)
 
     def thread_counts(self) -> list[int]:
         """The numbers of CPU threads that a kernel is timed on."""
-        return sorted({1, len(os.sched_getaffinity(0))})
+        return sorted({1, len(os.sched_getaffinity(0))}) if self == CPU else [1]
 
     def require_driver(self) -> None:
-        return
-
-
-class _Cuda(Backend):
-    def device_name(self) -> str:
-        return machine.gpu_name(0)
-
-    def thread_counts(self) -> list[int]:
-        return [1]
-
-    def require_driver(self) -> None:
-        machine.cuda_driver()
+        if self == CUDA:
+            machine.cuda_driver()
 
 
 CPU = Backend("cpu", tuple(DTYPES), "float32", host_memory=True)
-CUDA = _Cuda("cuda", ("float32", "float16", "bfloat16"), "bfloat16", host_memory=False)
+CUDA = Backend("cuda", ("float32", "float16", "bfloat16"), "bfloat16", host_memory=False)

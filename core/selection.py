@@ -7,6 +7,7 @@ import json
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .errors import InvalidValueError
@@ -106,13 +107,8 @@ class Selection:
                     variants = [own, own | {"weight_dtype": dtype}]
                 elif is_whole_model and not geometry:
                     variants += _mixed_dtypes(op, dtype)
-                common: dict[str, Any] = {
-                    "dtype": dtype,
-                    "dilation": dilation,
-                    "geometry": geometry,
-                    "fuse": fuse,
-                }
-                specs += [Spec.of(op, width=width, layout=layout, **common | v) for v in variants]
+                spec = partial(Spec.of, op, dtype=dtype, width=width, layout=layout, fuse=fuse)
+                specs += [spec(dilation=dilation, geometry=geometry, **v) for v in variants]
         return list(dict.fromkeys(specs))
 
 
