@@ -4,7 +4,10 @@ import json
 import os
 import shlex
 import sys
+import zipfile
+from pathlib import Path
 
+import packaging
 import pytest
 from support import ROOT, cli, ignore_other_load, run
 
@@ -12,7 +15,7 @@ from convsmith.core import targets
 from convsmith.core.errors import InvalidTypeError
 from convsmith.core.spec import Spec
 from convsmith.emulator import driver
-from convsmith.kit import contents, pytorch_checks
+from convsmith.kit import contents, pytorch_checks, wheels
 from convsmith.kit.acceptance import _PYTORCH_MODES, try_pytorch
 from convsmith.records.format import read_records
 
@@ -61,6 +64,27 @@ def test_a_missing_kernel_fails_the_pytorch_checks(monkeypatch):
     result = pytorch_checks.attempt(Spec.of("update", "float16", 23), "eager", "cpu")
     assert result["ok"] is False
     assert "convsmith build" in result["error"]
+
+
+def test_a_kit_unpacks_only_the_wheels_that_the_machine_lacks(tmp_path):
+    """The machine has no `packaging` either."""
+    installed = {"click": "8.10.0", "filelock": "3.9.0", "rich": "14.0rc1", "mdurl": "any"}
+    installed |= {"apache_tvm_ffi": "0.1.14.post1"}
+    for name, version in installed.items():
+        (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (carried := tmp_path / wheels.FOLDER).mkdir()
+    for name in (*installed, "platformdirs", "einops"):
+        with zipfile.ZipFile(carried / f"{name}-99-py3-none-any.whl", "w") as archive:
+            archive.writestr(name, "")
+    with zipfile.ZipFile(carried / "packaging-99-py3-none-any.whl", "w") as archive:
+        archive.writestr("packaging-99.dist-info/METADATA", "Name: packaging\nVersion: 99\n")
+        for path in Path(packaging.__file__).parent.glob("*.py"):
+            archive.write(path, f"packaging/{path.name}")
+    (tmp_path / "convsmith").symlink_to(ROOT)
+    program = "from convsmith.kit.wheels import Path, supply; supply(Path(), 'unpacked')"
+    run(sys.executable, "-S", "-E", "-c", program, cwd=tmp_path)
+    assert sorted(os.listdir(tmp_path / "unpacked")) == ["einops", "filelock", "platformdirs"]
 
 
 def sanitizer(folder, script):
