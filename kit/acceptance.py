@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import math
 import os
 import shutil
@@ -14,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.manifest import Artifact, Entry, digest, open_artifact, read_manifest, stem
+from ..artifacts.manifest import Artifact, Entry, digest, open_artifact, stem
 from ..bench.goals import verdicts
 from ..bench.run import bench
 from ..bench.workloads import Workload, for_spec
@@ -29,7 +30,7 @@ from ..verify.cases import edge_cases
 from ..verify.check import Subject, check
 from ..verify.compare import compare
 from . import contents, winners
-from .stages import Result, Run, Stage, failure, read_report, run_stages, write_report
+from .stages import Result, Run, Stage, failure, overall, read_report, run_stages, write_report
 
 _SANITIZERS = ("memcheck", "racecheck")
 _PYTORCH_MODES = (
@@ -46,10 +47,6 @@ _PYTORCH_MODES = (
 _OTHER_SECONDS = 150
 
 
-def _exported(run: Run) -> Artifact:
-    return read_manifest(run.kit / contents.ARTIFACT)
-
-
 def compare_kernel(artifact: Artifact, entry: Entry) -> Result:
     """On a GPU the cases include a call that is captured in a graph and replayed."""
     results = compare(artifact, [entry])
@@ -58,7 +55,7 @@ def compare_kernel(artifact: Artifact, entry: Entry) -> Result:
 
 
 def compare_stage(run: Run) -> None:
-    artifact = _exported(run)
+    artifact = run.exported
     run.side_by_side({stem(e.spec): partial(compare_kernel, artifact, e) for e in artifact.kernels})
 
 
@@ -84,23 +81,18 @@ def try_pytorch(spec: Spec, mode: str, device: str) -> Result:
     return attempt(spec, mode, device)
 
 
-def _lacks_forward() -> Result:
-    return {"skipped": "it needs the forward kernel too"}
-
-
 def pytorch_stage(run: Run) -> str | None:
     if not _has_pytorch():
         return "it needs PyTorch"
-    artifact = _exported(run)
+    artifact = run.exported
     specs = dict.fromkeys(entry.spec.tuned_as for entry in artifact.kernels)
-    device = artifact.target.backend.name
-    steps = {
-        f"{stem(s)} {mode}": partial(try_pytorch, s, mode, device)
-        if s.op != "backward" or replace(s, op="forward") in specs
-        else partial(_lacks_forward)
-        for mode in _PYTORCH_MODES
-        for s in specs
-    }
+    device, steps = artifact.target.backend.name, dict[str, Callable[[], Result]]()
+    for mode, spec in itertools.product(_PYTORCH_MODES, specs):
+        name = f"{stem(spec)} {mode}"
+        if spec.op == "backward" and replace(spec, op="forward") not in specs:
+            steps[name] = partial(dict, skipped="it needs the forward kernel too")
+        else:
+            steps[name] = partial(try_pytorch, spec, mode, device)
     # The processes already fill the cores.
     alone = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     only = {"CONVSMITH_ARTIFACTS": str(artifact.folder), "CONVSMITH_JIT": "0"}
@@ -134,10 +126,10 @@ def bench_stage(run: Run) -> str | None:
         return "it needs PyTorch"
     # A kit has no compiler, even on a machine that has TVM.
     os.environ["CONVSMITH_JIT"] = "0"
-    exported, chosen, settled = _exported(run), winners.chosen(run), run.settled()
+    exported, chosen = run.exported, winners.chosen(run)
     by_class: dict[int, list[tuple[str, Workload, Any]]] = {}
     # What the headline has timed is timed again only if tuning has given it other knobs.
-    settled = {**read_report(run.report).get("headline", {}).get("steps", {}), **settled}
+    settled = run.steps("headline") | run.settled()
     for w in _headline(exported) if run.stage == "headline" else _workloads(exported):
         size = w.batch * w.model.channels * math.prod(w.size) * DTYPES[w.spec.dtype].itemsize
         reached = [s["knobs"] for s in chosen.get(w.spec, []) if s["min_bytes"] <= size] or [None]
@@ -204,7 +196,7 @@ def sanitize_kernel(tool: str, folder: Path, number: int) -> Result:
 
 
 def sanitizer_stage(run: Run) -> str | None:
-    if _exported(run).target.backend != CUDA or not shutil.which("compute-sanitizer"):
+    if run.exported.target.backend != CUDA or not shutil.which("compute-sanitizer"):
         return "it needs a GPU, and compute-sanitizer on PATH"
     classes = max(map(len, winners.chosen(run).values()), default=1)
     artifacts = [winners.winners(run, rank) for rank in range(classes)]
@@ -266,9 +258,6 @@ def measure(
     limit = limit or budget + _OTHER_SECONDS
     run_stages(wanted, folder.absolute(), results.absolute(), path.absolute(), limit, done)
     report = read_report(path)
-    parts = [report[stage.name] for stage in stages if stage.name in report]
-    report["finished"] = all(part["finished"] for part in parts)
-    failed = any(part.get("ok") is False for part in parts)
-    report["ok"] = False if failed else report["finished"] or None
+    report |= overall([report[stage.name] for stage in stages if stage.name in report])
     write_report(path, report)
     return report

@@ -7,19 +7,20 @@ result into the report at once. A later run does only the steps that failed or w
 from __future__ import annotations
 
 import math
-import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..artifacts.manifest import Artifact, read_manifest
 from ..core.child import Child, LightChild, Pool
 from ..core.documents import document, write_document
 from ..core.errors import CrashError, Error
+from .contents import ARTIFACT
 
 FORMAT_VERSION = 1
 _KIND = "kit report"
@@ -44,8 +45,11 @@ def failure(error: Exception) -> Result:
     return {"ok": False, "error": str(error)[-2000:]}
 
 
-def cores() -> int:
-    return min(len(os.sched_getaffinity(0)), _MAX_CHILDREN)
+def overall(parts: Collection[Result]) -> Result:
+    """Of some steps or stages. `ok` is null if time ran out before anything failed."""
+    finished = all(part.get("finished", True) for part in parts)
+    failed = any(part.get("ok") is False for part in parts)
+    return {"ok": False if failed else finished or None, "finished": finished}
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,17 @@ class Run:
     work: Path
     deadline: float
 
-    def steps(self) -> dict[str, Result]:
-        return dict(read_report(self.report).get(self.stage, {}).get("steps", {}))
+    @property
+    def exported(self) -> Artifact:
+        return read_manifest(self.kit / ARTIFACT)
+
+    def steps(self, stage: str | None = None) -> dict[str, Result]:
+        """The results so far, of this stage or of another."""
+        return dict(read_report(self.report).get(stage or self.stage, {}).get("steps", {}))
 
     def settled(self) -> dict[str, Result]:
         """The steps that need not run again."""
-        return {name: step for name, step in self.steps().items() if _settled(step)}
+        return {name: step for name, step in self.steps().items() if overall([step])["ok"]}
 
     def save(self, name: str, result: Result) -> None:
         with _saving:
@@ -100,10 +109,6 @@ class Run:
 
         with closing(Pool(most, child)) as pool:
             pool.map(step, [name for name in calls if name not in settled])
-
-
-def _settled(step: Result) -> bool:
-    return step.get("ok") is not False and step.get("finished", True)
 
 
 @dataclass(frozen=True)
@@ -152,16 +157,12 @@ def run_stages(
 
 
 def _conclude(stage: Stage, outcome: Result, steps: dict[str, Result]) -> Result:
-    """`ok` is null for a stage that ran out of time before anything failed."""
     reasons = [step.get("skipped") for step in steps.values()]
     if "skipped" in outcome:
         return outcome
     if outcome["finished"] and reasons and all(reasons):
         return outcome | {"skipped": reasons[0]}
-    finished = outcome["finished"] and all(step.get("finished", True) for step in steps.values())
-    failed = any(part.get("ok") is False for part in (outcome, *steps.values()))
-    verdict = {"ok": False if failed else finished or None, "finished": finished}
-    return outcome | verdict | stage.summary(steps)
+    return outcome | overall([outcome, *steps.values()]) | stage.summary(steps)
 
 
 def _attempt(stage: Stage, run: Run, timeout: float) -> Result:

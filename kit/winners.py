@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..artifacts.assemble import assemble
-from ..artifacts.manifest import Artifact, Entry, digest, read_manifest, stem
+from ..artifacts.manifest import Artifact, Entry, digest, stem
 from ..core.errors import Error
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..records.format import Schedule, add_records, read_records
 from ..tuning.contest import Contest, trusted_records
 from ..tuning.measure import Candidate, rejection
-from ..tuning.runners import Failure, Job, Outcome, Runner
+from ..tuning.runners import Job, Runner
 from ..tuning.summary import Summary
 from . import contents
-from .stages import Result, Run, cores, failure, read_report
+from .stages import Result, Run, failure
 
 # So many kernels hold their timing inputs at once, which is over a GB for some.
 _MAX_READY = 8
@@ -41,27 +40,20 @@ def _step(spec: Spec, candidate: Candidate) -> str:
 
 
 class _Checked(Runner):
-    """It only times, since the candidates were checked beforehand."""
+    """It checks only the candidates that have no verdict yet."""
 
     def __init__(self, verdicts: dict[str, Result]) -> None:
         super().__init__()
         self._verdicts = verdicts
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        for job in jobs:
-            verdict = self._verdicts.get(_step(job.spec, job.candidates[-1]))
-            if job.check and verdict and not verdict["ok"]:
-                outcomes.append(Failure(verdict["error"]))
-            else:
-                outcomes += super().run([replace(job, check=job.check and not verdict)])
-        return outcomes
+    def _rejection(self, job: Job) -> str | None:
+        verdict = self._verdicts.get(_step(job.spec, job.candidates[-1]))
+        return verdict.get("error") if verdict else super()._rejection(job)
 
 
 def tune(run: Run) -> None:
     """All cores check the candidates and make the inputs. Then one kernel at a time is timed."""
-    artifact, settled = read_manifest(run.kit / contents.ARTIFACT), run.settled()
-    target = artifact.target
+    target, settled = run.exported.target, run.settled()
     waiting = {
         spec: [contents.unpack(run.kit, item, run.work) for item in items]
         for spec, items in contents.read_index(run.kit).items()
@@ -70,52 +62,35 @@ def tune(run: Run) -> None:
     # Every kernel's first candidates come first, in case that time runs out.
     ranked = [(i, spec, c) for spec, found in waiting.items() for i, c in enumerate(found)]
     checks = {
-        _step(spec, candidate): partial(
-            check_candidate,
-            spec,
-            target,
-            candidate,
-            waiting[spec][0],
-        )
+        _step(spec, candidate): partial(check_candidate, spec, target, candidate, waiting[spec][0])
         for _, spec, candidate in sorted(ranked, key=lambda item: item[0])
     }
     verdicts = replace(run, stage=_VERDICTS)
     verdicts.side_by_side(
         checks, until=(time.monotonic() + run.deadline) / 2, timeout=_CHECK_SECONDS
     )
-    specs, group = list(waiting), min(cores(), _MAX_READY)
+    specs, group = list(waiting), min(len(os.sched_getaffinity(0)), _MAX_READY)
     for first in range(0, len(specs), group):
-        with ExitStack() as stack:
-            runners = {
-                spec: stack.enter_context(closing(_Checked(verdicts.steps())))
-                for spec in specs[first : first + group]
-            }
-
-            def prepare(spec: Spec, runners: dict[Spec, _Checked] = runners) -> None:
-                with suppress(Error, RuntimeError):
-                    runners[spec].run([Job(spec, target, (waiting[spec][0],), 1, False)])
-
-            with ThreadPoolExecutor(group) as pool:
-                list(pool.map(prepare, runners))
-            for number, (spec, runner) in enumerate(runners.items(), first):
-                now = time.monotonic()
-                stop = now + (run.deadline - now) / (len(specs) - number)
-                try:
-                    result = _contest(run, artifact, spec, waiting[spec], runner, stop)
-                except (Error, RuntimeError) as error:
-                    result = failure(error)
-                run.save(stem(spec), result)
-                runner.close()
+        runners = {spec: _Checked(verdicts.steps()) for spec in specs[first : first + group]}
+        # A first job makes the inputs. If it fails, so will the contest, which reports that.
+        with ThreadPoolExecutor(group) as pool:
+            for spec, runner in runners.items():
+                pool.submit(runner.run, [Job(spec, target, (waiting[spec][0],), 1, check=False)])
+        for number, (spec, runner) in enumerate(runners.items(), first):
+            now = time.monotonic()
+            stop = now + (run.deadline - now) / (len(specs) - number)
+            try:
+                result = _contest(run, spec, waiting[spec], runner, stop)
+            except (Error, RuntimeError) as error:
+                result = failure(error)
+            run.save(stem(spec), result)
+            runner.close()
 
 
 def _contest(
-    run: Run,
-    artifact: Artifact,
-    spec: Spec,
-    candidates: list[Candidate],
-    runner: Runner,
-    stop: float,
+    run: Run, spec: Spec, candidates: list[Candidate], runner: Runner, stop: float
 ) -> Result:
+    artifact = run.exported
     measured_on = runner.describe(artifact.target) | artifact.tools
     by_knobs = {str(candidate.knobs): candidate for candidate in candidates}
 
@@ -126,8 +101,7 @@ def _contest(
     in_use = next(e.schedules for e in artifact.kernels if e.spec.tuned_as == spec)
     contest = Contest(spec, artifact.target, runner, exported, in_use, measured_on)
     if stem(spec) in run.steps() and run.results.exists():
-        series, kept = contest.trials[0].series, read_records(run.results).trials
-        contest.resume([t for t in kept if t.series == series and str(t.knobs) in by_knobs])
+        contest.resume([t for t in read_records(run.results).trials if str(t.knobs) in by_knobs])
     tried = [trial.knobs for trial in contest.trials]
     for candidate in candidates:
         if candidate.knobs not in tried and time.monotonic() < stop:
@@ -140,7 +114,7 @@ def _contest(
 
 def chosen(run: Run) -> dict[Spec, list[dict[str, Any]]]:
     """Each tuned kernel's `min_bytes` and `knobs`, by size class."""
-    steps = read_report(run.report).get("tune", {}).get("steps", {})
+    steps = run.steps("tune")
     return {
         spec: steps[stem(spec)]["kernel"]["schedules"]
         for spec in contents.read_index(run.kit)
@@ -153,7 +127,7 @@ def winners(run: Run, rank: int) -> Artifact:
 
     One library with a schedule for each size class would need the compiler.
     """
-    exported, index = read_manifest(run.kit / contents.ARTIFACT), contents.read_index(run.kit)
+    exported, index = run.exported, contents.read_index(run.kit)
     entries, sha256, tuned = [], {}, chosen(run)
     for spec, schedules in tuned.items():
         knobs = schedules[min(rank, len(schedules) - 1)]["knobs"]

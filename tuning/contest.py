@@ -14,7 +14,7 @@ from ..core.spec import Spec
 from ..core.targets import Target
 from ..records.format import Record, Schedule, Trial
 from .measure import Candidate, Timing
-from .runners import Failure, Job, Outcome, Runner
+from .runners import Failure, Job, Runner
 from .workloads import size_classes
 
 _TRIAL_ROUNDS = 3
@@ -128,8 +128,9 @@ class Contest:
         classes = zip(self._default_us, default_now, own, strict=True)
         return self._trial(knobs, [usual * t.us / beside.us for usual, beside, t in classes])
 
-    def resume(self, earlier: Sequence[Trial]) -> int:
-        """Take over an earlier search's trials, on its scale, and say how many there were."""
+    def resume(self, kept: Sequence[Trial]) -> int:
+        """Take over the trials of an earlier such search, on its scale, and say how many."""
+        earlier = [trial for trial in kept if trial.series == self.trials[0].series]
         default = next((trial for trial in earlier if trial.knobs == self.default.knobs), None)
         if default is None:
             return 0
@@ -171,7 +172,7 @@ class Contest:
             return self.by_trials()
         lineup = self._lineup()
         job = self._job([self._compile(knobs) for knobs in lineup], _FINAL_ROUNDS, check=False)
-        outcome: Outcome = self.runner.run([job])[0]
+        (outcome,) = self.runner.run([job])
         if isinstance(outcome, Failure):
             return self.by_trials()
         return self._decide(dict(zip(map(_key, lineup), outcome, strict=True)), caution=1)

@@ -28,6 +28,7 @@ _SURPLUS = 2
 class Estimator(Runner):
     # The model cannot tell closer candidates apart.
     margin = 0.03
+    emulated = True
 
     def __init__(self, target: Target) -> None:
         if target.backend != CUDA:
@@ -40,9 +41,6 @@ class Estimator(Runner):
 
     def describe(self, target: Target) -> dict[str, Any]:
         return {"device": ESTIMATE + gpu_for(target.sm).name}
-
-    def _rejection(self, job: Job, emulated: bool = True) -> str | None:
-        return super()._rejection(job, emulated)
 
     def _times(self, job: Job) -> list[list[Timing]]:
         for candidate in job.candidates:

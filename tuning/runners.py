@@ -48,6 +48,8 @@ class Runner:
     capacity = 1
     # The least gain that counts, however quiet the timings are.
     margin = 0.02
+    # Whether candidates are checked in the emulator.
+    emulated = False
 
     def __init__(self) -> None:
         self._child = LightChild()
@@ -60,34 +62,19 @@ class Runner:
 
     def _run_one(self, job: Job) -> Outcome:
         try:
-            if job.check and (reason := self._rejection(job)):
+            if job.check and (reason := self._rejection(job)) is not None:
                 return Failure(reason)
             return self._times(job)
         except CrashError as error:
             return Failure(str(error))
 
-    def _rejection(self, job: Job, emulated: bool = False) -> str | None:
-        tested, standard = job.candidates[-1], job.candidates[0]
-        return self._child.call(
-            measure.rejection,
-            job.spec,
-            job.target,
-            tested,
-            standard,
-            emulated,
-            timeout=_TIMEOUT_SECONDS,
-        )
+    def _rejection(self, job: Job) -> str | None:
+        arguments = job.spec, job.target, job.candidates[-1], job.candidates[0], self.emulated
+        return self._child.call(measure.rejection, *arguments, timeout=_TIMEOUT_SECONDS)
 
     def _times(self, job: Job) -> list[list[Timing]]:
-        return self._child.call(
-            measure.times,
-            job.spec,
-            job.target,
-            job.model,
-            job.candidates,
-            job.rounds,
-            timeout=_TIMEOUT_SECONDS,
-        )
+        arguments = job.spec, job.target, job.model, job.candidates, job.rounds
+        return self._child.call(measure.times, *arguments, timeout=_TIMEOUT_SECONDS)
 
     def close(self) -> None:
         self._child.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..core.spec import Spec
@@ -20,9 +20,6 @@ class Summary:
     trials: tuple[Trial, ...]
     verdicts: tuple[Verdict, ...]
     resumed: int = 0
-
-    def named(self, spec: Spec) -> Summary:
-        return replace(self, spec=spec)
 
     def progress(self) -> list[float]:
         """After each trial: the best time so far in each size class, as one geometric mean."""

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..artifacts.builder import check_supported, tool_versions
@@ -82,7 +82,7 @@ def tune(
             summaries[spec] = _search(contest, compilers, path, Limits(limits.trials, stop), tried)
             if any(verdict.busy for verdict in summaries[spec].verdicts):
                 warn(f"Other programs kept the cores busy, so {spec.name} keeps its schedules.")
-    return [summaries[spec.tuned_as].named(spec) for spec in specs]
+    return [replace(summaries[spec.tuned_as], spec=spec) for spec in specs]
 
 
 def _search(
@@ -94,7 +94,7 @@ def _search(
 ) -> Summary:
     spec, target = contest.spec, contest.target
     kept = read_records(path)
-    resumed = contest.resume([t for t in kept.trials if t.series == contest.trials[0].series])
+    resumed = contest.resume(kept.trials)
     add_records(path, trials=contest.trials)
     batch = max(compilers.count, contest.runner.capacity)
     search = Search(spec, target, batch, seed=resumed)
