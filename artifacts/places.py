@@ -11,12 +11,9 @@ from pathlib import Path
 from ..core import targets
 from ..core.backends import CPU, CUDA
 from ..core.errors import FileError, MachineError
-from ..core.spec import Spec
+from ..core.spec import SAME_BITS_OPS, Spec
 from . import builder, wheels
 from .manifest import Artifact, open_artifact, read_manifest
-
-# These give a token the same bits, if they have one target and one generator.
-_SAME_BITS = ("forward", "update", "serving")
 
 
 @functools.lru_cache(64)
@@ -85,10 +82,10 @@ def _ops_of_layer(place: Place, spec: Spec) -> set[str]:
     """The operations in `place` that must give the bits that `spec` gives."""
 
     def layer(each: Spec) -> object:
-        return each.op in _SAME_BITS, each.fuse, each.dtype, each.width, each.dilation
+        return each.op in SAME_BITS_OPS, each.fuse, each.dtype, each.width, each.dilation
 
     alike = {e.spec.op for e in place.manifest().kernels if layer(e.spec) == layer(spec)}
-    return alike & set(_SAME_BITS)
+    return alike & set(SAME_BITS_OPS)
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,8 @@ class FleetRunner(Runner):
         deadline = time.monotonic() + _WAIT_SECONDS
         with self._lock:
             while True:
-                for _ in range(
-                    self._tracker.summary()["queue_info"].get(self._key, {}).get("free", 0)
-                ):
+                workers = self._tracker.summary()["queue_info"].get(self._key, {})
+                for _ in range(workers.get("free", 0)):
                     self._idle.put(self._tracker.request(self._key, max_retry=1))
                     self._sessions += 1
                 if self._sessions:
@@ -197,10 +196,9 @@ def _register() -> None:
 
 def start_worker(address: tuple[str, int], host: str, target: Target) -> Any:
     """A server that listens on `host` and offers itself to the tracker, until it is terminated."""
-    if missing := [
-        name for name in ("cloudpickle", "psutil") if not importlib.util.find_spec(name)
-    ]:
-        raise MachineError(f"A worker needs the package {missing[0]}: pip install '.[rpc]'.")
+    for name in ("cloudpickle", "psutil"):
+        if not importlib.util.find_spec(name):
+            raise MachineError(f"A worker needs the package {name}: pip install '.[rpc]'.")
     from tvm import rpc
 
     _connect(address).close()

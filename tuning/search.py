@@ -83,10 +83,6 @@ def _interrupt_afterwards() -> Iterator[None]:
         signal.raise_signal(signal.SIGINT)
 
 
-def _samples(trace: Any) -> list[Any]:
-    return [step for step in trace.insts if step.kind.name == "SampleCategorical"]
-
-
 def _knobs(space: Space, schedule: Any) -> dict[str, int]:
     notes = schedule.mod["main"].body.block.annotations
     return {name: int(notes[_PREFIX + name]) for name in space}
@@ -103,7 +99,8 @@ class _Mutator(ms.mutator.PyMutator):  # type: ignore[misc]
         return
 
     def apply(self, trace: Any, _: Any = None) -> Any:
-        step = self.random.choice(_samples(trace))
+        samples = [step for step in trace.insts if step.kind.name == "SampleCategorical"]
+        step = self.random.choice(samples)
         return trace.with_decision(step, self.random.randrange(len(step.attrs[0])), False)
 
     def clone(self) -> Any:
@@ -127,14 +124,11 @@ class _CostModel(ms.cost_model.PyCostModel):  # type: ignore[misc]
 
     def refit(self) -> None:
         if passed := [trial for trial in self.trials if not trial.rejected]:
-            x, y = (
-                self.features([trial.knobs for trial in passed]),
-                np.log([trial.us for trial in passed]),
-            )
+            x = self.features([trial.knobs for trial in passed])
+            y = np.log([trial.us for trial in passed])
             inverse = np.linalg.inv(x.T @ x + 0.5 * np.eye(x.shape[1]))
-            noise = np.linalg.cholesky(inverse) @ self.random.normal(
-                0, 0.04, (len(inverse), y.shape[1])
-            )
+            draws = self.random.normal(0, 0.04, (len(inverse), y.shape[1]))
+            noise = np.linalg.cholesky(inverse) @ draws
             self.weights = inverse @ x.T @ (np.minimum(y - np.median(y, 0), 0.3)) + noise
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> Any:

@@ -29,8 +29,6 @@ class Case:
     rows: int = 1
     # The channels of the wider rows that a channel-last x is a slice of.
     pitch: int | None = None
-    # How many bytes past its usual place the output begins.
-    output_offset: int = 0
     # How many ranges of channels have per-token taps of their own.
     heads: int = 1
 
@@ -183,17 +181,9 @@ def edge_cases(spec: Spec, knobs: dict[str, int], seed: int = 0) -> list[Case]:
     if spec.op == "serving":
         # Engines' calls, with rows that are aligned and do not fill a block.
         calls = (named_case(name) for name, call in CALLS.items() if spec.op in call.ops)
-        cases += [
-            replace(
-                call,
-                batch=min(call.batch, 5),
-                channels=136,
-                length=min(call.length, 70),
-                pitch=None,
-                seed=seed + i,
-            )
-            for i, call in enumerate(calls)
-        ]
+        for i, call in enumerate(calls):
+            batch, length = min(call.batch, 5), min(call.length, 70)
+            cases.append(Case(batch, 136, length, call.options, seed=seed + i))
     if knobs.get("repeat", 1) > 1:
         # A GPU thread takes several tiles only where there are this many for all together.
         length = (1 << 18) // knobs["threads"] * knobs["team"] * knobs["rows"] + 37

@@ -171,16 +171,9 @@ def compare(
             ]
             if target.backend == CUDA:
                 cases.append((replace(cases[2][0], options=cases[2][0].options | {"graph"}), None))
-            for case, arguments in _own_cases(spec, inputs) if inputs else cases:
+            for case, given in _own_cases(spec, inputs) if inputs else cases:
                 try:
-                    worst = child.call(
-                        check,
-                        tested,
-                        case,
-                        arguments,
-                        against,
-                        timeout=_CASE_SECONDS,
-                    )
+                    worst = child.call(check, tested, case, given, against, timeout=_CASE_SECONDS)
                     results.append(Result(spec, str(case), worst.error_to_bound, str(worst), worst))
                 except CrashError as error:
                     cause = f"The kernel crashed, as on an access out of bounds. {error}"

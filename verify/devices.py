@@ -138,23 +138,17 @@ class Gpu(Device):
 
     def replay(self, graph: int) -> float:
         """Run a graph once, free it, and return its seconds."""
-        start, end, elapsed = (
-            self._make("EventCreate", 0),
-            self._make("EventCreate", 0),
-            ctypes.c_float(),
-        )
+        start, end = self._make("EventCreate", 0), self._make("EventCreate", 0)
+        elapsed = ctypes.c_float()
         self._call("GraphUpload", graph, self._stream)
         self._call("EventRecord", start, self._stream)
         self._call("GraphLaunch", graph, self._stream)
         self._call("EventRecord", end, self._stream)
         self._call("CtxSynchronize")
         self._call("EventElapsedTime", ctypes.byref(elapsed), start, end)
-        for name, handle in (
-            ("EventDestroy_v2", start),
-            ("EventDestroy_v2", end),
-            ("GraphExecDestroy", graph),
-        ):
-            self._call(name, handle)
+        self._call("EventDestroy_v2", start)
+        self._call("EventDestroy_v2", end)
+        self._call("GraphExecDestroy", graph)
         return elapsed.value / 1000
 
     def seconds(self, launches: Sequence[Launch]) -> float:

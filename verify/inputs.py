@@ -87,10 +87,8 @@ class _Maker:
         rows, states, length = case.batch, case.batch, case.length
         if "cu_seqlens" in options:
             rows, states = 1, case.batch + 2
-            self.integers(
-                "cu_seqlens",
-                self.offsets(states, length * 2 // 3 if "short" in options else length),
-            )
+            used = length * 2 // 3 if "short" in options else length
+            self.integers("cu_seqlens", self.offsets(states, used))
         tokens, state = (rows, case.channels, length), (states, case.channels, self.spec.history)
         self.filter(*tokens)
         if "seq_idx" in options:
@@ -170,10 +168,8 @@ class _Maker:
             self.step(1, case.channels, offsets[-1] + 3 * (case.seed % 2))
         else:
             self.step(count, case.channels, case.length)
-        columns, computed = (
-            self.columns(),
-            random.integers(0, 3, count) * random.integers(1, 6, count),
-        )
+        columns = self.columns()
+        computed = random.integers(0, 3, count) * random.integers(1, 6, count)
         if "drafts" in options:
             columns = history + (2 if "right" in options else max(lengths, default=0))
             self.integers("num_accepted_tokens", random.integers(1, columns - history + 2, count))

@@ -29,24 +29,19 @@ class Placed:
         for depth, axis in enumerate(reversed(order)):
             strides[axis] = reach
             reach *= max(array.shape[axis], 1) + (pad if depth == 0 else 0)
-        extent = (
-            sum(s * (n - 1) for s, n in zip(strides, array.shape, strict=True)) + array.itemsize
-        )
-        self._form = array.shape, array.dtype, shift * array.itemsize, strides
-        self.image = np.full(
-            shift * array.itemsize + (extent if array.size else 0), _CANARY, np.uint8
-        )
+        last = sum(s * (n - 1) for s, n in zip(strides, array.shape, strict=True))
+        offset, extent = shift * array.itemsize, last + array.itemsize if array.size else 0
+        self._form = array.shape, array.dtype, offset, strides
+        self.image = np.full(offset + extent, _CANARY, np.uint8)
         self.view(self.image)[...] = array
         self.device, self.address = device, device.place(self.image, at_end)
-        self.tensor = describe(self.view(self.image), self.address + self._form[2], device.gpu)
+        self.tensor = describe(self.view(self.image), self.address + offset, device.gpu)
 
     def view(self, image: Array) -> Array:
         shape, dtype, offset, strides = self._form
-        return (
-            np.empty(shape, dtype)
-            if 0 in shape
-            else np.ndarray(shape, dtype, image, offset, strides)
-        )
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, image, offset, strides)
 
     def fetch(self) -> Array:
         return self.device.fetch(self.address, self.image.size)
@@ -86,8 +81,6 @@ def place(
                 pad = 24
             if case.pitch and argument.name == "x" and spec.layout == LAST:
                 pad = case.pitch - case.channels
-            if argument.name in ("out", "dx"):
-                shift += case.output_offset // array.itemsize
             by_array[id(array)] = Placed(array, order, pad, shift, device, case.seed % 3 != 1)
         placed[argument.name] = by_array[id(array)]
     return placed

@@ -79,27 +79,20 @@ class _Sequence:
         z, scale = self.preactivation()
         y = z * _sigmoid(z) if self.a.get("silu") else z
         y[:, :muted] = 0
-        return np.where(self.live, y + residual, 0), np.where(
-            self.live, scale + np.abs(residual), 0
-        )
+        y, scale = y + residual, scale + np.abs(residual)
+        return np.where(self.live, y, 0), np.where(self.live, scale, 0)
 
 
 def _sequences(spec: Spec, a: Arguments) -> Iterator[tuple[int, Any, _Sequence]]:
     """Each sequence's row of the states, and the index of its tokens in x."""
     x, offsets = a["x"], a.get("cu_seqlens")
+    zeros = np.zeros((x.shape[1], spec.history))
     for n in range(len(x) if offsets is None else len(offsets) - 1):
         end = a["lengths"][n] if "lengths" in a else None
         where = np.s_[n, :, :end] if offsets is None else np.s_[0, :, offsets[n] : offsets[n + 1]]
-        past = (
-            a["initial_states"][n]
-            if "initial_states" in a
-            else np.zeros((x.shape[1], spec.history))
-        )
-        yield (
-            n,
-            where,
-            _Sequence(spec, a, past, x[where], a["seq_idx"][n] if "seq_idx" in a else None),
-        )
+        past = a["initial_states"][n] if "initial_states" in a else zeros
+        ids = a["seq_idx"][n] if "seq_idx" in a else None
+        yield n, where, _Sequence(spec, a, past, x[where], ids)
 
 
 def _forward(spec: Spec, a: Arguments) -> dict[str, Expected]:
@@ -131,13 +124,11 @@ def _backward(spec: Spec, a: Arguments) -> dict[str, Expected]:
             upstream, du = np.where(sequence.live, upstream, 0), np.zeros_like(sequence.u)
             for k, (weight, columns, counts) in enumerate(sequence.taps()):
                 du[:, columns] += fold(weight) * np.where(counts, upstream, 0)
-                dweight[:, k] += (upstream * np.where(counts, fold(sequence.u[:, columns]), 0)).sum(
-                    1
-                )
+                samples = np.where(counts, fold(sequence.u[:, columns]), 0)
+                dweight[:, k] += (upstream * samples).sum(1)
             if "dfinal_states" in a:
-                du[:, sequence.length :] += np.where(
-                    sequence.in_final, fold(a["dfinal_states"][n]), 0
-                )
+                dfinal = fold(a["dfinal_states"][n])
+                du[:, sequence.length :] += np.where(sequence.in_final, dfinal, 0)
             du = np.where(sequence.ids >= 0, du, 0)
             dbias += upstream.sum(1)
             dinitial[n], dx[where] = du[:, :history], du[:, sequence.tokens]

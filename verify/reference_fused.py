@@ -114,12 +114,9 @@ class _Graph:
     def rounded(self, exact: Real) -> Real:
         """To the dtype of x. Near a tie, it may go either way."""
         unit = DOUBT * (2.0**-29 if self.spec.compute_dtype == "float64" else 1)
-        value, *near = (
-            rounded(exact.value + side * unit * exact.scale, self.spec.dtype).astype(float)
-            if side
-            else rounded(exact.value, self.spec.dtype).astype(float)
-            for side in (0, -1, 1)
-        )
+        doubt = unit * exact.scale
+        sides = exact.value, exact.value - doubt, exact.value + doubt
+        value, *near = (rounded(side, self.spec.dtype).astype(float) for side in sides)
         flip = np.maximum(*(np.abs(other - value) for other in near))
         return Real(value, np.abs(value) + flip / unit)
 
@@ -179,14 +176,13 @@ class _Call:
         }
         self.leaves = {}
         for name, axes in self.axes.items():
-            form = [size if axis in axes else 1 for axis, size in zip("BDL", shape, strict=True)]
             values = a[name].astype(float)
             if axes == HEADS:
-                values, form = (
-                    values.repeat(shape[1] // values.shape[2], 2).swapaxes(1, 2),
-                    [*shape],
-                )
-            self.leaves[operand(name)] = Real.of(values.reshape(form))
+                values = values.repeat(shape[1] // values.shape[2], 2).swapaxes(1, 2)
+            else:
+                form = [n if axis in axes else 1 for axis, n in zip("BDL", shape, strict=True)]
+                values = values.reshape(form)
+            self.leaves[operand(name)] = Real.of(values)
         self.before = _Graph(spec, shape, self.leaves)
         exact = self.before.value(formula.before)
         self.u = self.before.rounded(exact) if formula.before.args else exact
@@ -273,10 +269,8 @@ class _Call:
         inward = self.before.gradients([(self.formula.before, found["dx"])])
         for name, axes in self.axes.items():
             total = Real.of(np.zeros(self.shape))
-            for part in (
-                each[operand(name)] for each in (inward, outward) if operand(name) in each
-            ):
-                total += part
+            for gradients in (inward, outward):
+                total += gradients.get(operand(name), 0.0)
             over = {CHANNELS: (0, 2), POSITIONS: (1,), ROWS: (2,), HEADS: (3,)}.get(axes, ())
             total = without_padding(total)
             if axes == HEADS:

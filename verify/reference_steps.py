@@ -40,19 +40,19 @@ def serving_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) ->
         null = not right and (slot < 0 or slot == a.get("null_block_id", 0))
         return "cache_indices" in a and (slot == a.get("pad_slot_id", 0) or null)
 
+    def own(name: str, r: int, default: int | None = None) -> Any:
+        return int(a[name][r]) if name in a else default
+
     for r in range(len(x) if offsets is None else len(offsets) - 1):
-        row = {name: int(a[name][r]) for name in _PER_REQUEST if name in a}
         where = np.s_[r, :, :] if offsets is None else np.s_[0, :, offsets[r] : offsets[r + 1]]
-        tokens, table = (
-            x[where],
-            np.atleast_1d(a["cache_indices"][r] if "cache_indices" in a else r),
-        )
-        length, last = tokens.shape[1], row.get("block_idx_last_scheduled_token")
-        source = table[0 if last is None else row["initial_state_idx"]]
+        tokens = x[where]
+        table = np.atleast_1d(a["cache_indices"][r] if "cache_indices" in a else r)
+        length, last = tokens.shape[1], own("block_idx_last_scheduled_token", r)
+        source = table[0 if last is None else a["initial_state_idx"][r]]
         if padding(source) or (length == 0 and (not right or (last or 0) < 0)):
             continue
-        computed, accepted = row.get("num_computed_tokens"), row.get("num_accepted_tokens")
-        if not row.get("has_initial_state", not a.get("start_empty")) or (right and computed == 0):
+        computed, accepted = own("num_computed_tokens", r), own("num_accepted_tokens", r)
+        if not own("has_initial_state", r, not a.get("start_empty")) or (right and computed == 0):
             past = np.zeros((len(tokens), history))
         elif accepted is not None:
             past = pool[source][:, : history + accepted - 1].copy()
@@ -62,7 +62,7 @@ def serving_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) ->
         kept = history if accepted is None else history - 1 + length
         writes = [(table[last or 0], _tail(u, min(columns, u.shape[1]) if right else kept))]
         if last is not None:
-            for block in range(row.get("block_idx_first_scheduled_token", last), last):
+            for block in range(own("block_idx_first_scheduled_token", r, last), last):
                 size, done = a["block_size"], computed or 0
                 boundary = size * ((done + length - 1) // size) - done - (last - 1 - block) * size
                 writes.append((table[block], _tail(u[:, : past.shape[1] + boundary], history)))
@@ -70,12 +70,8 @@ def serving_requests(spec: Spec, a: Mapping[str, Any], x: Array, pool: Array) ->
             if not padding(slot):
                 start = columns - values.shape[1] if right else 0
                 pool[slot][:, start : start + values.shape[1]] = values
-        yield (
-            r,
-            where,
-            _tail(past, history),
-            max(history - (computed or 0), 0) if a.get("zero_first") else 0,
-        )
+        muted = max(history - (computed or 0), 0) if a.get("zero_first") else 0
+        yield r, where, _tail(past, history), muted
 
 
 def draft_paths(
@@ -100,13 +96,3 @@ def draft_paths(
             slot = a["intermediate_state_indices"][r] if "intermediate_state_indices" in a else r
             saved["intermediate_conv_window"][slot, t] = u[:, paths[t][1:]]
     return np.array(paths, np.int64).reshape(length, spec.width)
-
-
-_PER_REQUEST = (
-    "has_initial_state",
-    "num_accepted_tokens",
-    "num_computed_tokens",
-    "block_idx_first_scheduled_token",
-    "block_idx_last_scheduled_token",
-    "initial_state_idx",
-)
