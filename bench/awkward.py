@@ -19,6 +19,7 @@ from ..core.parser import parse
 from ..ops.causal import causal_conv1d_fn
 from ..ops.fused import fuse
 from .races import Race
+from .tensors import listed
 from .torch_formula import TorchFormula, token_taps
 
 _PLAIN = "silu(conv(x))"
@@ -149,14 +150,11 @@ def _in_pytorch(layer: _Layer, ids: Tensor | None, by_shifts: bool) -> Callable[
 def _both_ways(
     name: str, formula: str | None, forms: dict[str, Callable[[], Any]], leaves: Sequence[Tensor]
 ) -> Iterator[Race]:
-    def listed(form: Callable[[], Any]) -> list[Tensor]:
-        return [results] if isinstance(results := form(), Tensor) else [*results]
-
     yield Race(f"{name} forward", {n: torch.no_grad()(f) for n, f in forms.items()}, formula)
-    douts = [torch.randn_like(y) for y in listed(forms["convsmith"])]
+    douts = [torch.randn_like(y) for y in listed(forms["convsmith"]())]
 
     def train(form: Callable[[], Any]) -> Sequence[Tensor]:
-        return torch.autograd.grad(listed(form), leaves, douts)
+        return torch.autograd.grad(listed(form()), leaves, douts)
 
     yield Race(f"{name} training", {n: partial(train, f) for n, f in forms.items()}, formula)
 

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from .peers import is_installed
+from .tensors import Layer
 from .timing import Call
+from .torch_formula import Form
 
 # It gives the result as an array of (B, L, D).
 _Convolve = Callable[[], Any]
@@ -53,12 +55,12 @@ def _halide(
     return run
 
 
-def halide_forms(
-    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
-) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Functions of a channel-last x, which `torch.compile` takes as operators."""
+def halide_forms(layer: Layer) -> dict[str, Form]:
+    """Functions of a channel-last x, which `torch.compile` takes as operators. The weights are
+    built in."""
+    (x, weight, bias), silu = layer.inputs, bool(layer.activation)
     is_its_kind = x.is_cpu and x.stride(1) == 1 and x.dtype in (torch.float32, torch.bfloat16)
-    found: dict[str, Callable[[Tensor], Tensor]] = {}
+    found: dict[str, Form] = {}
     for scheduler in _AUTOSCHEDULERS if is_its_kind and is_installed("halide", False) else ():
         run = _halide(x.mT, weight, weight[:, 0] * 0 if bias is None else bias, silu, scheduler)
         name = f"convsmith_bench::{scheduler}"
@@ -66,7 +68,7 @@ def halide_forms(
             name, run, mutates_args=(), schema="(Tensor x) -> Tensor"
         )
         operator.register_fake(torch.empty_like)
-        found[f"halide/{scheduler}"] = partial(lambda op, x: op(x.mT.contiguous()).mT, operator)
+        found[f"halide/{scheduler}"] = partial(lambda op, x, *_: op(x.mT.contiguous()).mT, operator)
     return found
 
 
@@ -173,13 +175,12 @@ def _onnxruntime(
     return lambda: session.run(None, feeds)[0]
 
 
-def runtimes(
-    x: Tensor, states: Tensor | None, weight: Tensor, bias: Tensor | None, silu: bool
-) -> dict[str, Call]:
+def runtimes(layer: Layer) -> dict[str, Call]:
     """XNNPACK and ONNX Runtime, for float32. Each is set up by its first call."""
+    (x, *state, weight, bias), silu = layer.inputs, bool(layer.activation)
     if not x.is_cpu or x.dtype != torch.float32 or weight.shape[1] == 1:
         return {}
-    states = x.new_zeros(*x.shape[:2], weight.shape[1] - 1) if states is None else states
+    states = state[0][..., 1:] if state else x.new_zeros(*x.shape[:2], weight.shape[1] - 1)
     tensors = x.mT, states.mT, weight, weight[:, 0] * 0 if bias is None else bias
     arrays = [tensor.contiguous().clone().numpy() for tensor in tensors]
     makers: dict[str, Callable[..., _Convolve]] = {

@@ -11,16 +11,17 @@ from torch import Tensor
 from ..core.spec import LAST, Spec
 from ..ops.dense import conv, conv_backward_data, conv_backward_weight
 from ..runtime.dense import result_shape
-from .tensors import Contest, Tensors
+from .tensors import Contest, random
 from .timing import Call
+from .workloads import Workload
 
 
-def dense(t: Tensors) -> Contest:
-    spec, g = t.spec, t.spec.geometry
+def dense(workload: Workload, device: torch.device) -> Contest:
+    spec, g, shape = workload.spec, workload.spec.geometry, workload.shape
     assert g
-    shape = (t.workload.batch, g.in_channels, *t.workload.size)
-    x, dout = (t.random(spec.dtype, *size) for size in (shape, result_shape(shape, g)))
-    weight = t.random(spec.weight_dtype, *g.weight_shape) * (g.taps * g.in_channels) ** -0.5
+    with device:
+        x, dout = (random(spec.dtype, *size) for size in (shape, result_shape(shape, g)))
+        weight = random(spec.weight_dtype, *g.weight_shape) * (g.taps * g.in_channels) ** -0.5
     if spec.layout == LAST:
         x, dout = (image.movedim(1, -1).contiguous().movedim(-1, 1) for image in (x, dout))
     options = {

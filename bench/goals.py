@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.backends import CUDA, Backend
 from .workloads import LARGE_ELEMENTS
@@ -14,21 +14,30 @@ from .workloads import LARGE_ELEMENTS
 # One entry of a report's `cases`.
 Case = dict[str, Any]
 
-# Each peer's name in a report, and for people.
+
+class Peer(NamedTuple):
+    """All but PyTorch's own have a `package`, whose kernels are for a GPU or else for a CPU."""
+
+    title: str
+    package: str = ""
+    is_for_gpu: bool = False
+
+
+# By their names in a report.
 PEERS = {
-    "torch": "PyTorch eager",
-    "torch-conv2d": "eager as conv2d",
-    "compile": "torch.compile",
-    "onednn": "oneDNN with SiLU fused",
-    "onnxruntime": "ONNX Runtime",
-    "halide": "Halide",
-    "xnnpack": "XNNPACK",
-    "vllm-cpu": "vLLM's CPU functions",
-    "mojo": "Mojo",
-    "dao": "Dao's kernels",
-    "fla": "flash-linear-attention",
-    "vllm": "vLLM's kernels",
-    "cudnn": "cuDNN's causal convolution",
+    "torch": Peer("PyTorch eager"),
+    "torch-conv2d": Peer("eager as conv2d"),
+    "compile": Peer("torch.compile"),
+    "onednn": Peer("oneDNN with SiLU fused"),
+    "onnxruntime": Peer("ONNX Runtime", "onnxruntime"),
+    "halide": Peer("Halide", "halide"),
+    "xnnpack": Peer("XNNPACK", "ai_edge_litert"),
+    "vllm-cpu": Peer("vLLM's CPU functions", "vllm"),
+    "mojo": Peer("Mojo", "causal_conv1d_mojo"),
+    "dao": Peer("Dao's kernels", "causal_conv1d", is_for_gpu=True),
+    "fla": Peer("flash-linear-attention", "fla", is_for_gpu=True),
+    "vllm": Peer("vLLM's kernels", "vllm", is_for_gpu=True),
+    "cudnn": Peer("cuDNN's causal convolution", "cudnn", is_for_gpu=True),
 }
 # A best peer is named only where one of these ran. PyTorch's eager forms alone are too weak.
 _STRONG = {"compile", "dao", "fla", "vllm", "vllm-cpu", "cudnn"}

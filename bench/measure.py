@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..core.backends import CUDA, Backend
 from ..core.errors import MachineError, MissingKernelError
-from ..core.formula import RESULT_NAMES
 from ..core.signatures import signature
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -21,7 +20,8 @@ from ..verify.accuracy import judge
 from ..verify.reference import expected
 from . import peers, stock
 from .contests import contest
-from .tensors import Contest
+from .goals import PEERS
+from .tensors import Contest, listed
 from .timing import Call, Sampler, clocks, interleave
 from .workloads import Workload
 
@@ -98,7 +98,7 @@ def drop_refusing_peers(found: Contest) -> dict[str, str]:
                 call()
             except Exception as error:
                 is_partner = name != "kernel" and "kernel" in found.calls
-                if peer in peers.PACKAGES or peer == "compile":
+                if peer == "compile" or (peer in PEERS and PEERS[peer].package):
                     refusals[peer] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
                 elif not (
                     is_partner and (name == "unfused" or isinstance(error, MissingKernelError))
@@ -110,13 +110,14 @@ def drop_refusing_peers(found: Contest) -> dict[str, str]:
 
 def wrong_contenders(workload: Workload, found: Contest) -> list[str]:
     """Ours must meet the accuracy rule. Every contender must be close to ours on every element."""
-    names = RESULT_NAMES if found.result == "out" else (found.result,)
+    names = (
+        [r.name for r in workload.spec.formula.results] if found.result == "out" else [found.result]
+    )
     results: dict[str, dict[str, Tensor]] = {}
     for contender, call in found.calls.items():
         found.reset()
-        given: Any = call()
-        tensors = given if isinstance(given, tuple) else (given,)
-        results[contender] = {n: t.detach().clone() for n, t in zip(names, tensors, strict=False)}
+        tensors = zip(names, listed(call()), strict=False)
+        results[contender] = {name: tensor.detach().clone() for name, tensor in tensors}
 
     spec, sampled = _sampler(workload.spec, found.result)
     ours = next(results[name] for name in _OURS if name in results)
@@ -190,7 +191,7 @@ def measure(
         "name": workload.name,
         **{key: getattr(spec, key) for key in ("op", "dtype", "width", "layout", "fuse")},
         "model": workload.model.name,
-        "shape": [workload.batch, workload.model.channels, *workload.size],
+        "shape": [*workload.shape],
         "silu": workload.model.silu,
         "variant": workload.variant,
         "threads": threads,

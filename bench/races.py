@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..core.backends import Backend
 from .measure import best_forms
+from .tensors import listed
 from .timing import Call, clocks
 
 
@@ -22,15 +22,10 @@ class Race(NamedTuple):
     is_checked: bool = True
 
 
-def _tensors(call: Call) -> list[Tensor]:
-    results: Any = call()
-    return [t.detach().float() for t in ([results] if isinstance(results, Tensor) else results)]
-
-
 def _is_right(race: Race) -> bool:
     """The first of the other forms is the yardstick. Rounding errors are far below this."""
-    ours, theirs = (_tensors(call) for call in [*race.calls.values()][:2])
-    pairs = zip(ours, theirs, strict=True)
+    ours, theirs = (listed(call()) for call in [*race.calls.values()][:2])
+    pairs = ((a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
     return all(bool((a - b).norm() <= 0.03 * b.norm() + 1e-3) for a, b in pairs)
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.formula import Formula
+from ..core.spec import Spec
 from ..core.terms import Term, in_order
 from ..ops.duals import broadcastable
 
@@ -50,6 +51,8 @@ _OF_GROUPS: dict[str, Callable[..., Tensor]] = {
     "layer_norm": _layer_norm,
 }
 Convolve = Callable[[Tensor], Tensor]
+# A function of x, the weight, the bias and any operands.
+Form = Callable[..., Any]
 
 
 class TorchFormula:
@@ -135,3 +138,28 @@ def token_taps(window: Tensor, taps: Tensor, newest_first: bool, dilation: int) 
         for k in range(width)
     ]
     return sum(products[1:], products[0]).flatten(-2).mT
+
+
+def with_formula(spec: Spec, conv: Form, state: Tensor | None = None) -> Form:
+    """The formula around a causal `conv`. With a `state`, that is a step which leaves its window
+    there."""
+    formula, dilation, history, ahead = spec.formula, spec.dilation, spec.history, spec.lookahead
+    evaluate, taps = TorchFormula(formula), formula.taps.label if formula.taps else None
+    newest_first, is_tuple = formula.newest_tap_first, formula.is_tuple
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, **operands: Tensor) -> Any:
+        def convolve(u: Tensor) -> Any:
+            z = (
+                conv(F.pad(u, (0, ahead)), weight, bias)[..., ahead:]
+                if ahead
+                else conv(u, weight, bias)
+            )
+            if taps is None:
+                return z
+            window = F.pad(u.mT, (0, 0, history - ahead, ahead)).mT if state is None else state
+            return z + token_taps(window, operands[taps], newest_first, dilation)
+
+        results = evaluate(x, operands, convolve)
+        return tuple(results) if is_tuple else results[0]
+
+    return run

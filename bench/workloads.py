@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 from ..core.backends import CPU, CUDA, Backend
 from ..core.engine_calls import CALLS
+from ..core.formula import TOKENS
 from ..core.parser import parse
 from ..core.presets import PRESETS, Model
 from ..core.selection import Selection
-from ..core.spec import CAUSAL_OPS, DENSE_OPS, LAST, LAYOUTS, STEP_OPS, Geometry, Spec
+from ..core.spec import CAUSAL_OPS, DENSE_OPS, DTYPES, LAST, LAYOUTS, STEP_OPS, Geometry, Spec
 
 OPTIONS = ("seq_idx", "cu_seqlens", "states", "residual")
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -41,10 +42,24 @@ class Workload:
     call: str = ""
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.model.channels, *self.size
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        """Ragged requests lie in one row."""
+        is_ragged = self.variant == "ragged"
+        return (1, self.model.channels, self.batch * self.size[0]) if is_ragged else self.shape
+
+    @property
+    def streams(self) -> int:
+        """How many of its inputs are shaped like x."""
+        return 1 + sum(operand.axes == TOKENS for operand in self.spec.formula.operands)
+
+    @property
     def name(self) -> str:
-        shape = "x".join(map(str, (self.batch, self.model.channels, *self.size)))
         layout = self.spec.layout if self.spec.op not in STEP_OPS else ""
-        is_usual = self.spec.fuse in [*map(_canonical, FORMULAS)]
+        is_usual = _usual_formula(self.spec)
         parts = (
             self.model.name,
             "fused" if is_usual else self.spec.formula_label,
@@ -52,7 +67,7 @@ class Workload:
             self.spec.dtype,
             *self.spec.unusual_fields,
             layout,
-            shape,
+            "x".join(map(str, self.shape)),
             self.variant or self.call,
         )
         return " ".join(filter(None, parts))
@@ -69,29 +84,44 @@ DENSE_LAYERS = {
 }
 
 
-_GATED_DELTANET = "q, k, v = split(silu(conv(x)), 2048, 2048, 4096); "
+_SPLIT = "q, k, v = split(silu(conv(x)), 2048, 2048, 4096); "
+_GATED_DELTANET = f"{_SPLIT}l2norm(q, 128), l2norm(k, 128), v"
 _INKLING = "(conv(x, delta[t, h, -k]) + x) / 3"
 FORMULAS = {
     "c * conv(b * x)": PRESETS["lfm2"],
     "silu(scale[d] * conv(x * sigmoid(g) * mask[t]) + shift[d])": Model(
         "conformer", 1024, width=9, silu=False
     ),
-    f"{_GATED_DELTANET}l2norm(q, 128), l2norm(k, 128), v": PRESETS["qwen3-next"],
+    _GATED_DELTANET: PRESETS["qwen3-next"],
     _INKLING: Model("inkling-2", 2048, silu=False, bias=False),
 }
 # The same kernels without their norms or taps.
-_SIMPLER = {
-    f"{_GATED_DELTANET}l2norm(q, 128), l2norm(k, 128), v": f"{_GATED_DELTANET}q, k, v",
-    _INKLING: "(conv(x) + x) / 3",
-}
+_SIMPLER = {_GATED_DELTANET: f"{_SPLIT}q, k, v", _INKLING: "(conv(x) + x) / 3"}
 
 
-def _canonical(formula: str) -> str:
-    return parse(formula).text
+def _usual_formula(spec: Spec) -> str:
+    """Its formula as `FORMULAS` spells it, if it is one of those."""
+    return next((text for text in FORMULAS if parse(text).text == spec.fuse), "")
 
 
-def simpler_formula(formula: str) -> str | None:
-    return {_canonical(full): simpler for full, simpler in _SIMPLER.items()}.get(formula)
+def baseline(w: Workload, on_gpu: bool) -> Workload | None:
+    """The simpler call that a workload's kernel is compared with, if it has one."""
+    spec, simpler = w.spec, _SIMPLER.get(_usual_formula(w.spec))
+    if simpler and spec.op not in STEP_OPS:
+        return replace(w, spec=Spec.of(spec.op, spec.dtype, spec.width, spec.layout, fuse=simpler))
+    if spec.fuse or w.call:
+        return None
+    if w.variant in OPTIONS:
+        return replace(w, variant="")
+    if w.variant == "long":
+        return replace(w, size=(w.size[0] // 10,))
+    if w.variant == "short":
+        return None if spec.layout == LAST else replace(w, spec=replace(spec, layout=LAST))
+    if w.variant == "ragged":
+        return replace(w, spec=replace(spec, op="forward"))
+    if spec.op == "forward" and DTYPES[spec.dtype].itemsize == 2 and w.model.silu and not on_gpu:
+        return replace(w, spec=Spec.of("forward", "float32", spec.width, spec.layout))
+    return None
 
 
 def _causal(
@@ -255,9 +285,8 @@ def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterato
         size = (4096,) if len(spec.geometry.kernel) == 1 else (56, 56)
         yield replace(known[0], spec=spec) if known else Workload(spec, usual, times, size)
         return
-    if spec.fuse and not model:
-        known_models = (m for text, m in FORMULAS.items() if parse(text).text == spec.fuse)
-        model = next((replace(m, width=spec.width) for m in known_models), None)
+    if (usual_formula := _usual_formula(spec)) and not model:
+        model = replace(FORMULAS[usual_formula], width=spec.width)
     model = model or next((m for m in PRESETS.values() if m.width == spec.width), None)
     model = model or replace(PRESETS["mamba-130m"], name=f"width-{spec.width}", width=spec.width)
     formula = spec.formula

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..artifacts import builder
 from ..artifacts.manifest import open_artifact
 from ..core import targets
-from ..core.backends import CPU
+from ..core.backends import CUDA
 from ..core.engine_calls import CALLS
 from ..core.errors import InvalidValueError
 from ..core.parser import parse
@@ -132,16 +132,9 @@ def bench(
     if not artifact:
         needed = [w.spec for w in chosen]
         if suite != "sweep":
-            needed += [
-                replace(w.spec, op="forward")
-                for w in chosen
-                if w.spec.op in ("backward", "serving")
-            ]
-            needed += [
-                Spec.of("forward", "float32", s.width, s.layout)
-                for s in needed
-                if s.op == "forward" and not s.fuse and found.backend == CPU
-            ]
+            needed += [replace(spec, op="forward") for spec in needed if spec.op == "backward"]
+            baselines = (workloads.baseline(w, found.backend == CUDA) for w in chosen)
+            needed += [w.spec for w in baselines if w]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found).artifact
     counts = counts[-1:] if suite in ("quick", "headline") else counts
     with progress("timed", len(chosen) * len(counts)) as advance:

@@ -68,7 +68,7 @@ def _speed_ups(report: Mapping[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 1.2 + 0.4 * len(ranked)), layout="constrained")
     panel = figure.subplots()
     drawn = panel.barh([_label(case) for *_, case in ranked], [ratio for ratio, *_ in ranked])
-    labels = [f"{ratio:.1f} over {goals.PEERS[peer]}" for ratio, peer, _ in ranked]
+    labels = [f"{ratio:.1f} over {goals.PEERS[peer].title}" for ratio, peer, _ in ranked]
     panel.bar_label(drawn, labels, padding=4, fontsize=9)
     panel.axvline(1, color="black", linewidth=1)
     panel.margins(x=0.6)

@@ -293,19 +293,19 @@ def bench(report: Report) -> None:
         _say(f"The kernels are in {path}")
     for case in report["cases"]:
         for peer, reason in case.get("refused", {}).items():
-            _say(f"Refused by {goals.PEERS[peer]}, so not timed: {case['name']}. {reason}")
+            _say(f"Refused by {goals.PEERS[peer].title}, so not timed: {case['name']}. {reason}")
         if case["wrong"]:
             _say(f"WRONG, so not timed: {', '.join(case['wrong'])} in {case['name']}")
     if not any(case["wrong"] for case in report["cases"]):
         _say("Results were checked against the float64 reference before they were timed.")
     _speed_up(report, "PyTorch eager", goals.over_torch)
     raced = [case["us"] for case in report["cases"] if goals.best_peer(case)]
-    peers = [name for peer, name in goals.PEERS.items() if any(peer in times for times in raced)]
+    peers = [peer.title for name, peer in goals.PEERS.items() if any(name in us for us in raced)]
     _speed_up(report, "the best peer", goals.over_peers)
     if peers:
         _say(textwrap.fill(f"The peers were {', '.join(peers)}.", _WIDTH))
     if missing := report.get("missing_peers"):
-        _say(f"Not installed, so not timed: {', '.join(map(goals.PEERS.__getitem__, missing))}.")
+        _say(f"Not installed, so not timed: {', '.join(goals.PEERS[p].title for p in missing)}.")
     if "awkward" in report:
         _races({**report, "cases": report["awkward"]})
     if path:
