@@ -162,22 +162,17 @@ def measure(
     workload: Workload, threads: int, target: Target, tvm_trials: int = 0
 ) -> dict[str, Any]:
     """With `tvm_trials`, the plain workloads get the contender `tvm`."""
-    backend = target.backend
+    spec, backend = workload.spec, target.backend
     torch.set_num_threads(threads)
     # Each backward graph is run many times.
     internals.keep_saved_tensors()
     # cuDNN gets to pick its fastest algorithm, among those that keep float32's precision.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     found = contest(workload, torch.device(backend.name))
-    if (
-        tvm_trials
-        and workload.spec.op in stock.OUTPUTS
-        and not workload.spec.fuse
-        and not workload.variant
-        and not workload.call
-    ):
-        found.calls["tvm"] = stock.contender(
-            workload.spec, target, found.arguments, found.result, tvm_trials
+    is_plain = not (spec.fuse or workload.variant or workload.call)
+    if tvm_trials and is_plain and spec.op in stock.OUTPUTS:
+        found.calls |= stock.contenders(
+            spec, target, found.arguments, found.result, threads, tvm_trials
         )
     refusals = drop_refusing_peers(found)
     wrong = wrong_contenders(workload, found)
@@ -186,7 +181,6 @@ def measure(
     } | found.unchecked
     timed = {field: best_forms(calls, *clock) for field, clock in clocks(backend).items()}
     best = timed["us"]
-    spec = workload.spec
     return {
         "name": workload.name,
         **{key: getattr(spec, key) for key in ("op", "dtype", "width", "layout", "fuse")},

@@ -1,4 +1,7 @@
-"""Running the definitions as TVM's own rules schedule them. A child process does the compiling."""
+"""Running the definitions as TVM's own rules schedule them.
+
+The compiler's process builds them, and imports this module too. So it imports no PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import tvm_ffi
-from torch import Tensor
 
 from ..artifacts import compiler
-from ..core.errors import MachineError
-from ..core.machine import cuda_driver
 from ..core.spec import Spec
 from ..core.targets import Target
-from . import stock_requests
-from .timing import Call, clocks
+from ..verify.devices import Gpu, Launch
 
 # Each output, and the input that it is shaped like. TVM's rules take no update in place.
 OUTPUTS = {
@@ -33,9 +31,33 @@ OUTPUTS = {
 # dlight's usual order gives a whole block to each sum, however short. Its last rule gives a thread.
 RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback"), ("Fallback",)
 
+Shapes = Mapping[str, Sequence[int]]
 
-def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+
+def _shapes(tensors: Mapping[str, Any]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _build_for_cpu(
+    spec: Spec,
+    shapes: Shapes,
+    numbers: Mapping[str, int],
+    target: Target,
+    threads: int,
+    trials: int,
+    path: Path,
+) -> tuple[list[str], list[str]]:
+    from .stock_schedules import fixed, for_cpu
+
+    return for_cpu(fixed(spec, shapes, numbers), target, threads, trials, path)
+
+
+def _build_for_gpu(
+    spec: Spec, shapes: Shapes, numbers: Mapping[str, int], target: Target, rules: Sequence[str]
+) -> tuple[bytes, list[tuple[str, list[str], dict[str, int]]], dict[str, int]]:
+    from .stock_schedules import fixed, for_gpu
+
+    return for_gpu(fixed(spec, shapes, numbers), target, rules)
 
 
 def on_cpu(
@@ -45,20 +67,34 @@ def on_cpu(
     numbers: Mapping[str, int],
     threads: int,
     trials: int,
-) -> list[Callable[[], object]]:
+) -> list[Launch]:
     """A call on `tensors`, which are dense and aligned, for each of a search's best schedules."""
     with tempfile.TemporaryDirectory() as folder, compiler.shared.borrow() as child:
-        path = Path(folder) / "stock.so"
-        call = stock_requests.FixedCall(spec, target, _shapes(tensors), numbers)
-        functions, names = child.call(stock_requests.for_cpu, call, threads, trials, path)
+        call, path = (spec, _shapes(tensors), numbers), Path(folder) / "stock.so"
+        functions, names = child.call(_build_for_cpu, *call, target, threads, trials, path)
         library = tvm_ffi.load_module(path)
     return [partial(library[function], *map(tensors.__getitem__, names)) for function in functions]
 
 
-def _driver(name: str, *arguments: Any) -> None:
-    if status := getattr(cuda_driver(), f"cu{name}")(*arguments):
-        cuda_driver().cuGetErrorName(status, ctypes.byref(error := ctypes.c_char_p()))
-        raise MachineError(f"cu{name} gave {(error.value or b'').decode()} for a stock TVM kernel.")
+class _Program(Gpu):
+    """Launches of the kernels in some PTX, in the default stream."""
+
+    def __init__(self, ptx: bytes) -> None:
+        super().__init__()
+        self._module = self._make("ModuleLoadData", ptx)
+        self._launches: list[tuple[Any, ...]] = []
+
+    def add(self, name: str, addresses: Sequence[int], extents: Mapping[str, int]) -> None:
+        kernel = self._make("ModuleGetFunction", self._module, name.encode())
+        sizes = (extents.get(f"{kind}Idx.{a}", 1) for kind in ("block", "thread") for a in "xyz")
+        shared = extents.get("tirx.use_dyn_shared_memory", 0)
+        pointers = [ctypes.pointer(ctypes.c_uint64(address)) for address in addresses]
+        parameters = (ctypes.POINTER(ctypes.c_uint64) * len(pointers))(*pointers)
+        self._launches.append((kernel, *sizes, shared, None, parameters, None))
+
+    def run(self) -> None:
+        for launch in self._launches:
+            self._call("LaunchKernel", *launch)
 
 
 def on_gpu(
@@ -69,62 +105,41 @@ def on_gpu(
     rules: Sequence[str],
     addresses: Mapping[str, int],
     allocate: Callable[[int], int],
-) -> Callable[[], None]:
-    """A call on the dense `tensors`, in the current context's default stream."""
+) -> Launch:
+    """A call on the dense `tensors`, which lie at `addresses`."""
     with compiler.shared.borrow() as child:
-        call = stock_requests.FixedCall(spec, target, _shapes(tensors), numbers)
-        ptx, launches, scratch = child.call(stock_requests.for_gpu, call, rules)
+        call = spec, _shapes(tensors), numbers
+        ptx, launches, scratch = child.call(_build_for_gpu, *call, target, rules)
     addresses = {**addresses, **{name: allocate(size) for name, size in scratch.items()}}
-    module, queue = ctypes.c_void_p(), []
-    _driver("ModuleLoadData", ctypes.byref(module), ptx)
+    program = _Program(ptx)
     for name, buffers, extents in launches:
-        kernel = ctypes.c_void_p()
-        _driver("ModuleGetFunction", ctypes.byref(kernel), module, name.encode())
-        sizes = (extents.get(f"{kind}Idx.{a}", 1) for kind in ("block", "thread") for a in "xyz")
-        shared = extents.get("tirx.use_dyn_shared_memory", 0)
-        pointers = [ctypes.pointer(ctypes.c_uint64(addresses[buffer])) for buffer in buffers]
-        parameters = (ctypes.POINTER(ctypes.c_uint64) * len(buffers))(*pointers)
-        queue.append((kernel, *sizes, shared, None, parameters, None))
-
-    def run() -> None:
-        for launch in queue:
-            _driver("LaunchKernel", *launch)
-
-    return run
+        program.add(name, [addresses[buffer] for buffer in buffers], extents)
+    return program.run
 
 
-def contender(
-    spec: Spec, target: Target, arguments: Mapping[str, Any], result: str, trials: int
-) -> Call:
-    """The definition as TVM's own rules schedule it for these sizes.
+def contenders(
+    spec: Spec, target: Target, arguments: Mapping[str, Any], result: str, threads: int, trials: int
+) -> dict[str, Launch]:
+    """A form of `tvm` for each schedule that TVM's own rules give for these sizes.
 
-    It is given dense channel-first copies, made beforehand, and outputs to write into.
+    They get dense channel-first copies, made beforehand, and outputs to write into.
     """
-    dense = torch.contiguous_format
-    given = {n: t.clone(memory_format=dense) for n, t in arguments.items() if isinstance(t, Tensor)}
-    x = given["x"]
-    numbers = {"silu": int(arguments.get("silu", False))}
+    given = {n: t.new_empty(t.shape).copy_(t) for n, t in arguments.items() if hasattr(t, "shape")}
+    x, numbers = given["x"], {"silu": int(arguments.get("silu", False))}
     outputs = OUTPUTS[spec.op].items()
-    tensors = given | {
-        name: torch.empty_like(given[like]) for name, like in outputs if like in given
-    }
-    if x.is_cuda:
+    tensors = given | {name: given[like].clone() for name, like in outputs if like in given}
 
-        def allocate(size: int) -> int:
-            tensors[f"scratch{len(tensors)}"] = block = x.new_empty(size, dtype=torch.uint8)
-            return block.data_ptr()
+    def allocate(size: int) -> int:
+        tensors[f"scratch{len(tensors)}"] = block = x.new_empty(-(-size // x.itemsize))
+        return int(block.data_ptr())
 
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        found: list[Call] = [
-            on_gpu(spec, target, tensors, numbers, rules, addresses, allocate) for rules in RULES
-        ]
-    else:
-        found = on_cpu(spec, target, tensors, numbers, torch.get_num_threads(), trials)
-    sample, _ = clocks(target.backend)["us"]
-    best = min(found, key=lambda call: min(sample(call, 1) for _ in range(3)))
-
-    def run() -> Tensor:
-        best()
+    def run(launch: Launch) -> object:
+        launch()
         return tensors[result]
 
-    return run
+    if x.is_cuda:
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        found = [on_gpu(spec, target, tensors, numbers, r, addresses, allocate) for r in RULES]
+    else:
+        found = on_cpu(spec, target, tensors, numbers, threads, trials)
+    return {f"tvm/{number}": partial(run, launch) for number, launch in enumerate(found)}

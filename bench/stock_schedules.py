@@ -144,6 +144,7 @@ def _search(function: Any, machine: Any, trials: int) -> list[Any]:
 def for_cpu(
     function: Any, target: Target, threads: int, trials: int, library: Path
 ) -> tuple[list[str], list[str]]:
+    """Search, and write the best schedules. Returns their functions, and the tensors they take."""
     features: dict[str, Any] = {"mcpu": target.name, "mattr": ["-prefer-256-bit"]}
     if target.machine == "aarch64":
         features = {"mattr": ["+neon"]}
@@ -164,7 +165,11 @@ def for_cpu(
 def for_gpu(
     function: Any, target: Target, names: Sequence[str]
 ) -> tuple[bytes, list[tuple[str, list[str], dict[str, int]]], dict[str, int]]:
-    """Schedule with the first of dlight's rules `names` that applies."""
+    """Schedule with the first of dlight's rules `names` that applies.
+
+    Returns the PTX; each launch's kernel, buffers and extents by thread axis; and the bytes of each
+    buffer that is not an argument.
+    """
     limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
     machine = tvm.target.Target({"kind": "cuda", "arch": target.name} | limits, host="llvm")
     with machine:
