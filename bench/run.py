@@ -1,22 +1,26 @@
-"""`convsmith bench`: the workloads, one after another in one child process."""
+"""`convsmith bench`: a suite's cases, one after another in a child process."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..artifacts.manifest import Artifact
 from ..core.backends import Backend
 from ..core.child import Child
 from ..core.targets import Target, require_runnable
-from .goals import verdict, verdicts
+from .goals import Case, verdict, verdicts
 from .workloads import Workload
 
+SWEPT_AXES = ("channels", "tokens")
 # Otherwise page faults on temporaries can triple PyTorch's time, which would flatter convsmith.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(10**9), "MALLOC_TRIM_THRESHOLD_": str(10**9)}
 _ENVIRONMENT = _ALLOCATOR | {"ORT_DISABLE_TELEMETRY": "1"}
+
+# Gets each case as soon as it is finished.
+Keep = Callable[[Case], None]
 
 
 # Only the child process imports PyTorch.
@@ -26,80 +30,79 @@ def _hardware(backend: Backend) -> dict[str, Any]:
     return hardware(backend)
 
 
-def _measure(workload: Workload, threads: int, target: Target, tvm_trials: int) -> dict[str, Any]:
+def _measure(workload: Workload, threads: int, target: Target, tvm_trials: int) -> Case:
     from .measure import measure
 
     return measure(workload, threads, target, tvm_trials)
+
+
+def _series(workload: Workload, axis: str, threads: int, target: Target) -> Case:
+    from .sweep import series
+
+    return series(workload, axis, threads, target)
+
+
+def _races(suite: str, seed: int, number: int, threads: int, backend: Backend) -> list[Case]:
+    """The cases of one of a suite's groups. After the last group there are none."""
+    from . import awkward, races, watched
+
+    groups = {"awkward": awkward.groups, "watched": watched.groups}[suite](seed, backend.name)
+    group = groups[number]() if number < len(groups) else ()
+    return [races.timed(race, threads, backend) for race in group]
+
+
+def _report(
+    timed: Callable[[Child, int], Iterator[Case]],
+    target: Target,
+    thread_counts: Sequence[int],
+    artifact: Artifact | None,
+    keep: Keep,
+) -> dict[str, Any]:
+    """`timed` gives the cases on so many threads. An `artifact`'s kernels come before others."""
+    require_runnable(target)
+    environment, cases = dict(_ENVIRONMENT), []
+    if artifact:
+        environment["CONVSMITH_ARTIFACTS"] = os.fspath(artifact.folder)
+    for threads in thread_counts:
+        # Halide reads this once.
+        with Child(**environment, HL_NUM_THREADS=str(threads)) as child:
+            machine = child.call(_hardware, target.backend)
+            for case in timed(child, threads):
+                cases.append(case)
+                keep(case | {"missing_peers": machine["missing_peers"]})
+    header = {"ok": all(case["ok"] for case in cases), "target": target.name, **machine}
+    return header | {"threads": max(thread_counts), "cases": cases, "goals": []}
 
 
 def bench(
     workloads: Sequence[Workload],
     target: Target,
     thread_counts: Sequence[int],
-    artifact: Artifact | None = None,
-    done: Callable[[Workload], None] = lambda workload: None,
-    keep: Callable[[dict[str, Any]], None] = lambda case: None,
+    artifact: Artifact,
+    keep: Keep,
     tvm_trials: int = 0,
 ) -> dict[str, Any]:
-    """With an `artifact`, its kernels come first. `keep` gets each finished case.
+    """`tvm_trials` adds the definitions under TVM's own schedules, after a search so long."""
 
-    `tvm_trials` adds the definitions under TVM's own schedules, after a search of that length.
-    """
-    require_runnable(target)
-    environment = dict(_ENVIRONMENT)
-    if artifact:
-        environment["CONVSMITH_ARTIFACTS"] = os.fspath(artifact.folder)
-    cases, backend = [], target.backend
-    for threads in thread_counts:
-        # Halide reads this once.
-        with Child(**environment, HL_NUM_THREADS=str(threads)) as child:
-            machine = child.call(_hardware, backend)
-            for workload in workloads:
-                cases.append(child.call(_measure, workload, threads, target, tvm_trials))
-                keep(cases[-1] | {"missing_peers": machine["missing_peers"]})
-                done(workload)
-    ok = all(case["ok"] for case in cases)
-    header = {"ok": ok, "target": target.name, **machine, "threads": max(thread_counts)}
-    return header | {"cases": cases, "goals": verdicts(cases, backend)}
+    def timed(child: Child, threads: int) -> Iterator[Case]:
+        for workload in workloads:
+            yield child.call(_measure, workload, threads, target, tvm_trials)
 
-
-def _races(
-    suite: str, seed: int, number: int, threads: int, backend: Backend
-) -> list[dict[str, Any]] | None:
-    """The cases of one of a suite's groups, or None after the last."""
-    from . import awkward, races, watched
-
-    groups = {"awkward": awkward.groups, "watched": watched.groups}[suite](seed, backend.name)
-    return (
-        [races.timed(race, threads, backend) for race in groups[number]()]
-        if number < len(groups)
-        else None
-    )
+    report = _report(timed, target, thread_counts, artifact, keep)
+    return report | {"goals": verdicts(report["cases"], target.backend)}
 
 
 def race(
-    suite: str, seed: int, target: Target, thread_counts: Sequence[int], done: Callable[[str], None]
+    suite: str, seed: int, target: Target, thread_counts: Sequence[int], keep: Keep
 ) -> dict[str, Any]:
     """The suites whose calls are a user's own, and build their kernels as a user's do."""
-    cases: list[dict[str, Any]] = []
-    with Child(**_ENVIRONMENT) as child:
-        machine = child.call(_hardware, target.backend)
-        for threads in thread_counts:
-            for number in itertools.count():
-                if (
-                    found := child.call(_races, suite, seed, number, threads, target.backend)
-                ) is None:
-                    break
-                cases += found
-                done(found[0]["name"])
-    header = {"ok": all(case["ok"] for case in cases), "target": target.name, **machine}
-    return header | {"threads": max(thread_counts), "cases": cases, "goals": []}
 
+    def timed(child: Child, threads: int) -> Iterator[Case]:
+        numbers = itertools.count()
+        while cases := child.call(_races, suite, seed, next(numbers), threads, target.backend):
+            yield from cases
 
-def _series(workload: Workload, axis: str, threads: int, target: Target) -> dict[str, Any]:
-    from .sweep import series
-
-    return series(workload, axis, threads, target)
+    return _report(timed, target, thread_counts, None, keep)
 
 
 def sweep(
@@ -107,17 +110,14 @@ def sweep(
     target: Target,
     thread_counts: Sequence[int],
     artifact: Artifact,
-    done: Callable[[Workload], None],
+    keep: Keep,
 ) -> dict[str, Any]:
-    found = []
-    with Child(**_ENVIRONMENT, CONVSMITH_ARTIFACTS=os.fspath(artifact.folder)) as child:
-        machine = child.call(_hardware, target.backend)
-        for threads in thread_counts:
-            for workload in workloads:
-                for axis in ("channels", "tokens"):
-                    found.append(child.call(_series, workload, axis, threads, target))
-                done(workload)
+    def timed(child: Child, threads: int) -> Iterator[Case]:
+        for workload, axis in itertools.product(workloads, SWEPT_AXES):
+            yield child.call(_series, workload, axis, threads, target)
+
+    report = _report(timed, target, thread_counts, artifact, keep)
+    found = report["cases"]
     cliffs = [max(each["ns"]) / min(each["ns"]) for each in found if each["axis"] == "channels"]
     goal = verdict("slowest channel count / fastest", cliffs, 1.25, is_speed_up=False)
-    header = {"ok": all(each["ok"] for each in found), "target": target.name, **machine}
-    return header | {"threads": max(thread_counts), "cases": [], "sweep": found, "goals": [goal]}
+    return report | {"cases": [], "sweep": found, "goals": [goal]}

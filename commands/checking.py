@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..artifacts import builder
 from ..artifacts.manifest import open_artifact
+from ..bench import run, workloads
 from ..core import targets
 from ..core.backends import CUDA
 from ..core.engine_calls import CALLS
@@ -91,27 +92,26 @@ def bench(
     target: str,
     threads: int | None,
     suite: str,
-    tvm: bool = False,
-    tvm_trials: int | None = None,
-    calls: Sequence[str] = (),
-    seed: int = 0,
+    tvm: bool,
+    tvm_trials: int | None,
+    calls: Sequence[str],
+    seed: int,
 ) -> Report:
-    from ..bench import run, workloads
-
     _require_checkable(selection)
     artifact, specs = open_artifact(folder) if folder else None, None
     found = artifact.target if artifact else targets.resolve(target)
     targets.require_runnable(found)
     counts = [threads] if threads else found.backend.thread_counts()
+    counts = {"quick": counts[-1:], "headline": counts[-1:], "watched": counts[:1]}.get(
+        suite, counts
+    )
     if suite in ("awkward", "watched"):
         if artifact or calls or selection != Selection():
             raise InvalidValueError(
                 f"suite is {suite}, which has its own calls; expected no selection."
             )
         with progress("timed", None) as advance:
-            return run.race(
-                suite, seed, found, counts if suite == "awkward" else counts[:1], advance
-            )
+            return run.race(suite, seed, found, counts, advance)
     if artifact:
         specs = [entry.spec for entry in selected(artifact, selection)]
         selection = Selection(model=selection.model, exact=tuple(specs))
@@ -136,12 +136,12 @@ def bench(
             baselines = (workloads.baseline(w, found.backend == CUDA) for w in chosen)
             needed += [w.spec for w in baselines if w]
         artifact = build_with_progress(list(dict.fromkeys(needed)), found).artifact
-    counts = counts[-1:] if suite in ("quick", "headline") else counts
-    with progress("timed", len(chosen) * len(counts)) as advance:
-        if suite == "sweep":
+    if suite == "sweep":
+        with progress("timed", len(chosen) * len(counts) * len(run.SWEPT_AXES)) as advance:
             return run.sweep(chosen, found, counts, artifact, advance)
+    with progress("timed", len(chosen) * len(counts)) as advance:
         trials = tvm_trials or (_TVM_TRIALS if tvm else 0)
-        report = run.bench(chosen, found, counts, artifact, advance, tvm_trials=trials)
+        report = run.bench(chosen, found, counts, artifact, advance, trials)
     if suite == "headline" and specs is None:
         with progress("timed", None) as advance:
             awkward = run.race("awkward", seed, found, counts, advance)

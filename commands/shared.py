@@ -32,8 +32,8 @@ def progress(verb: str, total: int | None) -> Iterator[Callable[..., None]]:
     ) as bar:
         task = bar.add_task(verb, total=total)
 
-        def advance(item: Any, text: str = "", verb: str = verb) -> None:
-            title = item.title if isinstance(item, Spec) else getattr(item, "name", item)
+        def advance(item: Spec | Report, text: str = "", verb: str = verb) -> None:
+            title = item.title if isinstance(item, Spec) else item["name"]
             print(f"{verb} {title} {text}".rstrip(), file=sys.stderr)
             bar.advance(task)
 
