@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from convsmith import __version__
+from convsmith import __version__, commands
 from convsmith.commands.options import (
     COUNT,
     PATH,
+    STAGES,
+    Report,
     Seconds,
     artifact_argument,
     examples,
-    module,
     not_empty,
-    plot_option,
     records_option,
     reports,
     selects,
@@ -76,10 +76,10 @@ def main() -> None:
 )
 @click.option("--add", is_flag=True, help="Keep the kernels that DIR already has.")
 @click.option("--replace", is_flag=True, help="Drop the kernels that DIR already has.")
-@reports("artifact")
-def build(**options: Any) -> Any:
+@reports(lambda: commands.tables.artifact)
+def build(**options: Any) -> Report:
     """Build kernels into an artifact."""
-    return module("commands.building").build(**options)
+    return commands.building.build(**options)
 
 
 @main.command(
@@ -97,11 +97,10 @@ def build(**options: Any) -> Any:
     "--rpc", callback=not_empty, metavar="HOST:PORT", help="Measure on this tracker's workers."
 )
 @click.option("--estimate", is_flag=True, help="For a GPU: rank by the cost model, with no GPU.")
-@plot_option
-@reports("tune")
-def tune(**options: Any) -> Any:
+@reports(lambda: commands.tables.tune, lambda: commands.plots.tune)
+def tune(**options: Any) -> Report:
     """Search for faster schedules, and keep them as records."""
-    return module("commands.tuning").tune(**options)
+    return commands.tuning.tune(**options)
 
 
 @main.command(epilog=examples("compare kernels", "compare --target h100 --op update --emulate"))
@@ -117,11 +116,10 @@ def tune(**options: Any) -> Any:
 )
 @click.option("--emulate", is_flag=True, help="Run a GPU kernel's PTX on the host.")
 @click.option("--scalar", is_flag=True, help="Compare with the scalar kernel instead.")
-@plot_option
-@reports("compare")
-def compare(**options: Any) -> Any:
+@reports(lambda: commands.tables.compare, lambda: commands.plots.compare)
+def compare(**options: Any) -> Report:
     """Check kernels against the float64 reference."""
-    return module("commands.checking").compare(**options)
+    return commands.checking.compare(**options)
 
 
 @main.command(
@@ -157,12 +155,11 @@ def compare(**options: Any) -> Any:
 )
 @click.option("--tvm", is_flag=True, help="Also time the definitions under TVM's own schedules.")
 @click.option("--tvm-trials", type=COUNT, help="The length of TVM's search; 32 with --tvm alone.")
-@plot_option
-@reports("bench")
-def bench(**options: Any) -> Any:
+@reports(lambda: commands.tables.bench, lambda: commands.plots.bench)
+def bench(**options: Any) -> Report:
     """Time kernels beside a plain copy, PyTorch and other peers."""
     asked = {"suite": options["suite"], "path": options["folder"] and str(options["folder"])}
-    return module("commands.checking").bench(**options) | asked
+    return commands.checking.bench(**options) | asked
 
 
 @main.command(
@@ -184,10 +181,10 @@ def bench(**options: Any) -> Any:
 )
 @click.option("--shape", metavar="BxDxL", callback=sizes, help="The x that --show cost counts.")
 @click.option("--heads", type=click.IntRange(1), help="Of that call's per-token taps.")
-@reports("artifact")
-def inspect(**options: Any) -> Any:
+@reports(lambda: commands.tables.artifact)
+def inspect(**options: Any) -> Report:
     """Describe an artifact, or show its kernels' code or cost."""
-    return module("commands.building").inspect(**options)
+    return commands.building.inspect(**options)
 
 
 @main.command(hidden=True)
@@ -198,29 +195,27 @@ def inspect(**options: Any) -> Any:
     "--show", type=click.Choice(["tir", "source", "asm"], False), default="asm", show_default=True
 )
 @click.option("--update", is_flag=True, help="Replace the kept listings.")
-@reports(
-    lambda r: "\n".join(f"{k['state']}: {k['name']}\n{k['diff']}".rstrip() for k in r["kernels"])
-)
-def snapshot(**options: Any) -> Any:
+@reports(lambda: commands.tables.snapshot)
+def snapshot(**options: Any) -> Report:
     """Keep the generated code in DIR; on a later run, show how it has changed."""
-    return module("commands.building").snapshot(**options)
+    return commands.building.snapshot(**options)
 
 
 @main.command(epilog=examples("wheel kernels --out dist"))
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option("--out", type=PATH, metavar="FOLDER", required=True, help="Where the wheel goes.")
 @click.option("--name", callback=not_empty, help="[default: convsmith-kernels-TARGET]")
-@reports("Packed {kernels} kernel(s) for {target} into {path}".format_map)
-def wheel(**options: Any) -> Any:
+@reports("Packed {kernels} kernel(s) for {target} into {path}")
+def wheel(**options: Any) -> Report:
     """Pack an artifact as a wheel. Once it is installed, every call finds its kernels."""
-    return module("commands.building").wheel(**options)
+    return commands.building.wheel(**options)
 
 
 @main.command()
-@reports("config")
-def config() -> Any:
+@reports(lambda: commands.tables.config)
+def config() -> Report:
     """Show versions, the device, the variables, and where kernels come from."""
-    return module("commands.config").config()
+    return commands.config.config()
 
 
 @main.group()
@@ -235,10 +230,10 @@ _any_target = click.option("--target", callback=not_empty, help="[default: all]"
 @selects
 @_any_target
 @records_option
-@reports("records")
-def records_list(**options: Any) -> Any:
+@reports(lambda: commands.tables.records)
+def records_list(**options: Any) -> Report:
     """List your records."""
-    return module("commands.tuning").records_list(**options)
+    return commands.tuning.records_list(**options)
 
 
 @records.command("remove", epilog=examples("records remove --op forward --dtype bfloat16"))
@@ -246,10 +241,10 @@ def records_list(**options: Any) -> Any:
 @_any_target
 @records_option
 @click.option("--all", "everything", is_flag=True, help="Needed with --model, or with no flag.")
-@reports("Removed {removed} record(s) from {path}".format_map)
-def records_remove(**options: Any) -> Any:
+@reports("Removed {removed} record(s) from {path}")
+def records_remove(**options: Any) -> Report:
     """Remove records, so that builds go back to the shipped schedules."""
-    return module("commands.tuning").records_remove(**options)
+    return commands.tuning.records_remove(**options)
 
 
 @main.group()
@@ -258,17 +253,17 @@ def cache() -> None:
 
 
 @cache.command("list")
-@reports("cache")
-def cache_list() -> Any:
+@reports(lambda: commands.tables.cache)
+def cache_list() -> Report:
     """List the cached kernels."""
-    return module("commands.building").cache_list()
+    return commands.building.cache_list()
 
 
 @cache.command("clear")
-@reports("Removed {removed} kernel(s) from {path}".format_map)
-def cache_clear() -> Any:
+@reports("Removed {removed} kernel(s) from {path}")
+def cache_clear() -> Report:
     """Remove the cached kernels. Tuning records stay."""
-    return module("commands.building").cache_clear()
+    return commands.building.cache_clear()
 
 
 @main.group()
@@ -294,10 +289,10 @@ def kit() -> None:
     metavar="PYTHON",
     help="Add the packages for this version, such as 3.12.",
 )
-@reports("Wrote {candidates} candidates ({bytes} bytes) for {target} to {path}".format_map)
-def kit_export(**options: Any) -> Any:
+@reports("Wrote {candidates} candidates ({bytes} bytes) for {target} to {path}")
+def kit_export(**options: Any) -> Report:
     """Compile candidates into a folder."""
-    return module("commands.kits").kit_export(**options)
+    return commands.kits.kit_export(**options)
 
 
 @kit.command("measure", epilog=examples("kit measure kit --full"))
@@ -309,33 +304,32 @@ def kit_export(**options: Any) -> Any:
     "--stage",
     "stages",
     multiple=True,
-    type=click.Choice(["compare", "headline", "pytorch", "tune", "bench", "sanitizer"], False),
+    type=click.Choice(STAGES, False),
     help="Run only these stages.",
 )
 @click.option("--limit", type=Seconds(), help="For all stages; by default, the budget plus 150.")
 @click.option("--restart", is_flag=True, help="Forget the earlier report.")
-@reports(lambda report: module("commands.kits").summary(report))
-def kit_measure(**options: Any) -> Any:
+@reports(lambda: commands.kits.summary)
+def kit_measure(**options: Any) -> Report:
     """Check and time a kit's candidates on this machine."""
-    return module("commands.kits").kit_measure(**options)
+    return commands.kits.kit_measure(**options)
 
 
 @kit.command("report", epilog=examples("kit report kit --plot speed.png"))
 @click.argument("source", metavar="KIT_OR_REPORT", type=PATH)
-@plot_option
-@reports("bench")
-def kit_report(**options: Any) -> Any:
+@reports(lambda: commands.tables.bench, lambda: commands.plots.bench)
+def kit_report(**options: Any) -> Report:
     """Show a measured kit's speed, as `bench --suite headline` does."""
-    return module("commands.kits").kit_report(**options)
+    return commands.kits.kit_report(**options)
 
 
 @kit.command("import", epilog=examples("kit import kit"))
 @click.argument("source", metavar="KIT_OR_RESULTS", type=PATH)
 @records_option
-@reports("Added {imported} record(s) to {records}".format_map)
-def kit_import(**options: Any) -> Any:
+@reports("Added {imported} record(s) to {records}")
+def kit_import(**options: Any) -> Report:
     """Add a measured kit's results to your records."""
-    return module("commands.kits").kit_import(**options)
+    return commands.kits.kit_import(**options)
 
 
 @main.command(epilog=examples("worker --rpc 127.0.0.1:9190 --target cuda"))
@@ -350,14 +344,16 @@ def kit_import(**options: Any) -> Any:
 @target_option
 def worker(**options: Any) -> None:
     """Measure candidates for `tune --rpc`, until stopped."""
-    module("commands.tuning").worker(**options)
+    commands.tuning.worker(**options)
 
 
 @main.command("compile", hidden=True)
 @click.argument("request")
 def compile_kernel(request: str) -> None:
     """Build one kernel for the environment that names this one in CONVSMITH_COMPILER."""
-    click.echo(module("artifacts.builder").serve_request(request))
+    from convsmith.artifacts.builder import serve_request
+
+    click.echo(serve_request(request))
 
 
 if __name__ == "__main__":

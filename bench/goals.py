@@ -79,11 +79,6 @@ def over_tvm(case: Case) -> float | None:
     return _ratio(case, "tvm", "kernel") or over("tvm", case)
 
 
-def over_unfused(case: Case) -> float | None:
-    """Over our plain kernel, with the rest of the formula compiled by PyTorch."""
-    return over("unfused", case)
-
-
 def best_peer(case: Case) -> str | None:
     ran = [peer for peer in PEERS if peer in case["us"]]
     return min(ran, key=case["us"].__getitem__) if _STRONG.intersection(ran) else None

@@ -18,7 +18,8 @@ from ..core.errors import InvalidValueError
 from ..core.installation import cache_folder
 from ..core.selection import Selection
 from ..records import lookup
-from .shared import Report, build_with_progress, progress, selected
+from .options import Report
+from .shared import build_with_progress, progress, selected
 from .tuning import tune
 
 

@@ -16,7 +16,8 @@ from ..core.errors import InvalidValueError
 from ..core.parser import parse
 from ..core.selection import Selection
 from ..core.spec import CAUSAL_OPS, Spec
-from .shared import Report, build_with_progress, progress, selected
+from .options import Report
+from .shared import build_with_progress, progress, selected
 
 _MAX_CHANNELS = 1 << 18
 _TVM_TRIALS = 32

@@ -10,7 +10,7 @@ from .. import __version__
 from ..artifacts import builder, cache, places
 from ..core.errors import Error
 from ..core.installation import cache_folder
-from .shared import Report
+from .options import Report
 
 _PACKAGES = ("torch", "apache-tvm", "apache-tvm-ffi", "nvidia-cuda-nvrtc", "transformers")
 _VARIABLES = ("ARTIFACTS", "CACHE", "COMPILER", "CUDA", "ENGINES", "JIT")

@@ -8,25 +8,24 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..core import targets
 from ..core.errors import FileError
 from ..core.selection import Selection
+from ..kit import acceptance, contents
+from ..kit.stages import Stage, read_report
 from ..records import lookup
 from . import tables
-from .shared import Report, progress
+from .options import STAGES, Report
+from .shared import progress
 
-_STAGES = ("compare", "headline", "pytorch", "tune", "bench", "sanitizer")
 # So many failures of a stage are printed. The report has them all.
 _SHOWN = 3
 
 
 def kit_export(
-    selection: Selection, target: str, out: Path, candidates: int, wheels: str | None = None
+    selection: Selection, target: str, out: Path, candidates: int, wheels: str | None
 ) -> Report:
-    from ..kit import contents
-
     found = targets.resolve(target)
     specs = selection.specs(found)
     with progress("exported", len({spec.tuned_as for spec in specs})) as advance:
@@ -38,13 +37,11 @@ def kit_measure(
     out: Path | None,
     budget: float,
     full: bool,
-    stages: Sequence[str] = (),
-    limit: float | None = None,
-    restart: bool = False,
+    stages: Sequence[str],
+    limit: float | None,
+    restart: bool,
 ) -> Report:
-    from ..kit import acceptance, contents
-
-    def done(stage: Any, part: Report) -> None:
+    def done(stage: Stage, part: Report) -> None:
         print(f"after {part['seconds']} s, {_verdict(stage.name, part)}", file=sys.stderr)
 
     results = out or folder / contents.RESULTS
@@ -94,32 +91,26 @@ def _timings(report: Report) -> Report:
     return parts[-1] | {"cases": [*cases.values()]} if parts else {}
 
 
-def summary(report: Report) -> str:
-    """Print the tables, and return each stage's verdict."""
+def summary(report: Report) -> None:
+    """Print the tables, and each stage's verdict."""
     if report["kernels"]:
         tables.tune(report)
     if timed := _timings(report):
         tables.bench(timed)
-    lines = []
-    for name in _STAGES:
+    for name in STAGES:
         if part := report.get(name):
-            lines += [_verdict(name, part), *_failures(part)]
+            print(_verdict(name, part), *_failures(part), sep="\n")
     if report["ok"] is None:
-        lines.append("Time ran out. Run the same command again to go on.")
-    return "\n".join(lines)
+        print("Time ran out. Run the same command again to go on.")
 
 
 def kit_report(source: Path) -> Report:
-    from ..kit import contents, stages
-
     path = source / contents.REPORT if source.is_dir() else source
-    if not (timed := _timings(stages.read_report(path))):
+    if not (timed := _timings(read_report(path))):
         raise FileError(f"{path} has no timings; expected a report whose bench stage has run.")
     return {key: value for key, value in timed.items() if key != "steps"} | {"suite": "headline"}
 
 
 def kit_import(source: Path, records: Path | None) -> Report:
-    from ..kit import contents
-
     path = records or lookup.user_file()
     return {"records": str(path), "imported": len(contents.import_results(source, path))}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import json
 import re
 import sys
@@ -14,9 +13,12 @@ from typing import Any
 
 import click
 
-from ..core.presets import PRESETS
+from ..core.presets import PRESETS, Model
 
 Command = Callable[..., Any]
+# What a command returns: the document that `--json` prints.
+Report = dict[str, Any]
+STAGES = ("compare", "headline", "pytorch", "tune", "bench", "sanitizer")
 # Of candidates for one kernel. So many take hours to compile.
 COUNT = click.IntRange(1, 10_000)
 
@@ -47,10 +49,6 @@ class _Path(click.Path):
 PATH = _Path(path_type=Path)
 
 
-def module(name: str) -> Any:
-    return importlib.import_module(f"convsmith.{name}")
-
-
 def not_empty(
     ctx: click.Context | None, param: click.Parameter | None, text: str | None
 ) -> str | None:
@@ -74,8 +72,10 @@ def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  convsmith {line}" for line in lines)
 
 
-def _read_model(config: Path, settings: dict[str, Any]) -> Any:
-    return module("compat._model_layers").read_model(config, settings)
+def _read_model(config: Path, settings: dict[str, Any]) -> Model:
+    from ..compat._model_layers import read_model
+
+    return read_model(config, settings)
 
 
 def selects(command: Command) -> Command:
@@ -102,36 +102,44 @@ def selects(command: Command) -> Command:
     @click.option("--spec", multiple=True, metavar="JSON", help="One kernel, exactly.")
     @functools.wraps(command)
     def selecting(**options: Any) -> Any:
+        from ..core.selection import Selection
+
         names = "model", "op", "dtype", "width", "layout", "fuse", "spec"
         flags = {name: options.pop(name) for name in names}
-        selection = module("core.selection").Selection.parse(**flags, read_model=_read_model)
-        return command(selection=selection, **options)
+        return command(selection=Selection.parse(**flags, read_model=_read_model), **options)
 
     return selecting
 
 
-def reports(show: str | Callable[[Any], str]) -> Callable[[Command], Command]:
-    """Print the command's report through `tables`, or as one line. A wrong result exits with 1."""
+def reports(
+    show: str | Callable[[], Callable[[Report], None]],
+    draw: Callable[[], Callable[[Report, Path], None]] | None = None,
+) -> Callable[[Command], Command]:
+    """Add `--json`, and with `draw`, `--plot`. A wrong result exits with 1.
+
+    `show` is a line for the report to fill in. Otherwise it gives the function that prints, as
+    `draw` gives the one that draws, so that their modules are imported only when needed.
+    """
 
     def decorate(command: Command) -> Command:
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
         @functools.wraps(command)
         def reporting(as_json: bool, plot: Path | None = None, **options: Any) -> None:
             # Before the work, so that a missing Matplotlib does not waste it.
-            plots = plot and module("commands.plots")
+            save = draw() if draw and plot else None
             report = command(**options)
             if as_json:
                 click.echo(json.dumps(report, indent=1))
             elif isinstance(show, str):
-                getattr(module("commands.tables"), show)(report)
+                click.echo(show.format_map(report))
             else:
-                click.echo(show(report))
-            if plot:
-                getattr(plots, str(show))(report, plot)
+                show()(report)
+            if save and plot:
+                save(report, plot)
             if report.get("ok") is False:
                 sys.exit(1)
 
-        return reporting
+        return _plot_option(reporting) if draw else reporting
 
     return decorate
 
@@ -151,7 +159,7 @@ target_option = click.option(
 records_option = click.option(
     "--records", type=PATH, metavar="FILE", help="A record file, in place of your own."
 )
-plot_option = click.option(
+_plot_option = click.option(
     "--plot", type=PATH, metavar="FILE", callback=_picture, help="Draw the result."
 )
 artifact_argument = click.argument("folder", metavar="[DIR]", type=PATH, required=False)

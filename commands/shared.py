@@ -1,4 +1,4 @@
-"""What the commands share. Each returns a report: the document that `--json` prints."""
+"""What the commands share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -17,12 +16,7 @@ from ..core import targets
 from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..core.spec import Spec
-
-Report = dict[str, Any]
-
-
-def warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr)
+from .options import Report
 
 
 @contextmanager

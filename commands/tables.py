@@ -7,15 +7,17 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from statistics import geometric_mean
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-Report = Mapping[str, Any]
+from ..bench import goals
+from .options import Report
 
 _WIDTH = 100
+# Headings are wrapped to this, since most are wider than their numbers.
+_HEADING_WIDTH = 10
 
 
 def _say(text: str) -> None:
@@ -23,19 +25,15 @@ def _say(text: str) -> None:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Empty columns are left out. Headings wrap, and then the first column, to fit the width."""
+    """Empty columns are left out."""
     cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
     kept = [i for i in range(len(headings)) if any(row[i] for row in cells)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    roomy = sum(max(len(row[i]) for row in (headings, *cells)) + 2 for i in kept) <= _WIDTH
     for i in kept:
-        least = max(map(len, [*headings[i].split(), *(row[i] for row in cells)]))
-        table.add_column(
-            headings[i],
-            justify="right" if i else "left",
-            overflow="fold",
-            width=None if roomy or not i else max(least, len(headings[i]) // 2 + 1),
+        heading = textwrap.fill(
+            headings[i], _HEADING_WIDTH if i else _WIDTH, break_long_words=False
         )
+        table.add_column(heading, justify="right" if i else "left", overflow="fold")
     for row in cells:
         table.add_row(*(row[i] for i in kept))
     if cells:
@@ -58,7 +56,7 @@ def _tuned(kernel: Report) -> str:
 
 
 def _number(value: float | None) -> str | None:
-    return value and (f"{value:.0f}" if value >= 100 else f"{value:.3g}")  # type: ignore[return-value]
+    return None if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _costs(kernels: Sequence[Report]) -> None:
@@ -110,6 +108,11 @@ def artifact(report: Report) -> None:
         _say("`convsmith tune`, and a new build, may gain more on this one.")
     if report["note"]:
         _say(report["note"])
+
+
+def snapshot(report: Report) -> None:
+    for kernel in report["kernels"]:
+        print(f"{kernel['state']}: {kernel['name']}\n{kernel['diff']}".rstrip())
 
 
 def compare(report: Report) -> None:
@@ -166,7 +169,7 @@ def tune(report: Report) -> None:
     _say(f"Records are in {report['records']}")
 
 
-Column = Callable[[Any], float | None]
+Column = Callable[[goals.Case], float | None]
 
 
 def _time_of(contender: str, clock: str = "us") -> Column:
@@ -187,16 +190,12 @@ def _cases(report: Report, columns: Mapping[str, Column]) -> None:
 
 
 def _goals(report: Report) -> None:
-    from ..bench import goals
-
-    _cases(
-        report,
-        {
-            "kernel µs": _time_of("kernel"),
-            "spread %": lambda c: 100 * max(c["spread"].get(n, 0) for n in ("convsmith", "kernel")),
-            "kernel / baseline": goals.to_baseline,
-        },
-    )
+    columns: dict[str, Column] = {
+        "kernel µs": _time_of("kernel"),
+        "spread %": lambda c: 100 * max(c["spread"].get(n, 0) for n in ("convsmith", "kernel")),
+        "kernel / baseline": goals.to_baseline,
+    }
+    _cases(report, columns)
     rows = (
         (
             g["goal"],
@@ -219,13 +218,9 @@ def _speed_up(report: Report, peer: str, ratio: Column) -> None:
 
 def _sweep(report: Report) -> None:
     for series in report["sweep"]:
-        _table(
-            [
-                f"{series['name']}, {series['threads']} thread(s): {series['axis']}",
-                *map(str, series["sizes"]),
-            ],
-            [["ns an element", *map(_number, series["ns"])]],
-        )
+        title = f"{series['name']}, {series['threads']} thread(s): {series['axis']}"
+        row = ["ns an element", *map(_number, series["ns"])]
+        _table([title, *map(str, series["sizes"])], [row])
     for goal in report["goals"]:
         _say(f"{goal['goal']}: worst {goal['worst']:.2f}; the goal is {goal['target']}.")
     _say(f"{report['device']}, {report['target']}")
@@ -234,8 +229,6 @@ def _sweep(report: Report) -> None:
 
 
 def _races(report: Report) -> None:
-    from ..bench import goals
-
     columns = {"call µs": _time_of("convsmith"), "PyTorch / call": goals.over_torch}
     _cases(report, columns | {"call / baseline": goals.call_to_baseline})
     for name, formula in {c["name"].rpartition(" ")[0]: c["fuse"] for c in report["cases"]}.items():
@@ -252,8 +245,6 @@ def _races(report: Report) -> None:
 
 
 def bench(report: Report) -> None:
-    from ..bench import goals
-
     if "sweep" in report:
         _sweep(report)
         return
@@ -261,26 +252,21 @@ def bench(report: Report) -> None:
         _races(report)
         return
     on_gpu = any("eager_us" in case for case in report["cases"])
-    columns = {
+    columns: dict[str, Column] = {
         "device µs" if on_gpu else "call µs": _time_of("convsmith"),
         "kernel / copy": goals.to_copy,
         "eager / call": goals.over_torch,
         "best peer / call": goals.over_peers,
         "stock TVM / kernel": goals.over_tvm,
-        "unfused / call": goals.over_unfused,
+        "unfused / call": partial(goals.over, "unfused"),
     }
     if report.get("suite") == "quick":
         columns["kernel / baseline"] = goals.to_baseline
     _cases(report, columns)
     if on_gpu:
         _cases(report, {f"{peer} µs": _time_of(peer) for peer in ("dao", "fla", "vllm", "cudnn")})
-        _cases(
-            report,
-            {
-                "wall clock µs": _time_of("convsmith", "eager_us"),
-                "PyTorch's µs": _time_of("torch", "eager_us"),
-            },
-        )
+        eager = {"wall clock µs": "convsmith", "PyTorch's µs": "torch"}
+        _cases(report, {heading: _time_of(name, "eager_us") for heading, name in eager.items()})
     if report.get("suite") == "headline":
         ran = [peer for peer in goals.PEERS if any(peer in case["us"] for case in report["cases"])]
         _cases(report, {peer: partial(goals.over, peer) for peer in ran})

@@ -15,7 +15,12 @@ from ..core.errors import InvalidValueError
 from ..core.selection import Selection
 from ..records import lookup
 from ..records.format import Record, Trial, read_records, remove_records
-from .shared import Report, progress, warn
+from .options import Report
+from .shared import progress
+
+
+def _warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
 
 
 def tune(
@@ -59,7 +64,7 @@ def tune(
             )
             advance(trial.spec, f"{knobs}: {outcome}")
 
-        summaries = tuner.tune(specs, found, selection.model, path, runner, limits, tried, warn)
+        summaries = tuner.tune(specs, found, selection.model, path, runner, limits, tried, _warn)
     return {
         "target": found.name,
         "estimated": estimate,
