@@ -22,7 +22,7 @@ from . import peers, stock
 from .contests import contest
 from .goals import PEERS
 from .tensors import Contest, listed
-from .timing import Call, Sampler, clocks, interleave
+from .timing import best_forms, clocks
 from .workloads import Workload
 
 _OURS = ("convsmith", "kernel", "library")
@@ -41,11 +41,9 @@ _CHECKED_DENSE = 4
 
 def _array(tensor: Tensor) -> Any:
     tensor = tensor.detach().cpu()
-    return (
-        tensor.view(torch.int16).numpy().view("bfloat16")
-        if tensor.dtype == torch.bfloat16
-        else tensor.numpy()
-    )
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view("bfloat16")
+    return tensor.numpy()
 
 
 def _spaced(tensor: Tensor, axis: int, count: int) -> Tensor:
@@ -147,17 +145,6 @@ def wrong_contenders(workload: Workload, found: Contest) -> list[str]:
     ]
 
 
-def best_forms(
-    calls: dict[str, Call], sample: Sampler, seconds: float
-) -> dict[str, tuple[float, float, str]]:
-    """For each peer, the time, spread and name of its fastest form."""
-    best: dict[str, tuple[float, float, str]] = {}
-    for name, (us, spread) in interleave(calls, sample, seconds).items():
-        peer, _, form = name.partition("/")
-        best[peer] = min(best.get(peer, (us, spread, form)), (us, spread, form))
-    return best
-
-
 def measure(
     workload: Workload, threads: int, target: Target, tvm_trials: int = 0
 ) -> dict[str, Any]:
@@ -176,11 +163,11 @@ def measure(
         )
     refusals = drop_refusing_peers(found)
     wrong = wrong_contenders(workload, found)
-    calls = {
-        name: call for name, call in found.calls.items() if name not in wrong
-    } | found.unchecked
-    timed = {field: best_forms(calls, *clock) for field, clock in clocks(backend).items()}
-    best = timed["us"]
+    calls = {name: call for name, call in found.calls.items() if name not in wrong}
+    timed = {
+        field: best_forms(calls | found.unchecked, *clock)
+        for field, clock in clocks(backend).items()
+    }
     return {
         "name": workload.name,
         **{key: getattr(spec, key) for key in ("op", "dtype", "width", "layout", "fuse")},
@@ -189,9 +176,8 @@ def measure(
         "silu": workload.model.silu,
         "variant": workload.variant,
         "threads": threads,
-        **{field: {peer: t[0] for peer, t in times.items()} for field, times in timed.items()},
-        "spread": {peer: spread for peer, (_, spread, _) in best.items()},
-        "forms": {peer: form for peer, (_, _, form) in best.items() if form},
+        **timed["us"],
+        **{field: times["us"] for field, times in timed.items()},
         "bytes_to_baseline": found.bytes_to_baseline,
         "call": workload.call,
         "refused": refusals,

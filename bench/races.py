@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.backends import Backend
-from .measure import best_forms
 from .tensors import listed
-from .timing import Call, clocks
+from .timing import Call, best_forms, clocks
 
 
 class Race(NamedTuple):
@@ -34,13 +33,11 @@ def timed(race: Race, threads: int, backend: Backend) -> dict[str, Any]:
     torch.set_num_threads(threads)
     is_right = not race.is_checked or _is_right(race)
     sample, seconds = [*clocks(backend).values()][-1]
-    best = best_forms(race.calls, sample, seconds) if is_right else {}
     return {
         "name": race.name,
         "fuse": race.formula,
         "threads": threads,
-        "us": {name: us for name, (us, _, _) in best.items()},
-        "spread": {name: spread for name, (_, spread, _) in best.items()},
+        **best_forms(race.calls if is_right else {}, sample, seconds),
         "wrong": [] if is_right else ["convsmith"],
         "ok": is_right,
     }

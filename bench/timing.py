@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -95,4 +96,17 @@ def interleave(
     return {
         name: (middle * 1e6, (high - low) / middle)
         for name, (low, middle, high) in quartiles.items()
+    }
+
+
+def best_forms(calls: Mapping[str, Call], sample: Sampler, seconds: float) -> dict[str, Any]:
+    """A case's fields with the time, spread and name of each contender's fastest form."""
+    best: dict[str, tuple[float, float, str]] = {}
+    for name, (us, spread) in interleave(calls, sample, seconds).items():
+        peer, _, form = name.partition("/")
+        best[peer] = min(best.get(peer, (us, spread, form)), (us, spread, form))
+    return {
+        "us": {peer: us for peer, (us, _, _) in best.items()},
+        "spread": {peer: spread for peer, (_, spread, _) in best.items()},
+        "forms": {peer: form for peer, (_, _, form) in best.items() if form},
     }

@@ -35,7 +35,7 @@ def _steps(device: str) -> Iterator[Race]:
         torch.randn(s, device=device) for s in [(1, 256), (1, 256, 3), (256, 4), (256,)]
     )
 
-    def race(name: str, wrap: Callable[..., Any], weight: Tensor = weight) -> Race:
+    def race(name: str, wrap: Callable[..., Any]) -> Race:
         forms = {"convsmith": _our_step, "torch": _their_step}
         return Race(
             name, {n: partial(wrap(f), x, state.clone(), weight, bias) for n, f in forms.items()}

@@ -21,8 +21,8 @@ _DTYPES = ("float32", "bfloat16", "float16")
 LARGE_ELEMENTS = 1 << 26
 # The channels that share per-token taps.
 HEAD_CHANNELS = 128
-# A dense layer's batch is this many times larger on a GPU.
-_GPU_BATCH = 64
+# What a dense layer's batch is multiplied by.
+_BATCH_FACTORS = {CPU: 1, CUDA: 64}
 
 
 @dataclass(frozen=True)
@@ -134,9 +134,8 @@ def _causal(
     for op, dtype, (batch, length) in itertools.product(ops.split(), dtypes, sizes):
         two = op in ("forward", "backward") and model.channel_first
         for layout in LAYOUTS if two else [LAST]:
-            yield Workload(
-                Spec.of(op, dtype, model.width, layout), model, batch, (length,), variant
-            )
+            spec = Spec.of(op, dtype, model.width, layout)
+            yield Workload(spec, model, batch, (length,), variant)
 
 
 def _compiled(workloads: Iterator[Workload]) -> Iterator[Workload]:
@@ -156,13 +155,12 @@ def _serving(model: Model, dtypes: Sequence[str]) -> Iterator[Workload]:
     yield from _causal(model, "serving", dtypes, [(256, 1)], "decode")
 
 
-def _dense(layouts: Sequence[str], dtype: str = "float32", times: int = 1) -> Iterator[Workload]:
-    for (name, (geometry, batch, size)), op, layout in itertools.product(
-        DENSE_LAYERS.items(), DENSE_OPS, layouts
-    ):
+def _dense(dtype: str, backend: Backend) -> Iterator[Workload]:
+    for name, op, layout in itertools.product(DENSE_LAYERS, DENSE_OPS, LAYOUTS):
+        geometry, batch, size = DENSE_LAYERS[name]
         spec = Spec.of(op, dtype, layout=layout, geometry=geometry)
         model = Model(name, geometry.in_channels, silu=False, bias=False)
-        yield Workload(spec, model, batch * times, size)
+        yield Workload(spec, model, batch * _BATCH_FACTORS[backend], size)
 
 
 def _fused(dtypes: Sequence[str], backend: Backend = CPU) -> Iterator[Workload]:
@@ -187,7 +185,7 @@ def _special() -> Iterator[Workload]:
     for layout in LAYOUTS:
         spec = Spec.of("conv", layout=layout, geometry=geometry)
         yield Workload(spec, Model("depthwise-31", 1024, silu=False, bias=False), 1, (1500,))
-    yield from _dense(LAYOUTS)
+    yield from _dense("float32", CPU)
 
 
 def _goals() -> Iterator[Workload]:
@@ -256,9 +254,8 @@ def _large(workload: Workload) -> Iterator[Workload]:
 
 
 def _on_gpu(model: Model, dtypes: Sequence[str]) -> Iterator[Workload]:
-    for workload in _causal(
-        replace(model, channel_first=True), "forward backward", dtypes, [(1, 2048)]
-    ):
+    in_both_layouts = replace(model, channel_first=True)
+    for workload in _causal(in_both_layouts, "forward backward", dtypes, [(1, 2048)]):
         yield from (workload, *_large(workload))
     yield from _causal(model, "update", dtypes, [(1, 1), (256, 1)])
     yield from _serving(model, dtypes)
@@ -273,17 +270,16 @@ def _gpu_suite(suite: str, model: Model | None) -> Iterator[Workload]:
         yield from named(Spec.of(op, dtype, layout=LAST))
     for dtype in dtypes if suite != "quick" and not model else ():
         yield from _fused([dtype], CUDA)
-        yield from _dense(LAYOUTS, dtype, _GPU_BATCH)
+        yield from _dense(dtype, CUDA)
 
 
 def for_spec(spec: Spec, model: Model | None, backend: Backend = CPU) -> Iterator[Workload]:
     """The usual workloads of any one kernel."""
     if spec.geometry:
-        times = _GPU_BATCH if backend == CUDA else 1
-        known = [w for w in _dense([spec.layout], times=times) if w.spec.geometry == spec.geometry]
         usual = Model("dense", spec.geometry.in_channels, silu=False, bias=False)
         size = (4096,) if len(spec.geometry.kernel) == 1 else (56, 56)
-        yield replace(known[0], spec=spec) if known else Workload(spec, usual, times, size)
+        known = (w for w in _dense("float32", backend) if w.spec.geometry == spec.geometry)
+        yield replace(next(known, Workload(spec, usual, _BATCH_FACTORS[backend], size)), spec=spec)
         return
     if (usual_formula := _usual_formula(spec)) and not model:
         model = replace(FORMULAS[usual_formula], width=spec.width)
@@ -320,9 +316,8 @@ def workloads(
         ]
         found = [workload for spec in specs for workload in for_spec(spec, model, backend)]
         if any(op in DENSE_OPS for op in selection.ops) and not selection.exact:
-            times = _GPU_BATCH if backend == CUDA else 1
             dtypes = dict.fromkeys(spec.dtype for spec in specs)
-            layers = (w for dtype in dtypes for w in _dense(LAYOUTS, dtype, times))
+            layers = (w for dtype in dtypes for w in _dense(dtype, backend))
             dense = [w for w in layers if selection.admits(w.spec)]
             found = [w for w in found if not w.spec.geometry] + (dense or found)
         return list(dict.fromkeys(found))

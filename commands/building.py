@@ -83,12 +83,8 @@ def inspect(
 ) -> Report:
     if length and shape:
         raise InvalidValueError("--length and --shape are both given; expected one of them.")
-    for flag, value in {
-        "--length": length,
-        "--call": call,
-        "--shape": shape,
-        "--heads": heads,
-    }.items():
+    flags = {"--length": length, "--call": call, "--shape": shape, "--heads": heads}
+    for flag, value in flags.items():
         if value and show != "cost":
             raise InvalidValueError(f"{flag} is {value} with no --show cost; expected both.")
     artifact = open_artifact(folder)
@@ -144,15 +140,11 @@ def snapshot(folder: Path, selection: Selection, target: str, show: str, update:
 
 
 def cache_list() -> Report:
-    kernels = [
-        kernel
-        | {
-            "target": a.target.name,
-            "bytes": sum((a.folder / name).stat().st_size for name in a.sha256),
-        }
-        for a in cache.entries()
-        for kernel in _describe(a, a.kernels)["kernels"]
-    ]
+    kernels = []
+    for artifact in cache.entries():
+        size = sum((artifact.folder / name).stat().st_size for name in artifact.sha256)
+        facts = {"target": artifact.target.name, "bytes": size}
+        kernels += [each | facts for each in _describe(artifact, artifact.kernels)["kernels"]]
     return {"path": str(cache_folder()), "kernels": kernels}
 
 
