@@ -26,6 +26,7 @@ from .timing import best_forms, clocks
 from .workloads import Workload
 
 _OURS = ("convsmith", "kernel", "library")
+_MAY_FAIL = {"compile", "unfused", *(name for name, peer in PEERS.items() if peer.package)}
 # Channels are independent, so the float64 reference is computed for this many of them.
 _CHECKED_CHANNELS = 48
 # Where a formula mixes them, it is computed for this many tokens instead.
@@ -86,22 +87,23 @@ def _cuts_tokens(spec: Spec) -> bool:
 def drop_refusing_peers(found: Contest) -> dict[str, str]:
     """Other projects' kernels take only some widths, layouts and GPUs. Returns what each said.
 
-    A contender that needs a further kernel of ours, which cannot be had here, goes too.
+    `unfused` needs torch.compile, so its failure too is reported and stops no other. A contender
+    that needs a further kernel of ours, which cannot be had here, goes without a word.
     """
-    refusals = {}
+    refusals, has_kernel = {}, "kernel" in found.calls
     for calls in (found.calls, found.unchecked):
         for name, call in [*calls.items()]:
             peer = name.partition("/")[0]
             try:
                 call()
-            except Exception as error:
-                is_partner = name != "kernel" and "kernel" in found.calls
-                if peer == "compile" or (peer in PEERS and PEERS[peer].package):
-                    refusals[peer] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-                elif not (
-                    is_partner and (name == "unfused" or isinstance(error, MissingKernelError))
-                ):
+            except MissingKernelError:
+                if name == "kernel" or not has_kernel:
                     raise
+                del calls[name]
+            except Exception as error:
+                if peer not in _MAY_FAIL:
+                    raise
+                refusals[peer] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
                 del calls[name]
     return refusals
 

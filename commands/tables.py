@@ -279,7 +279,10 @@ def bench(report: Report) -> None:
         _say(f"The kernels are in {path}")
     for case in report["cases"]:
         for peer, reason in case.get("refused", {}).items():
-            _say(f"Refused by {goals.PEERS[peer].title}, so not timed: {case['name']}. {reason}")
+            cause = (
+                f"Refused by {goals.PEERS[peer].title}" if peer in goals.PEERS else f"{peer} FAILED"
+            )
+            _say(f"{cause}, so not timed: {case['name']}. {reason}")
         if case["wrong"]:
             _say(f"WRONG, so not timed: {', '.join(case['wrong'])} in {case['name']}")
     if not any(case["wrong"] for case in report["cases"]):

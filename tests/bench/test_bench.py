@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_map
 
 from convsmith.bench import contests, goals, measure, peers, sweep, workloads
 from convsmith.bench.tensors import Contest
-from convsmith.commands import plots
+from convsmith.commands import plots, tables
 from convsmith.compat import vllm
 from convsmith.core import targets
 from convsmith.core.backends import CPU, CUDA
 from convsmith.core.engine_calls import CALLS
+from convsmith.core.errors import MissingKernelError
 from convsmith.core.presets import Model
 from convsmith.core.selection import Selection
 from convsmith.core.spec import LAYOUTS, Spec
@@ -132,3 +133,16 @@ def test_a_peer_that_refuses_a_call_stops_no_other():
     found = Contest({"cudnn": lambda: 1 / 0, "dao": lambda: 1}, {})
     assert measure.drop_refusing_peers(found) == {"cudnn": "ZeroDivisionError: division by zero"}
     assert list(found.calls) == ["dao"]
+
+
+def test_a_failure_of_unfused_shows(capsys):
+    def missing():
+        raise MissingKernelError("It is not in this kit.")
+
+    found = Contest({"kernel": lambda: 1, "unfused": missing}, {})
+    assert (measure.drop_refusing_peers(found), list(found.calls)) == ({}, ["kernel"])
+    found.calls["unfused"] = lambda: 1 / 0
+    case = {"name": "a layer", "threads": 1, "fuse": None, "us": {}, "wrong": []}
+    case["refused"] = measure.drop_refusing_peers(found)
+    tables.bench({"suite": "quick", "cases": [case], "device": "", "target": "", "torch": ""})
+    assert "unfused FAILED, so not timed: a layer. ZeroDivisionError" in capsys.readouterr().out
