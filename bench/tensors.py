@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.formula import POSITIONS, TOKENS
+from ..core.formula import POSITIONS, TOKENS, Result
 from ..core.signatures import signature
 from ..core.spec import DTYPES, LAST
 from ..runtime.kernels import kernels
@@ -152,11 +152,14 @@ class Layer:
         for start in self._starts:
             self.inputs[1].copy_(start)
 
-    def _like_results(self, make: Callable[[Tensor], Tensor]) -> Tensor | tuple[Tensor, ...]:
-        formula = self.spec.formula
-        ranges = (result.channels or range(self.x.shape[1]) for result in formula.results)
-        made = tuple(make(self.x[:, channels.start : channels.stop]) for channels in ranges)
-        return made if formula.is_tuple else made[0]
+    def _like_results(self, make: Callable[..., Tensor]) -> Tensor | tuple[Tensor, ...]:
+        def like(result: Result) -> Tensor:
+            part = result.channels or range(self.x.shape[1])
+            dtype = getattr(torch, self.spec.result_dtype(result))
+            return make(self.x[:, part.start : part.stop], dtype=dtype)
+
+        made = tuple(map(like, self.spec.formula.results))
+        return made if self.spec.formula.is_tuple else made[0]
 
     def runtime(self) -> partial[Any]:
         """The runtime's call, which allocates its results."""

@@ -49,6 +49,13 @@ def test_all_contenders_compute_a_fused_formula(formula, op):
     assert measure.wrong_contenders(workload, found) == ["negated"]
 
 
+@pytest.mark.parametrize("op", ["forward", "backward"])
+def test_a_formula_with_a_wider_operand_is_checked(op):
+    spec = Spec.of(op, "bfloat16", layout="last", fuse="c * conv(x)", operand_dtypes=["float32"])
+    workload = workloads.Workload(spec, Model("small", 40), 1, (19,))
+    assert measure.wrong_contenders(workload, contests.contest(workload, torch.device("cpu"))) == []
+
+
 def test_a_verdict_comes_from_the_cases_that_have_its_contenders():
     times = {"kernel": 120, "convsmith": 160, "copy": 100, "compile": 150}
     case = {"width": 3, "shape": [1, 2048, 2048], "us": times}
