@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...core.errors import InvalidValueError
 from ...definitions.dense import AXES
-from ...tracing.arithmetic import arithmetic
 from ...tracing.program import Program
 from ...tracing.reader import Load, Reader
 from ...tracing.statements import Variable, choose, loop, when
 from ...tracing.tensors import Tensor
-from ...tracing.values import Condition, Int, Value, constant
+from ...tracing.values import Condition, Int, Value, ceil_div, constant
 from ..operation import Operation
+
+
+def even_parts(total: int, most: int) -> tuple[int, int]:
+    """How many parts of at most `most` make up `total`, and their size."""
+    count = -(-total // most)
+    return count, -(-total // count)
 
 
 @dataclass(frozen=True)
@@ -39,52 +44,58 @@ class Axis:
 
 
 class Image(Tensor):
-    """A tensor of (batch, channel, [rows,] columns)."""
+    """A tensor of (batch, channel, [rows,] columns). Axis 0 is the rows, and 1 the columns."""
 
     def extent(self, axis: int) -> Value:
         return self.size(axis - 2) if axis or len(self.axes) == 4 else constant(1)
 
     def pitch(self, axis: int) -> Value:
-        return (
-            self.stride(len(self.axes) - 2 + axis) if axis or len(self.axes) == 4 else constant(0)
-        )
+        rank = len(self.axes)
+        return self.stride(rank - 2 + axis) if axis or rank == 4 else constant(0)
 
-    def at(self, first: Int, channel: Int, row: Int, column: Int) -> Value:
-        return self.offset(first, channel) + self.pitch(0) * row + self.pitch(1) * column
+    def positions(self, steps: Sequence[int] = (1, 1)) -> Value:
+        """How many the batch has, in every `steps`th row and column."""
+        rows, columns = (ceil_div(self.extent(axis), steps[axis]) for axis in range(2))
+        return self.size(0) * columns * rows
 
-    def size(self, axis: int) -> Value:
-        return super().size(axis % len(self.axes))
+    def at(self, n: Int, channel: Int, row: Value, column: Value) -> Value:
+        row, column = row.cast("int64"), column.cast("int64")
+        return self.offset(n, channel) + self.pitch(0) * row + self.pitch(1) * column
 
-    def has(self, axis: int, index: Int) -> Value:
-        return (constant(index) >= 0) & (self.extent(axis) > index)
+    def has(self, axis: int, index: Value) -> Value:
+        return (index >= 0) & (self.extent(axis) > index)
 
-    def padded(self, first: Int, channel: Int, row: Int, column: Int) -> Value:
+    def padded(self, n: Int, channel: Int, row: Value, column: Value) -> Value:
         inside = self.has(0, row) & self.has(1, column)
-        return choose(inside, lambda: self.load(self.at(first, channel, row, column)), 0.0)
+        return choose(inside, lambda: self.load(self.at(n, channel, row, column)), 0.0)
 
 
 class Dense(Operation):
-    """`source` is x or dx, and `result` is out or dout."""
-
-    names: tuple[str, str]
+    """`source` is x or dx, and `result` is out or dout. Counts of channels are one group's."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         assert program.spec.geometry
         self.geometry = g = program.spec.geometry
-        self.source, self.result = (Image(program, name) for name in self.names)
+        self.gathers_x = self.spec.op != "conv-backward-data"
+        self.source = Image(program, "x" if self.gathers_x else "dx")
+        self.result = Image(program, "out" if self.spec.op == "conv" else "dout")
         real = zip(g.kernel, g.stride, g.dilation, g.padding, strict=True)
         sizes = [(1, 1, 1, 0, 0), *((k, s, d, *p) for k, s, d, p in real)][-2:]
         self.axes = [Axis(program, name, *each) for name, each in zip(AXES, sizes, strict=True)]
         self.inputs, self.outputs = g.in_channels // g.groups, g.out_channels // g.groups
+        sides = (self.source, self.inputs), (self.result, self.outputs)
+        gathered, produced = sides if self.gathers_x else sides[::-1]
+        self.gathered, self.gathered_channels = gathered
+        self.produced, self.produced_channels = produced
+        self.terms = self.gathered_channels * g.taps
+        # How many there are on each axis.
+        self.phases = [1 if self.gathers_x else axis.stride for axis in self.axes]
 
     def check(self) -> None:
         """Fail the call unless each spatial size of `result` is what convolving `source` gives."""
-        for axis_index, axis in enumerate(self.axes):
-            source_size, result_size = (
-                self.source.extent(axis_index),
-                self.result.extent(axis_index),
-            )
+        for i, axis in enumerate(self.axes):
+            source_size, result_size = self.source.extent(i), self.result.extent(i)
             padded = source_size + (axis.before + axis.after)
             self.program.require(
                 padded >= axis.reach,
@@ -107,34 +118,12 @@ class Dense(Operation):
                 yield ky, kx
 
 
-class Sum:
-    """A sum in float64, which no length of reduction can push past the accuracy rule."""
-
-    def __init__(self, start: Value) -> None:
-        self.total = Variable(start.cast("float64"))
-
-    def add(self, term: Value) -> None:
-        self.total.add(term.cast("float64"))
-
-    def get(self) -> Value:
-        return self.total.get().cast(arithmetic().dtype)
-
-
 class Gather(Dense):
-    """Each element of `produced` is a weighted sum over `gathered`. Channels are one group's."""
-
-    def __init__(self, program: Program) -> None:
-        self.forward = program.spec.op == "conv"
-        self.names = ("x", "out") if self.forward else ("dx", "dout")
-        super().__init__(program)
-        sides = (self.source, self.inputs), (self.result, self.outputs)
-        gathered, produced = sides if self.forward else sides[::-1]
-        self.gathered, self.gathered_channels = gathered
-        self.produced, self.produced_channels = produced
+    """Each element of `produced` is a weighted sum over `gathered`."""
 
     def meet(self, axis: Axis, position: Value, k: Int) -> tuple[Condition, Value]:
         """Whether tap k links `position` to a gathered position, and to which."""
-        if self.forward:
+        if self.gathers_x:
             return True, axis.source(position, k)
         return axis.read("meets", position, k), axis.read("output", position, k)
 
@@ -160,12 +149,21 @@ class Gather(Dense):
 
 
 class WeightGradient(Dense):
-    names = ("x", "dout")
-
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.dbias = Tensor(program, "dbias")
-        self.terms = self.inputs * self.geometry.taps
+
+    @property
+    def multiply_adds(self) -> Value:
+        return self.result.positions() * self.terms * self.result.size(1)
+
+    def each_term(self) -> Iterator[tuple[Value, tuple[Value, Value, Value]]]:
+        """Its number, and its channel and taps."""
+        number = Variable(0)
+        for c in loop(self.inputs):
+            for ky, kx in self.taps():
+                yield number.get(), (c, ky, kx)
+                number.add(1)
 
     def add(self, total: Value, sample: Value, gradient: Value) -> Value:
         return Reader(self.program, {"window": sample, "g": gradient}).add("total", total)

@@ -4,21 +4,12 @@
     threads share the (image tile, group) pairs:
         pack the tile of the input into a panel
         for each phase:
-            for each register tile, and each `depth` terms:
+            for each register tile, and each run of `depth` terms:
                 add samples times weights, in registers
             add the bias, and store
 
 Its vectors lie across the channels, where they are aligned and no lane falls in a gap, or, if there
-are few channels, along the positions. With a stride, backward-data splits the positions into
-phases, each with its own taps.
-
-A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
-
-The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
-written, and *factors* are the weights. A position's *phase* is its remainder modulo the stride;
-forward has one. A *panel* is a packed copy of an image tile, in which each term is a fixed offset.
-A *chunk* is at most `depth` terms: `accumulate` sums one in registers, and adds each row of the
-register tile to its place in `sums`. `term(k)` gives it a function that adds term k to row m.
+are few channels, along the positions.
 """
 
 from __future__ import annotations
@@ -30,24 +21,24 @@ from functools import partial
 from ....core.spec import DTYPES, LAST, Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
-from ....tracing.statements import Memory, Variable, loop, when
+from ....tracing.statements import Memory, Variable, loop
 from ....tracing.tensors import Tensor
-from ....tracing.values import Int, Value, ceil_div, clamp, constant, minimum
+from ....tracing.values import Int, Value, ceil_div, minimum
 from ...cpu.isa import cpu, native_lanes
 from ...cpu.stages import share
 from ...cpu.vectors import load_some
 from ...space import Knobs, Space, choices
-from ..layer import Gather
-from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis
+from ..layer import Gather, even_parts
+from .panels import ImageTile, ImageTiling, panel_axes
 from .products import (
-    GRAIN,
+    Run,
     accumulate,
     channel_tiles,
-    chunks,
-    even_parts,
     load_vectors,
     own_memory,
     registers,
+    reserve_threads,
+    runs,
 )
 
 # The columns of the table of terms. The last has an entry for each phase instead.
@@ -98,22 +89,17 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(gather: Gather, knobs: Knobs) -> None:
-    program = gather.program
-    kind = _AcrossChannels if knobs.get("across") else _AlongPositions
-    plan = kind(gather, knobs)
-    variant = program.variant
-    tiling, dtype = plan.tiling(), program.spec.compute_dtype
-    tasks = (gather.produced.size(0) * tiling.per_image * plan.groups).let()
-    work = tasks * tiling.flat * plan.terms * plan.produced
-    threads = clamp(minimum(work // GRAIN, tasks), 1, program.threads()).let()
+    program, variant = gather.program, gather.program.variant
+    plan = (_AcrossChannels if knobs.get("across") else _AlongPositions)(gather, knobs)
+    tiling, weights = plan.tiling(), gather.terms * plan.padded
     # Four columns with an entry for each term, and then the bounds of the phases.
-    program.scratch("terms", "int64", _PHASE_START * plan.terms + plan.phases + 1)
-    program.scratch("factors", dtype, plan.groups * plan.padded * plan.terms)
-    program.scratch("panels", dtype, threads * sum(plan.room(tiling)))
+    program.scratch("terms", "int64", _PHASE_START * gather.terms + plan.phases + 1)
+    program.scratch("factors", arithmetic().dtype, plan.groups * weights)
+    tasks = (tiling.count * plan.groups).let()
+    work = tasks * tiling.flat * gather.terms * plan.produced
+    threads = reserve_threads(program, work, tasks, plan.room(tiling))
     plan.list_terms(tiling)
-    program.parallel(
-        f"factors{variant}", plan.terms * plan.padded >> _PACK_GRAIN_BITS, plan.pack_factors
-    )
+    program.parallel(f"factors{variant}", weights >> _PACK_GRAIN_BITS, plan.pack_factors)
     program.parallel(f"gather{variant}", threads, plan.worker)
 
 
@@ -126,19 +112,11 @@ class _AlongPositions:
         """`gathered` and `produced` count a group's channels, once each `merged` groups are taken
         as one. A register tile has `channels` channels by `block` positions."""
         self.gather, self.program, self.knobs = gather, gather.program, knobs
-        forward = gather.forward
-        panel_axis, rank = (
-            PanelAxis.of_input if forward else PanelAxis.of_output,
-            len(gather.geometry.kernel),
-        )
-        self.panel_axes = [panel_axis(axis, rank) for axis in gather.axes]
-        self.steps = [1 if forward else axis.stride for axis in gather.axes]
-        self.phases = self.steps[0] * self.steps[1]
+        self.terms, self.phases = gather.terms, math.prod(gather.phases)
         self.merged = _side_by_side(self.program.spec) if self.across else 1
         self.groups = gather.geometry.groups // self.merged
         self.gathered = gather.gathered_channels * self.merged
         self.produced = gather.produced_channels * self.merged
-        self.terms = gather.gathered_channels * gather.geometry.taps
         rows, accumulators = knobs["channels"], knobs["accumulators"]
         if self.across:
             self.tiles, self.vectors, self.rows = channel_tiles(self.produced, rows, accumulators)
@@ -150,14 +128,12 @@ class _AlongPositions:
         self.padded = self.tiles * self.channels
 
     def tiling(self) -> ImageTiling:
-        extents = [ceil_div(self.gather.produced.extent(i), self.steps[i]) for i in range(2)]
-        per_position = (
-            self.gathered * self.panel_axes[0].planes * self.panel_axes[1].planes + self.padded
-        )
+        down, across = panel_axes(self.gather)
+        per_position = self.gathered * down.planes * across.planes + self.padded
         fitting = _TILE_BYTES // (per_position * DTYPES[arithmetic().dtype].itemsize)
         size = min(self.knobs["tile"], fitting)
         pixels = self.across and self.program.spec.layout == LAST
-        return ImageTiling(self.panel_axes, extents, size, self.block, self.gathered, pixels)
+        return ImageTiling(self.gather, size, self.block, self.gathered, pixels)
 
     def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panel, and its results."""
@@ -169,12 +145,11 @@ class _AlongPositions:
 
     def list_terms(self, tiling: ImageTiling) -> None:
         table, count = self.program.memory("terms", "int64"), Variable(0)
+        across = self.gather.phases[1]
         for phase in loop(self.phases):
             table.store(_PHASE_START * self.terms + phase, count.get())
             for c in loop(self.gather.gathered_channels):
-                for ky, kx, i, j in self.gather.links(
-                    phase // self.steps[1], phase % self.steps[1]
-                ):
+                for ky, kx, i, j in self.gather.links(phase // across, phase % across):
                     for column, value in enumerate((tiling.offset(c, (ky, kx), (i, j)), c, ky, kx)):
                         table.store(column * self.terms + count.get(), value)
                     count.add(1)
@@ -182,8 +157,7 @@ class _AlongPositions:
 
     def pack_factors(self, part: Value, parts: Value) -> None:
         factors = self.program.memory("factors", arithmetic().dtype)
-        begin, end = share(self.groups * self.tiles, part, parts)
-        for tile in loop(begin, end):
+        for tile in loop(*share(self.groups * self.tiles, part, parts)):
             for term in loop(self.terms):
                 link = [self._table(column, term) for column in (_CHANNEL, _TAP_Y, _TAP_X)]
                 for m in loop(self.channels):
@@ -194,69 +168,49 @@ class _AlongPositions:
                     factors.store((tile * self.terms + term) * self.channels + m, factor)
 
     def worker(self, part: Value, parts: Value) -> None:
-        gather, tiling, lanes = self.gather, self.tiling(), cpu().lanes
+        tiling, lanes = self.tiling(), cpu().lanes
         panel, sums = own_memory(self.program, part, self.room(tiling))
-        begin, end = share(gather.produced.size(0) * tiling.per_image * self.groups, part, parts)
         # Lanes in the gaps read whatever is here, and subnormal leftovers would be slow.
         for i in loop(0 if self.across and self.merged == 1 else tiling.panel_size // lanes):
             panel.store(i * lanes, arithmetic().zero().spread(lanes))
-        for task in loop(begin, end):
-            tile, group = tiling.tile(task // self.groups), (task % self.groups).let()
-            tiling.pack(gather.gathered, tile, group * self.gathered, panel)
+        for task in loop(*share(tiling.count * self.groups, part, parts)):
+            tile, group = ImageTile(tiling, task // self.groups), (task % self.groups).let()
+            tile.pack(group, panel)
             for phase in loop(self.phases):
-                self.produce(tiling, tile, group, phase, panel, sums)
+                self.produce(tile, group, phase, panel, sums)
 
-    def chunks(self, phase: Value) -> Iterator[tuple[Value, Value, Value]]:
-        return chunks(
-            self._table(_PHASE_START, phase),
-            self._table(_PHASE_START, phase + 1),
-            self.knobs["depth"],
-        )
-
-    def image_rows(
-        self, tile: ImageTile, phase: Value, first: Value, channels: Int
-    ) -> Iterator[tuple[Value, ImageRow]]:
-        """Each row of the tile that is in the produced image, for some of its channels."""
-        produced, (down, across) = self.gather.produced, self.steps
-        for i in loop(tile.rows):
-            row = ((tile.top + i) * down + phase // across).let()
-            column = (tile.left * across + phase % across).let()
-            with when(produced.has(0, row)):
-                yield i, ImageRow(produced, tile.image, first, channels, row, column, across)
+    def runs(self, phase: Value) -> Iterator[Run]:
+        first, last = (self._table(_PHASE_START, i) for i in (phase, phase + 1))
+        return runs(first, last, self.knobs["depth"])
 
     def produce(
-        self,
-        tiling: ImageTiling,
-        tile: ImageTile,
-        group: Value,
-        phase: Value,
-        panel: Memory,
-        sums: Memory,
+        self, tile: ImageTile, group: Value, phase: Value, panel: Memory, sums: Memory
     ) -> None:
         """Compute and store one phase of a tile. `sums` is [channel, place in the panel]."""
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
+        tiling = tile.tiling
 
         def term(k: Value) -> Callable[[int, Value], Value]:
             samples = load_vectors(panel, self._table(_OFFSET, k) + position, self.vectors)
             at = (first_term + k) * self.channels
             return lambda m, total: gather.add(total, factors.load(at + m), samples)
 
-        for block in loop(ceil_div(tiling.length(tile), self.block)):
+        for block in loop(ceil_div(tile.length(), self.block)):
             position = (block * self.block).let()
-            for chunk in self.chunks(phase):
+            for run in self.runs(phase):
                 for channel_tile in loop(self.tiles):
                     first_term = ((group * self.tiles + channel_tile) * self.terms).let()
                     tile_channels = (channel_tile * self.channels + m for m in range(self.channels))
                     places = [channel * tiling.flat + position for channel in tile_channels]
-                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+                    accumulate(run, term, sums, places, self.vectors, self.knobs["unroll"])
         group_start = (group * self.produced).let()
 
         def sample(i: Value, channel: Int, j: Value) -> Value:
             total = sums.load(channel * tiling.flat + i * tiling.pitch + j, cpu().lanes)
             return gather.finish(total, group_start + channel)
 
-        for i, image_row in self.image_rows(tile, phase, group_start, constant(self.produced)):
-            image_row.write(tile.columns, partial(sample, i))
+        for i, image_row in tile.produced_rows(group_start, self.produced, phase):
+            image_row.write(partial(sample, i))
 
 
 class _AcrossChannels(_AlongPositions):
@@ -266,19 +220,13 @@ class _AcrossChannels(_AlongPositions):
         return [tiling.panel_size + self.channels, self.channels * tiling.flat]
 
     def produce(
-        self,
-        tiling: ImageTiling,
-        tile: ImageTile,
-        group: Value,
-        phase: Value,
-        panel: Memory,
-        sums: Memory,
+        self, tile: ImageTile, group: Value, phase: Value, panel: Memory, sums: Memory
     ) -> None:
         """Compute and store one phase of a tile, for `self.channels` channels at a time. `sums` is
         [position, channel]."""
         gather, factors = self.gather, self.program.memory("factors", arithmetic().dtype)
         panel_places, lanes = Memory.allocate("int64", self.knobs["tile"]), cpu().lanes
-        position_count = tiling.list_places(tile, panel_places)
+        position_count = tile.list_places(panel_places)
 
         def term(k: Value) -> Callable[[int, Value], Value]:
             weights = load_vectors(factors, (first_term + k) * self.channels, self.vectors)
@@ -302,7 +250,7 @@ class _AcrossChannels(_AlongPositions):
 
         for channel_tile in loop(self.tiles):
             first_term = ((group * self.tiles + channel_tile) * self.terms).let()
-            for chunk in self.chunks(phase):
+            for run in self.runs(phase):
                 for block in loop(ceil_div(position_count, self.rows)):
                     positions = [block * self.rows + m for m in range(self.rows)]
                     # Past the tile's last position, a register tile repeats it.
@@ -311,8 +259,8 @@ class _AcrossChannels(_AlongPositions):
                         for p in positions
                     ]
                     places = [position * self.channels for position in positions]
-                    accumulate(chunk, term, sums, places, self.vectors, self.knobs["unroll"])
+                    accumulate(run, term, sums, places, self.vectors, self.knobs["unroll"])
             first_channel = (group * self.produced + channel_tile * self.channels).let()
             channels = minimum(self.produced - channel_tile * self.channels, self.channels).let()
-            for i, image_row in self.image_rows(tile, phase, first_channel, channels):
-                image_row.write_pixels(tile.columns, partial(sample, i))
+            for i, image_row in tile.produced_rows(first_channel, channels, phase):
+                image_row.write_pixels(partial(sample, i))

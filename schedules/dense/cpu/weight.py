@@ -11,11 +11,8 @@ It serves layers with few output channels in a group; `weight_across.py` has the
 Threads share the output channels, and each sums its tiles in order, so the thread count does not
 change the result.
 
-A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
-
-A *panel* is a packed copy of an image tile, in which each term is a fixed offset. Its rows have
-gaps between them, where `mask` is 0. A *cell* is the totals of one register tile, as [term, output
-channel], padded to whole vectors.
+A panel's rows have gaps between them, where `mask` is 0. A *cell* is the totals of one register
+tile, as [term, output channel], padded to whole vectors.
 """
 
 from __future__ import annotations
@@ -24,15 +21,15 @@ from ....core.spec import Spec
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
 from ....tracing.statements import Memory, Variable, loop, when
-from ....tracing.values import Value, bundle, ceil_div, clamp, minimum, select, shuffle
+from ....tracing.values import Value, bundle, ceil_div, minimum, select, shuffle
 from ...cpu.isa import cpu, native_lanes
 from ...cpu.stages import share
 from ...cpu.vectors import add_lanes
 from ...space import Knobs, Space
-from ..layer import Sum, WeightGradient
+from ..layer import WeightGradient, even_parts
 from . import weight_across
-from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis, mark_positions
-from .products import GRAIN, even_parts, own_memory, registers
+from .panels import ImageTile, ImageTiling
+from .products import own_memory, pieces, registers, reserve_threads
 
 
 def space(spec: Spec, target: Target) -> Space:
@@ -56,13 +53,11 @@ def schedule(backward: WeightGradient, knobs: Knobs) -> None:
         weight_across.schedule(backward, knobs)
         return
     plan = _DotProducts(backward, knobs)
-    tiling, dout = plan.tiling(), backward.result
-    work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
-    parts = clamp(minimum(work // GRAIN, plan.units), 1, program.threads()).let()
+    tiling = plan.tiling()
     program.scratch("totals", "float64", plan.units * plan.unit_size)
-    program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
+    threads = reserve_threads(program, backward.multiply_adds, plan.units, plan.room(tiling))
     weight_across.list_terms(backward, tiling, plan.columns * plan.width)
-    program.parallel(f"dweight{program.variant}", parts, plan.worker)
+    program.parallel(f"dweight{program.variant}", threads, plan.worker)
 
 
 def _add_each(vectors: list[Value]) -> Value:
@@ -93,11 +88,8 @@ class _DotProducts:
         self.block = max(knobs["block"] // self.height, 1)
 
     def tiling(self) -> ImageTiling:
-        dout, rank = self.backward.result, len(self.backward.geometry.kernel)
-        panel_axes = [PanelAxis.of_input(axis, rank) for axis in self.backward.axes]
         size = self.knobs["tile"] * self.lanes
-        extents = dout.extent(0), dout.extent(1)
-        return ImageTiling(panel_axes, extents, size, self.lanes, self.backward.inputs)
+        return ImageTiling(self.backward, size, self.lanes, self.backward.inputs, pixels=False)
 
     def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panel of x, its mask, and its panel of dout."""
@@ -106,85 +98,48 @@ class _DotProducts:
     def worker(self, thread: Value, threads: Value) -> None:
         """Sum and store one thread's range of the units."""
         backward, tiling = self.backward, self.tiling()
-        x, mask, dout = own_memory(self.program, thread, self.room(tiling))
+        x, mask, dout = own = own_memory(self.program, thread, self.room(tiling))
         totals = self.program.memory("totals", "float64")
         begin, end = share(self.units, thread, threads)
         for i in loop(begin * self.unit_size, end * self.unit_size):
             totals.store(i, 0.0)
-        for group in loop(begin // self.per_group, ceil_div(end, self.per_group)):
-            group_start = (group * self.per_group).let()
-            # The thread's units in this group, counted from the group's first.
-            low, high = (
-                clamp(unit - group_start, 0, self.per_group).let() for unit in (begin, end)
-            )
-            for tile_index in loop(backward.result.size(0) * tiling.per_image):
-                tile = tiling.tile(tile_index)
-                tiling.pack(backward.source, tile, group * backward.inputs, x)
-                mark_positions(tiling, tile, mask)
+        for group, low, high in pieces(begin, end, self.per_group):
+            for number in loop(tiling.count):
+                tile = ImageTile(tiling, number)
+                tile.pack(group, x)
+                tile.mark_positions(mask)
                 for i in loop(ceil_div(high - low, self.block)):
-                    first_unit = (low + i * self.block).let()
-                    unit_count = minimum(high - first_unit, self.block).let()
-                    channels = self._pack_dout(tiling, tile, group, first_unit, unit_count, dout)
-                    self._multiply(
-                        tiling, tile, group_start + first_unit, unit_count, channels, x, mask, dout
-                    )
+                    unit = (low + i * self.block).let()
+                    count = minimum(high - unit, self.block).let()
+                    first = (unit * self.height).let()
+                    channels = minimum(count * self.height, backward.outputs - first).let()
+                    self._pack_dout(tile, group * backward.outputs + first, channels, dout)
+                    block_totals = totals.after((group * self.per_group + unit) * self.unit_size)
+                    self._multiply(tile, count, channels, own, block_totals)
         for unit in loop(begin, end):
             self._store(unit, totals)
 
-    def _pack_dout(
-        self,
-        tiling: ImageTiling,
-        tile: ImageTile,
-        group: Value,
-        first_unit: Value,
-        unit_count: Value,
-        panel: Memory,
-    ) -> Value:
-        """Pack some of a group's units, with channels `tiling.flat` apart. Returns how many
-        channels they have."""
-        backward, zero = self.backward, arithmetic().zero().spread(self.lanes)
-        first_channel = (first_unit * self.height).let()
-        channels = minimum(unit_count * self.height, backward.outputs - first_channel).let()
-        for i in loop(tile.rows):
-            image_row = ImageRow(
-                backward.result,
-                tile.image,
-                group * backward.outputs + first_channel,
-                channels,
-                tile.top + i,
-                tile.left,
-                1,
-            )
-            image_row.read(tile.columns, panel, i * tiling.pitch, tiling.flat)
+    def _pack_dout(self, tile: ImageTile, first: Value, channels: Value, panel: Memory) -> None:
+        """Pack `channels` channels from `first` on, `tiling.flat` apart."""
+        tiling, zero = tile.tiling, arithmetic().zero().spread(self.lanes)
+        for i, image_row in tile.produced_rows(first, channels):
+            image_row.read(panel, i * tiling.pitch, tiling.flat)
             for c in loop(channels):
                 # Zero the gap after the row, and a vector more for the last row's last load.
                 for v in loop(ceil_div(tiling.pitch - tile.columns, self.lanes) + 1):
                     gap = minimum(tile.columns + v * self.lanes, tiling.pitch)
                     panel.store(c * tiling.flat + i * tiling.pitch + gap, zero)
-        return channels
 
     def _multiply(
-        self,
-        tiling: ImageTiling,
-        tile: ImageTile,
-        first_unit: Value,
-        unit_count: Value,
-        channels: Value,
-        x: Memory,
-        mask: Memory,
-        dout: Memory,
+        self, tile: ImageTile, units: Value, channels: Value, own: list[Memory], totals: Memory
     ) -> None:
-        """Add one tile's dot products to the totals of some units. `first_unit` counts over all
-        groups, and `dout` has the units' `channels` channels."""
-        maths, lanes = arithmetic(), self.lanes
-        term_offsets, totals = (
-            self.program.memory("terms", "int64"),
-            self.program.memory("totals", "float64"),
-        )
-        vectors, zero = ceil_div(tiling.length(tile), lanes).let(), maths.zero().spread(lanes)
+        """Add one tile's dot products to the `totals` of a block of so many units and channels."""
+        (x, mask, dout), tiling, lanes = own, tile.tiling, self.lanes
+        term_offsets = self.program.memory("terms", "int64")
+        vectors, zero = ceil_div(tile.length(), lanes).let(), arithmetic().zero().spread(lanes)
         for column in loop(self.columns):
             offsets = [term_offsets.load(column * self.width + j) for j in range(self.width)]
-            for unit in loop(unit_count):
+            for unit in loop(units):
                 # A short unit repeats the last channel, and `_store` skips the repeats.
                 dout_starts = [
                     (minimum(unit * self.height + m, channels - 1) * tiling.flat).let()
@@ -201,23 +156,16 @@ class _DotProducts:
                 cell_vectors = [vector for total in sums for vector in total.get()]
                 cell_vectors += [zero] * (self.cell - len(cell_vectors))
                 for i in range(0, self.cell, lanes):
-                    at = ((first_unit + unit) * self.unit_size + column * self.cell + i).let()
-                    totals.store(
-                        at,
-                        totals.load(at, lanes)
-                        + _add_each(cell_vectors[i : i + lanes]).cast("float64"),
-                    )
+                    at = (unit * self.unit_size + column * self.cell + i).let()
+                    more = _add_each(cell_vectors[i : i + lanes]).cast("float64")
+                    totals.store(at, totals.load(at, lanes) + more)
         with when(self.backward.dbias.given):
             for c in loop(channels):
-                bias = Sum(zero)
+                bias = Variable(zero.cast("float64"))
                 for v in loop(vectors):
-                    bias.add(dout.load(c * tiling.flat + v * lanes, lanes))
-                at = (
-                    (first_unit + c // self.height) * self.unit_size
-                    + self.columns * self.cell
-                    + c % self.height
-                )
-                totals.store(at, totals.load(at) + add_lanes(bias.total.get()))
+                    bias.add(dout.load(c * tiling.flat + v * lanes, lanes).cast("float64"))
+                at = c // self.height * self.unit_size + self.columns * self.cell + c % self.height
+                totals.store(at, totals.load(at) + add_lanes(bias.get()))
 
     def _store(self, unit: Value, totals: Memory) -> None:
         """Round a unit's totals, and write them to the gradients of the weight and the bias."""
@@ -225,15 +173,10 @@ class _DotProducts:
         channel_in_group = (unit % self.per_group * self.height).let()
         first_output = (unit // self.per_group * backward.outputs + channel_in_group).let()
         for m in loop(minimum(backward.outputs - channel_in_group, self.height)):
-            base, term = (unit * self.unit_size + m).let(), Variable(0)
-            for c in loop(backward.inputs):
-                for ky, kx in backward.taps():
-                    at = (
-                        term.get() // self.width * self.cell + term.get() % self.width * self.height
-                    )
-                    total = totals.load(base + at).cast(dtype)
-                    backward.write_weight(total, first_output + m, c, ky, kx)
-                    term.add(1)
+            base = (unit * self.unit_size + m).let()
+            for number, term in backward.each_term():
+                at = number // self.width * self.cell + number % self.width * self.height
+                backward.write_weight(totals.load(base + at).cast(dtype), first_output + m, *term)
             with when(backward.dbias.given):
                 total = totals.load(base + self.columns * self.cell).cast(dtype)
                 backward.write_bias(total, first_output + m)

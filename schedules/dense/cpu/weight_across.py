@@ -2,18 +2,14 @@
 
     for each of the thread's slices and groups, and each image tile in the slice:
         pack x and dout into panels
-        for each `depth` positions, and each cell:
+        for each run of `depth` positions, and each cell:
             add a sample of x times a vector of dout, in registers
         add the cells to float64 totals
     add up the slices, round, and store
 
 A *cell* is one such tile's sums. Threads share the cells, and each sums its positions in order, so
 the thread count does not change the result. A small weight has a set of cells for each of several
-*slices* of the positions, or every thread would pack all of them.
-
-A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
-
-A *panel* is a packed copy of an image tile, in which each term is a fixed offset.
+slices, or every thread would pack all of them.
 """
 
 from __future__ import annotations
@@ -26,20 +22,21 @@ from ....core.spec import LAST
 from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
 from ....tracing.statements import Memory, Variable, loop, when
-from ....tracing.values import Value, ceil_div, clamp, constant, minimum, unravel
+from ....tracing.values import Value, clamp, constant, minimum, unravel
 from ...cpu.isa import cpu
 from ...cpu.stages import share
 from ...space import Knobs, Space
 from ..layer import WeightGradient
-from .panels import ImageRow, ImageTile, ImageTiling, PanelAxis
+from .panels import ImageTile, ImageTiling
 from .products import (
-    GRAIN,
     accumulate,
     channel_tiles,
-    chunks,
     load_vectors,
     own_memory,
+    pieces,
     registers,
+    reserve_threads,
+    runs,
 )
 
 # The most slices, and the most elements of a weight that has more than one.
@@ -72,19 +69,15 @@ def list_terms(backward: WeightGradient, tiling: ImageTiling, count: int) -> Non
 
 
 def schedule(backward: WeightGradient, knobs: Knobs) -> None:
-    program = backward.program
-    plan, dout = _OuterProducts(backward, knobs), backward.result
+    program, plan = backward.program, _OuterProducts(backward, knobs)
     tiling = plan.tiling()
     cells = plan.slices(tiling) * backward.geometry.groups * plan.per_group
-    work = dout.size(0) * dout.extent(0) * dout.extent(1) * backward.terms * dout.size(1)
-    parts = clamp(minimum(work // GRAIN, cells), 1, program.threads()).let()
+    totals = cells * plan.cell
     list_terms(backward, tiling, plan.columns * plan.rows)
-    program.scratch("totals", "float64", cells * plan.cell)
-    program.scratch("panels", program.spec.compute_dtype, parts * sum(plan.room(tiling)))
-    program.parallel(f"sums{program.variant}", parts, plan.worker)
-    program.parallel(
-        f"dweight{program.variant}", cells * plan.cell >> _STORE_GRAIN_BITS, plan.store
-    )
+    program.scratch("totals", "float64", totals)
+    threads = reserve_threads(program, backward.multiply_adds, cells, plan.room(tiling))
+    program.parallel(f"sums{program.variant}", threads, plan.worker)
+    program.parallel(f"dweight{program.variant}", totals >> _STORE_GRAIN_BITS, plan.store)
 
 
 class _OuterProducts:
@@ -102,16 +95,12 @@ class _OuterProducts:
         self.per_group = self.units * self.per_unit
 
     def tiling(self) -> ImageTiling:
-        backward, dout = self.backward, self.backward.result
-        panel_axes = [
-            PanelAxis.of_input(axis, len(backward.geometry.kernel)) for axis in backward.axes
-        ]
-        extents, pixels = (dout.extent(0), dout.extent(1)), self.program.spec.layout == LAST
-        return ImageTiling(panel_axes, extents, self.knobs["tile"], 1, backward.inputs, pixels)
+        pixels = self.program.spec.layout == LAST
+        return ImageTiling(self.backward, self.knobs["tile"], 1, self.backward.inputs, pixels)
 
     def slices(self, tiling: ImageTiling) -> Value:
         small = math.prod(self.backward.geometry.weight_shape) <= _SMALL_WEIGHT
-        return clamp(self.backward.result.size(0) * tiling.per_image, 1, _SLICES if small else 1)
+        return clamp(tiling.count, 1, _SLICES if small else 1)
 
     def room(self, tiling: ImageTiling) -> list[Value]:
         """One thread's panels of x and of dout, and a unit's sums over one tile."""
@@ -121,7 +110,7 @@ class _OuterProducts:
         """Sum one thread's range of the cells. A task is one group in one slice."""
         backward, tiling, lanes = self.backward, self.tiling(), cpu().lanes
         groups, slices = backward.geometry.groups, self.slices(tiling).let()
-        x, dout, sums = own_memory(self.program, thread, self.room(tiling))
+        x, dout, sums = own = own_memory(self.program, thread, self.room(tiling))
         totals = self.program.memory("totals", "float64")
         panel_places = Memory.allocate("int64", self.knobs["tile"])
         begin, end = share(slices * groups * self.per_group, thread, threads)
@@ -130,51 +119,33 @@ class _OuterProducts:
         # Lanes past the last channel are never written, and subnormal leftovers would be slow.
         for i in loop(tiling.flat * self.vectors if backward.outputs % self.channels else 0):
             dout.store(i * lanes, arithmetic().zero().spread(lanes))
-        for task in loop(begin // self.per_group, ceil_div(end, self.per_group)):
-            group, task_start = (task % groups).let(), (task * self.per_group).let()
-            # The thread's cells, counted within the task, and further down within the unit.
-            low, high = (clamp(cell - task_start, 0, self.per_group).let() for cell in (begin, end))
-            slice_tiles = share(backward.result.size(0) * tiling.per_image, task // groups, slices)
-            for tile_index in loop(slice_tiles[0], slice_tiles[1]):
-                tile = tiling.tile(tile_index)
-                tiling.pack(backward.source, tile, group * backward.inputs, x)
-                position_count = tiling.list_places(tile, panel_places)
-                for unit in loop(low // self.per_unit, ceil_div(high, self.per_unit)):
-                    unit_start = (unit * self.per_unit).let()
-                    first, last = (
-                        clamp(c - unit_start, 0, self.per_unit).let() for c in (low, high)
-                    )
+        for task, low, high in pieces(begin, end, self.per_group):
+            group = (task % groups).let()
+            for number in loop(*share(tiling.count, task // groups, slices)):
+                tile = ImageTile(tiling, number)
+                tile.pack(group, x)
+                position_count = tile.list_places(panel_places)
+                for unit, first, last in pieces(low, high, self.per_unit):
                     self._pack_dout(tile, group, unit, dout)
-                    self._multiply(first, last, position_count, panel_places, x, dout, sums)
-                    unit_totals = totals.after((task_start + unit_start) * self.cell)
+                    self._multiply(first, last, position_count, panel_places, own)
+                    first_cell = task * self.per_group + unit * self.per_unit
+                    unit_totals = totals.after(first_cell * self.cell)
                     for i in loop(first * self.cell // lanes, last * self.cell // lanes):
                         more = sums.load(i * lanes, lanes).cast("float64")
                         unit_totals.store(i * lanes, unit_totals.load(i * lanes, lanes) + more)
 
     def _pack_dout(self, tile: ImageTile, group: Value, unit: Value, panel: Memory) -> None:
-        backward, own = self.backward, unit * self.channels
-        first = (group * backward.outputs + own).let()
-        channels = minimum(backward.outputs - own, self.channels).let()
-        for i in loop(tile.rows):
-            image_row = ImageRow(
-                backward.result, tile.image, first, channels, tile.top + i, tile.left, 1
-            )
-            image_row.read_pixels(
-                tile.columns, panel, i * tile.columns * self.channels, self.channels
-            )
+        outputs, first_in_group = self.backward.outputs, unit * self.channels
+        first = (group * outputs + first_in_group).let()
+        channels = minimum(outputs - first_in_group, self.channels).let()
+        for i, image_row in tile.produced_rows(first, channels):
+            image_row.read_pixels(panel, i * tile.columns * self.channels, self.channels)
 
     def _multiply(
-        self,
-        first: Value,
-        last: Value,
-        position_count: Value,
-        panel_places: Memory,
-        x: Memory,
-        dout: Memory,
-        sums: Memory,
+        self, first: Value, last: Value, positions: Value, panel_places: Memory, own: list[Memory]
     ) -> None:
-        """A unit's cells from `first` to `last`, over the positions of a tile."""
-        offsets = self.program.memory("terms", "int64")
+        """A unit's cells from `first` to `last`, over the `positions` of a tile."""
+        (x, dout, sums), offsets = own, self.program.memory("terms", "int64")
 
         def products(starts: list[Memory], position: Value) -> Callable[[int, Value], Value]:
             """Loads dout at one position. The result adds its product to the total of row m."""
@@ -186,18 +157,17 @@ class _OuterProducts:
             at = position * self.channels
             return lambda _, total: total + load_vectors(dout, at, self.vectors)
 
-        # `accumulate` sums a chunk in registers. The first chunk sets `sums`, and later ones add.
-        for chunk in chunks(0, position_count, self.knobs["depth"]):
+        for run in runs(0, positions, self.knobs["depth"]):
             for column in loop(first, minimum(last, self.columns)):
                 terms = [column * self.rows + m for m in range(self.rows)]
                 starts = [x.after(offsets.load(number)) for number in terms]
                 places = [number * self.channels for number in terms]
                 step = partial(products, starts)
-                accumulate(chunk, step, sums, places, self.vectors, self.knobs["unroll"])
+                accumulate(run, step, sums, places, self.vectors, self.knobs["unroll"])
             # The bias has the unit's last cell, which may be another thread's.
             with when(self.backward.dbias.given & (last > self.columns)):
                 place = constant(self.columns * self.cell)
-                accumulate(chunk, gradients_alone, sums, [place], self.vectors)
+                accumulate(run, gradients_alone, sums, [place], self.vectors)
 
     def store(self, thread: Value, threads: Value) -> None:
         """Add up the slices and write the gradients, a vector of output channels at a time."""
@@ -215,19 +185,13 @@ class _OuterProducts:
             for lane in loop(clamp(backward.outputs - first_channel, 0, lanes)):
                 yield staging.load(lane), group * backward.outputs + first_channel + lane
 
-        begin, end = share(groups * self.units * self.vectors, thread, threads)
-        for number in loop(begin, end):
+        for number in loop(*share(groups * self.units * self.vectors, thread, threads)):
             vector, unit, group = unravel(number, self.vectors, self.units)
-            first_channel, first_cell = (
-                unit * self.channels + vector * lanes,
-                number // self.vectors * self.per_unit,
-            )
-            term = Variable(0)
-            for c in loop(backward.inputs):
-                for ky, kx in backward.taps():
-                    for total, output in totals_by_output(term.get()):
-                        backward.write_weight(total, output, c, ky, kx)
-                    term.add(1)
+            first_channel = unit * self.channels + vector * lanes
+            first_cell = number // self.vectors * self.per_unit
+            for row, term in backward.each_term():
+                for total, output in totals_by_output(row):
+                    backward.write_weight(total, output, *term)
             with when(backward.dbias.given):
                 # The bias is the first row of the cell after the terms.
                 for total, output in totals_by_output(self.columns * self.rows):

@@ -1,1 +1,1 @@
-"""Dense layers on a GPU."""
+"""Dense layers on a GPU. A *packet* is the 16 bytes of eight adjacent channels."""

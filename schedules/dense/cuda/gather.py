@@ -1,17 +1,12 @@
 """Dense convolution and its backward-data on a GPU, where tensor cores do not suit.
 
     each thread takes one position and some channels:
-        for each tap, and each 64 gathered channels:
+        for each tap, and each run of gathered channels:
             sum samples times weights, and add that to a compensated total
         add the bias, and store
 
 A thread computes several channels of one position. A warp's threads have neighbouring positions
 and the same channels, so they read the same weights.
-
-A *term* is one input channel at one tap: a column of the weight, taken as a matrix.
-
-The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
-written, and *factors* are the weights. `unravel` gives indices from the fastest to the slowest.
 """
 
 from __future__ import annotations
@@ -23,17 +18,16 @@ from ....tracing.statements import Variable, loop, when
 from ....tracing.values import Value, bundle, ceil_div, minimum, select, unravel
 from ...cuda.isa import gpu
 from ...space import Knobs, Space
-from ..layer import Gather
-from . import gather_mma
-from . import product as tiled
+from ..layer import Gather, even_parts
+from . import gather_mma, product
 
-# Terms in one inner sum. Summing in two levels bounds the rounding error.
-_DEPTH = 64
+# The terms of a run. Summing in two levels bounds the rounding error.
+_RUN = 64
 
 
 def space(spec: Spec, target: Target) -> Space:
     if gather_mma.suits(spec, target.sm):
-        return tiled.space(spec, target)
+        return product.space()
     return {"channels": (8, 4, 16), "threads": (128, 64, 256)}
 
 
@@ -43,21 +37,16 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
         gather_mma.schedule(gather, knobs)
         return
     produced, threads = gather.produced, knobs["threads"]
-    channel_tiles = -(-gather.produced_channels // knobs["channels"])
-    per_thread = -(-gather.produced_channels // channel_tiles)
+    groups, gathered_channels = gather.geometry.groups, gather.gathered_channels
+    channel_tiles, per_thread = even_parts(gather.produced_channels, knobs["channels"])
 
     def tasks() -> Value:
-        return (
-            produced.size(0)
-            * produced.extent(0)
-            * produced.extent(1)
-            * (channel_tiles * gather.geometry.groups)
-        )
+        return produced.positions() * (channel_tiles * groups)
 
     def kernel(block: Value, thread: Value) -> None:
         task, maths = (block * threads + thread).let(), arithmetic()
         with when(task < tasks()):
-            extents = produced.extent(1), produced.extent(0), channel_tiles, gather.geometry.groups
+            extents = produced.extent(1), produced.extent(0), channel_tiles, groups
             column, row, tile, group, n = unravel(task, *extents)
             # Past the group's last channel, a tile repeats it, and stores nothing.
             channels = [
@@ -67,18 +56,12 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
             group_start = (group * gather.produced_channels).let()
             total, lost = (Variable(maths.zero().spread(1, per_thread)) for _ in range(2))
             # Each tap that reaches this position, and where it reads. `padded` is 0 off the image.
-            for ky, kx, gathered_row, gathered_column in gather.links(row, column):
-                for run in loop(-(-gather.gathered_channels // _DEPTH)):
+            for ky, kx, y, x in gather.links(row, column):
+                for run in loop(-(-gathered_channels // _RUN)):
                     inner = Variable(lost.get())
-                    for c in loop(
-                        run * _DEPTH, minimum((run + 1) * _DEPTH, gather.gathered_channels)
-                    ):
-                        sample = gather.gathered.padded(
-                            n, group * gather.gathered_channels + c, gathered_row, gathered_column
-                        )
-                        factors = bundle(
-                            gather.factor(group, channel, c, ky, kx) for channel in channels
-                        )
+                    for c in loop(run * _RUN, minimum((run + 1) * _RUN, gathered_channels)):
+                        sample = gather.gathered.padded(n, group * gathered_channels + c, y, x)
+                        factors = bundle(gather.factor(group, m, c, ky, kx) for m in channels)
                         inner.set(gather.add(inner.get(), factors, sample))
                     _add_compensated(total, lost, inner.get())
             for m, value in enumerate(total.get()):
@@ -90,7 +73,7 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
 
 
 def _add_compensated(total: Variable, lost: Variable, term: Value) -> None:
-    """Kahan's step: what the addition rounds away starts the next inner sum."""
+    """Kahan's step: what the addition rounds away starts the next run's sum."""
     before = total.get()
     after = before + term
     error = term - (after - before)

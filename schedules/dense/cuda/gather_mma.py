@@ -1,18 +1,12 @@
 """Dense convolution and its backward-data on tensor cores.
 
-    copy the image into aligned chunks, if it is not so; pack the weights
+    copy the image into aligned packets, if it is not so; pack the weights
     each block takes one tile of one phase and group:
         for each step along k:
-            copy the next chunks into shared memory, and multiply the earlier ones
+            copy the next packets into shared memory, and multiply the earlier ones
         add the bias, and store
 
-Rows are positions, columns are produced channels, and k runs over taps and gathered channels. With
-a stride, backward-data splits the positions into *phases*, by their remainder modulo the stride.
-Each phase meets its own taps. Forward has one phase.
-
-The *gathered* image is the one that is read (x, or dout in backward-data), the *produced* one is
-written, and *factors* are the weights. A *chunk* is the 16 bytes of eight adjacent channels.
-`unravel` gives indices from the fastest to the slowest.
+Rows are positions, columns are produced channels, and k runs over taps and gathered channels.
 """
 
 from __future__ import annotations
@@ -36,19 +30,17 @@ from ....tracing.values import (
 from ...cuda.access import store_words
 from ...cuda.isa import ACCESS_BYTES, gpu
 from ...space import Knobs
-from ..layer import Axis, Gather
+from ..layer import Gather
 from . import product as tiled
 from .images import (
-    Chunked,
+    AlignedImage,
     PositionRange,
-    Positions,
-    locate,
     require_small,
     wide_along_channels,
     wide_along_positions,
 )
-from .instructions import CHUNK
-from .product import MAX_RUNS, RUN, ChunkAddress, Operand, Product
+from .instructions import PACKET
+from .product import MAX_RUNS, RUN, Operand, PacketAddress, Product
 
 _THREADS = 128
 
@@ -61,7 +53,7 @@ def suits(spec: Spec, sm: int) -> bool:
     return (
         tiled.suits(spec, sm)
         and spec.weight_dtype == spec.dtype
-        and -(-channels // CHUNK) * CHUNK * g.taps <= MAX_RUNS[2] * RUN
+        and -(-channels // PACKET) * PACKET * g.taps <= MAX_RUNS[2] * RUN
     )
 
 
@@ -70,21 +62,21 @@ def schedule(gather: Gather, knobs: Knobs) -> None:
     plan = _ImplicitProduct(gather, knobs)
     require_small(gather.gathered, gather.produced)
     plan.image.reserve()
-    program.scratch("factors", "uint16", constant(plan.factor_chunks * CHUNK))
+    program.scratch("factors", "uint16", constant(plan.factor_packets * PACKET))
     plan.image.prepare()
-    program.launch("factors", -(-plan.factor_chunks // _THREADS), _THREADS, plan.pack_factors)
-    blocks = ceil_div(plan.grid().count, plan.product.rows) * (plan.tiles * plan.matrices)
+    program.launch("factors", -(-plan.factor_packets // _THREADS), _THREADS, plan.pack_factors)
+    row_tiles = ceil_div(gather.produced.positions(gather.phases), plan.product.rows)
+    blocks = row_tiles * (plan.tiles * plan.matrices)
     program.launch(f"gather{program.variant}", blocks, plan.product.threads, plan.kernel)
 
 
 class _PhaseTaps:
     """On one axis, the positions of a phase meet every `period`th tap, and at most `count`."""
 
-    def __init__(self, gather: Gather, axis: Axis) -> None:
-        self.gather, self.axis = gather, axis
-        self.phases = 1 if gather.forward else axis.stride
-        self.period = self.phases // math.gcd(self.phases, axis.dilation)
-        self.count = -(-axis.kernel // self.period)
+    def __init__(self, gather: Gather, axis: int) -> None:
+        self.gather, self.axis, self.phases = gather, gather.axes[axis], gather.phases[axis]
+        self.period = self.phases // math.gcd(self.phases, self.axis.dilation)
+        self.count = -(-self.axis.kernel // self.period)
 
     def first(self, phase: Value) -> Value:
         """The first tap that the phase meets, or one past the kernel."""
@@ -105,16 +97,13 @@ class _ImplicitProduct:
         self.gather, self.program, self.groups = gather, gather.program, gather.geometry.groups
         self.channels = gather.produced_channels
         self.product = Product(self.program.spec, knobs, self.channels, transposed=False)
-        self.image = Chunked(gather.gathered, gather.gathered_channels, self.groups)
-        self.taps = down, across = [_PhaseTaps(gather, axis) for axis in gather.axes]
+        self.image = AlignedImage(gather.gathered, gather.gathered_channels, self.groups)
+        self.taps = down, across = _PhaseTaps(gather, 0), _PhaseTaps(gather, 1)
         self.tiles = -(-self.channels // self.product.columns)
         # Each phase of each group has its own matrix of factors, with a row for each channel.
         self.matrices = down.phases * across.phases * self.groups
-        self.row_chunks = down.count * across.count * self.image.chunks
-        self.factor_chunks = self.matrices * self.channels * self.row_chunks
-
-    def grid(self) -> Positions:
-        return Positions.of(self.gather.produced, [taps.phases for taps in self.taps])
+        self.row_packets = down.count * across.count * self.image.packets
+        self.factor_packets = self.matrices * self.channels * self.row_packets
 
     def _matrix(self, number: Value) -> tuple[Value, list[Value], list[Value]]:
         """Its group, and on each axis its phase and first tap."""
@@ -122,16 +111,16 @@ class _ImplicitProduct:
         return group, [down, across], [*map(_PhaseTaps.first, self.taps, (down, across))]
 
     def _term(self, number: Value) -> list[Value]:
-        """A chunk of k, as the chunk of channels, and which of the phase's taps across and down."""
-        return unravel(number, self.image.chunks, self.taps[1].count)
+        """A packet of k, as a packet of channels, and which of the phase's taps across and down."""
+        return unravel(number, self.image.packets, self.taps[1].count)
 
     def pack_factors(self, block: Value, thread: Value) -> None:
-        """A thread writes one chunk of the weights, as [matrix, produced channel, tap, gathered
+        """A thread writes one packet of the weights, as [matrix, produced channel, tap, gathered
         channel]. Taps past the kernel and channels past the group's are zeros."""
         gather, number, maths = self.gather, (block * _THREADS + thread).let(), arithmetic()
-        with when(number < self.factor_chunks):
-            term, produced_channel, matrix = unravel(number, self.row_chunks, self.channels)
-            (group, _, first_taps), (chunk, *tap_steps) = self._matrix(matrix), self._term(term)
+        with when(number < self.factor_packets):
+            term, produced_channel, matrix = unravel(number, self.row_packets, self.channels)
+            (group, _, first_taps), (packet, *tap_steps) = self._matrix(matrix), self._term(term)
             ky, kx = (
                 (first + step * taps.period).let()
                 for first, step, taps in zip(first_taps, tap_steps[::-1], self.taps, strict=True)
@@ -143,24 +132,20 @@ class _ImplicitProduct:
                     lambda: gather.factor(group, produced_channel, c, ky, kx),
                     maths.zero(),
                 )
-                for c in (chunk * CHUNK + i for i in range(CHUNK))
+                for c in (packet * PACKET + i for i in range(PACKET))
             ]
             words = gpu().pack(factors, self.program.spec.dtype)
             store_words(self.program.field("factors") + number * ACCESS_BYTES, words)
 
     def kernel(self, block: Value, thread: Value) -> None:
-        """One tile of positions by produced channels. `product.multiply` finds a chunk by adding
-        two `ChunkAddress`es (byte offset, image coordinates, whether it exists): one for its row or
-        column, from the `Operand`, and one for its k, from `along_k`. It takes zeros for a chunk
-        that does not exist, or whose coordinates are outside the operand's extents."""
+        """One tile of positions by produced channels."""
         product, thread = self.product, thread.cast("uint32").let()
         channel_tile, matrix, position_tile = unravel(block, self.tiles, self.matrices)
         group, phases, first_taps = self._matrix(matrix)
-        tile_positions = PositionRange(self.grid(), position_tile * product.rows, product.rows)
+        produced, top = self.gather.produced, position_tile * product.rows
+        tile_positions = PositionRange(produced, top, product.rows, self.gather.phases)
         view, wide = self.image.view(group), constant(self._wide(), "bool").let()
-        taps_down, taps_across = (
-            taps.met(k) for taps, k in zip(self.taps, first_taps, strict=True)
-        )
+        taps_down, taps_across = map(_PhaseTaps.met, self.taps, first_taps)
         phase_axes = list(zip(self.taps, phases, first_taps, strict=True))
         # On each axis, how far the gathered position moves from one tap of the phase to its next.
         shift_per_tap = [
@@ -177,28 +162,25 @@ class _ImplicitProduct:
             )
             return n, y, x
 
-        def image_row(row: Value) -> ChunkAddress:
+        def image_row(row: Value) -> PacketAddress:
             """What the row reads at the phase's first tap. Rows past the end repeat the last."""
             n, *place = position(minimum(self._position(row, wide), tile_positions.count - 1))
             y, x = (taps.gathered(i, k) for i, (taps, _, k) in zip(place, phase_axes, strict=True))
             return view.position(n, y, x)
 
-        def weight_column(column: Value) -> ChunkAddress:
-            channel = minimum(
-                channel_tile * product.columns + self._channel(column), self.channels - 1
-            )
-            offset = (matrix * self.channels + channel) * (self.row_chunks * ACCESS_BYTES)
-            return ChunkAddress((self.program.field("factors") + offset).let())
+        def weight_column(column: Value) -> PacketAddress:
+            channel = channel_tile * product.columns + self._channel(column)
+            channel = minimum(channel, self.channels - 1)
+            offset = (matrix * self.channels + channel) * (self.row_packets * ACCESS_BYTES)
+            return PacketAddress((self.program.field("factors") + offset).let())
 
-        def along_k(k_chunk: Value) -> tuple[ChunkAddress, ChunkAddress]:
-            """What a chunk of k adds to the address in the image, and in the weights."""
-            chunk, across, down = self._term(k_chunk)
+        def along_k(k_packet: Value) -> tuple[PacketAddress, PacketAddress]:
+            """What a packet of k adds to the address in the image, and in the weights."""
+            packet, across, down = self._term(k_packet)
             exists = ((down < taps_down) & (across < taps_across)).let()
             shifts = down.cast("int32") * shift_per_tap[0], across.cast("int32") * shift_per_tap[1]
-            return (
-                view.tap(chunk, *shifts, exists),
-                ChunkAddress((k_chunk * ACCESS_BYTES).cast("int64"), (), exists),
-            )
+            in_image = view.tap(packet, *shifts, exists)
+            return in_image, PacketAddress((k_packet * ACCESS_BYTES).cast("int64"), (), exists)
 
         # Along k, each row of taps has `self.taps[1].count` slots, of which this phase fills the
         # first `taps_across`. The sum stops at the last filled slot of the last row.
@@ -206,12 +188,13 @@ class _ImplicitProduct:
             (taps_down * taps_across).eq(0), 0, (taps_down - 1) * self.taps[1].count + taps_across
         )
         operands = Operand(image_row, view.extents), Operand(weight_column)
-        sums = product.multiply(thread, operands, along_k, tap_slots * (self.image.chunks * CHUNK))
+        terms = tap_slots * (self.image.packets * PACKET)
+        sums = product.multiply(thread, operands, along_k, terms)
 
         # `sums` has this thread's results, by row and then column. `finish` adds the bias.
         owned_rows, owned_columns = product.owned(thread)
         first_channel = (channel_tile * product.columns + self._channel(owned_columns[0])).let()
-        group_start, produced = (group * self.channels).let(), self.gather.produced
+        group_start = (group * self.channels).let()
         by_channel = [
             self.gather.finish(
                 bundle(column), group_start + minimum(first_channel + j, self.channels - 1)
@@ -224,12 +207,9 @@ class _ImplicitProduct:
             """The element offset of the row's `first_channel`, and whether it is in the image."""
             number = self._position(row, wide).let()
             n, y, x = position(number)
-            exists = (
-                (number < tile_positions.count)
-                & (y < produced.extent(0))
-                & (x < produced.extent(1))
-            )
-            return locate(produced, group_start + first_channel, n, y, x).let(), exists
+            height, width = produced.extent(0), produced.extent(1)
+            exists = (number < tile_positions.count) & (y < height) & (x < width)
+            return produced.at(n, group_start + first_channel, y, x).let(), exists
 
         with when(wide):
             if self.program.spec.layout == LAST:
@@ -255,9 +235,8 @@ class _ImplicitProduct:
         if self.program.spec.layout == LAST:
             return wide_along_channels(produced, self.channels, product.warp_columns // 4)
         # Positions are adjacent in memory only if there is one phase.
-        return self.matrices == self.groups and wide_along_positions(
-            produced, product.warp_rows // 8
-        )
+        has_one_phase = self.matrices == self.groups
+        return has_one_phase and wide_along_positions(produced, product.warp_rows // 8)
 
     def _channel(self, column: Value) -> Value:
         """Channels take the columns in an order that gives each thread adjacent ones."""

@@ -9,20 +9,20 @@ from ...cuda.access import load_words, store_words
 from ...cuda.isa import ACCESS_BYTES, PTX_TYPES, gpu
 from ...cuda.ptx import ptx, word
 
-# A *chunk* is what one wide access moves: so many 16-bit elements, and so many words.
-CHUNK = ACCESS_BYTES // 2
-CHUNK_WORDS = ACCESS_BYTES // 4
+# A packet is what one wide access moves: so many 16-bit elements, and so many words.
+PACKET = ACCESS_BYTES // 2
+PACKET_WORDS = ACCESS_BYTES // 4
 _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 
 
 def store_ones(dtype: str, shared: Value) -> None:
-    store_words(shared, [word(_ONES[dtype])] * CHUNK_WORDS, space="shared")
+    store_words(shared, [word(_ONES[dtype])] * PACKET_WORDS, space="shared")
 
 
-def copy_chunk(shared: Value, source: Value, exists: Value, cached: bool) -> None:
+def copy_packet(shared: Value, source: Value, exists: Value, cached: bool) -> None:
     """Start a copy to shared memory, of zeros unless the source `exists`. Turing waits for it."""
     if gpu().sm < 80:
-        store_words(shared, load_words(source, CHUNK_WORDS, exists), space="shared")
+        store_words(shared, load_words(source, PACKET_WORDS, exists), space="shared")
         return
     size = select(exists, word(ACCESS_BYTES), 0)
     ptx(

@@ -1,7 +1,7 @@
 """One block's tile of a matrix product on tensor cores: sum over k of a[row, k] * b[column, k].
 
-Operands arrive in chunks of eight elements, through a ring of stages in shared memory. The caller
-says only where each chunk lies, so neither matrix needs to exist as such.
+Operands arrive in packets of eight elements, through a ring of stages in shared memory. The caller
+says only where each packet lies, so neither matrix needs to exist as such.
 
 A *step* is the `depth` values of k that fill one stage, and a *run* is `RUN` values of k. One `mma`
 multiplies 16 rows by 8 columns over 16 values of k. It leaves a thread four sums: two adjacent
@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ....core.spec import Spec
-from ....core.targets import Target
 from ....tracing.arithmetic import arithmetic
 from ....tracing.statements import Memory, Variable, loop, when
 from ....tracing.values import Condition, Value, apply, ceil_div, constant
@@ -24,7 +23,7 @@ from ...cuda.isa import ACCESS_BYTES
 from ...cuda.ptx import WARP, barrier, shared_address
 from ...space import Knobs, Space
 from . import instructions
-from .instructions import CHUNK
+from .instructions import PACKET, copy_packet, mma
 
 # Tensor cores truncate as they add. So they sum only this many terms, and ordinary additions,
 # which round, sum those runs.
@@ -49,7 +48,7 @@ def suits(spec: Spec, sm: int) -> bool:
     )
 
 
-def space(spec: Spec, target: Target) -> Space:
+def space() -> Space:
     return {
         "rows": (128, 64),
         "columns": (64, 32, 128),
@@ -61,8 +60,9 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 @dataclass(frozen=True)
-class ChunkAddress:
-    """One index's share of a chunk's byte address, and of its coordinates in an image."""
+class PacketAddress:
+    """One index's share of a packet's byte address, and of its coordinates in an image. A packet
+    lies at the sum of two: its row's or column's, and its k's. It is zeros unless its k exists."""
 
     offset: Value
     coordinates: Sequence[Value] = ()
@@ -71,16 +71,16 @@ class ChunkAddress:
 
 @dataclass(frozen=True)
 class Operand:
-    """`fixed` places a row of the tile, or if transposed, a chunk of rows. A chunk is zeros where
+    """`fixed` places a row of the tile, or if transposed, a packet of rows. A packet is zeros where
     its coordinates are outside `extents`, and ones in the rows for which `ones` holds."""
 
-    fixed: Callable[[Value], ChunkAddress]
+    fixed: Callable[[Value], PacketAddress]
     extents: Sequence[Value] = ()
     ones: Callable[[Value], Value] | None = None
 
 
 class Product:
-    """A chunk runs along k, or if `transposed`, along the rows and the columns."""
+    """A packet runs along k, or if `transposed`, along the rows and the columns."""
 
     def __init__(self, spec: Spec, knobs: Knobs, columns: int, transposed: bool) -> None:
         self.dtype, self.transposed, self.cached = spec.dtype, transposed, bool(knobs["cached"])
@@ -114,12 +114,12 @@ class Product:
         self,
         thread: Value,
         operands: tuple[Operand, Operand],
-        moving: Callable[[Value], Sequence[ChunkAddress]],
+        moving: Callable[[Value], Sequence[PacketAddress]],
         terms: Value,
     ) -> list[list[Value]]:
         """The sums over `terms` values of k, by the rows and then the columns of `owned`.
 
-        `moving` places a chunk of k, or if transposed, one k, in each operand. It is also asked
+        `moving` places a packet of k, or if transposed, one k, in each operand. It is also asked
         for those past the end. `thread` and all indices are uint32.
         """
         sizes, steps = (self.rows, self.columns), ceil_div(terms, self.depth).let()
@@ -138,8 +138,8 @@ class Product:
             fetch(constant(stage, "uint32"), stage)
         zero = arithmetic().zero().spread(1, 4)
         mma_grid = range(self.warp_rows // _FRAGMENT), range(self.warp_columns // 8)
-        mma_tiles = [(i, j) for i in mma_grid[0] for j in mma_grid[1]]
-        totals, run_sums = ({key: Variable(zero) for key in mma_tiles} for _ in range(2))
+        tiles = [(i, j) for i in mma_grid[0] for j in mma_grid[1]]
+        totals, run_sums = ({key: Variable(zero) for key in tiles} for _ in range(2))
         # The steps of a run are unrolled, so that each one's stage is a constant.
         for run in loop(ceil_div(terms, RUN).cast("int64")):
             for step_in_run in range(RUN // self.depth):
@@ -149,28 +149,21 @@ class Product:
                     # Of the `stages - 1` fetches under way, the oldest is this step's.
                     instructions.wait_for_copies(self.stages - 2)
                     barrier()
-                    running = {
-                        key: run_sums[key].get() if step_in_run else zero for key in mma_tiles
-                    }
+                    stage = step_in_run % self.stages
+                    running = {key: run_sums[key].get() if step_in_run else zero for key in tiles}
                     for k in range(0, self.depth, _FRAGMENT):
-                        a_fragments = a.fragments(
-                            step_in_run % self.stages, k, top, self.warp_rows, False
-                        )
-                        b_fragments = b.fragments(
-                            step_in_run % self.stages, k, left, self.warp_columns, True
-                        )
+                        a_fragments = a.fragments(stage, k, top, self.warp_rows, k_first=False)
+                        b_fragments = b.fragments(stage, k, left, self.warp_columns, k_first=True)
                         # Once a step, refill the stage that the step before has read.
                         if k == 0:
                             fetch(step + (self.stages - 1), (step_in_run - 1) % self.stages)
-                        for i, j in mma_tiles:
+                        for i, j in tiles:
                             # A fragment has 16 columns: two registers for each eight.
                             pair = b_fragments[j // 2][j % 2 * 2 :][:2]
-                            running[i, j] = instructions.mma(
-                                self.dtype, a_fragments[i], pair, running[i, j]
-                            )
-                    for key in mma_tiles:
+                            running[i, j] = mma(self.dtype, a_fragments[i], pair, running[i, j])
+                    for key in tiles:
                         run_sums[key].set(running[key])
-            for key in mma_tiles:
+            for key in tiles:
                 totals[key].add(run_sums[key].get())
         instructions.wait_for_copies(0)
         results = {key: list(total.get()) for key, total in totals.items()}
@@ -182,24 +175,24 @@ class Product:
 
 
 class _OperandRing:
-    """One operand's stages. A stage has a line of chunks for each row, or if transposed, each k.
+    """One operand's stages. A stage has a line of packets for each row, or if transposed, each k.
 
-    In every step a thread copies one k, or chunk of k, for several rows.
+    In every step a thread copies one k, or packet of k, for several rows.
     """
 
     def __init__(self, product: Product, operand: Operand, size: int, thread: Value) -> None:
-        """`size` is the tile's rows or columns, of 2-byte elements. `width` counts a line's chunks,
-        and `k` says which of a step's `per_step` values, or chunks, of k this thread copies."""
+        """`size` is the tile's rows or columns, of 2-byte elements. `width` counts a line's
+        packets. Of a step's `per_step` values, or packets, of k, this thread copies number `k`."""
         self.product, self.operand, self.lane = product, operand, thread % WARP
         self.stage_bytes = 2 * size * product.depth
         words = Memory.allocate("uint32", product.stages * self.stage_bytes // 4, "tile", "shared")
         self.address = shared_address(words)
         if product.transposed:
-            self.per_step, self.width = product.depth, size // CHUNK
+            self.per_step, self.width = product.depth, size // PACKET
             copies_per_k, threads_per_k = self.width, product.threads // self.per_step
             self.k, first = thread // threads_per_k, thread % threads_per_k
         else:
-            self.per_step = self.width = product.depth // CHUNK
+            self.per_step = self.width = product.depth // PACKET
             copies_per_k, threads_per_k = size, product.threads // self.per_step
             self.k, first = thread % self.per_step, thread // self.per_step
         self.copies = []
@@ -218,17 +211,17 @@ class _OperandRing:
                 wanted = ~ones & wanted
             self.copies.append((operand.fixed(index), target, wanted))
 
-    def _at(self, line: Value, chunk: Value, more_lines: int = 0) -> Value:
-        """Chunks are permuted within their line. Then the same chunk of eight lines covers all the
-        banks, and so do four chunks of two lines. `more_lines` is a multiple of eight."""
+    def _at(self, line: Value, packet: Value, more_lines: int = 0) -> Value:
+        """Packets are permuted within their line. Then the same packet of eight lines covers all
+        the banks, and so do four packets of two lines. `more_lines` is a multiple of eight."""
         if self.width >= 8:
             key = line % 2 * 4 + line // 2 % 4
         else:
             key = line // (8 // self.width) % self.width
-        place = line * self.width + apply(tirx.BitwiseXor, chunk, key)
+        place = line * self.width + apply(tirx.BitwiseXor, packet, key)
         return (self.address + place * ACCESS_BYTES).let() + more_lines * self.width * ACCESS_BYTES
 
-    def fetch(self, moving: ChunkAddress, stage: int) -> None:
+    def fetch(self, moving: PacketAddress, stage: int) -> None:
         """Start this thread's copies for one step, whose k lies at `moving`."""
         for fixed, target, wanted in self.copies:
             inside = constant(moving.exists, "bool")
@@ -238,12 +231,8 @@ class _OperandRing:
                 # As unsigned, a negative coordinate is beyond any extent.
                 inside &= (fixed_coordinate + moving_coordinate).cast("uint32") < extent
             with when(wanted):
-                instructions.copy_chunk(
-                    target + stage * self.stage_bytes,
-                    fixed.offset + moving.offset,
-                    inside,
-                    self.product.cached,
-                )
+                source = fixed.offset + moving.offset
+                copy_packet(target + stage * self.stage_bytes, source, inside, self.product.cached)
 
     def fragments(
         self, stage: int, k: int, first: Value, count: int, k_first: bool
@@ -255,9 +244,9 @@ class _OperandRing:
         found = []
         for row in range(0, count, _FRAGMENT):
             if self.product.transposed:
-                address = self._at(k_half * 8 + line, (first + row) // CHUNK + row_half, k)
+                address = self._at(k_half * 8 + line, (first + row) // PACKET + row_half, k)
             else:
-                address = self._at(first + row_half * 8 + line, k_half + k // CHUNK, row)
+                address = self._at(first + row_half * 8 + line, k_half + k // PACKET, row)
             address += stage * self.stage_bytes
             found.append(instructions.load_matrices(address, self.product.transposed))
         return found

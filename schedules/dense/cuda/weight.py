@@ -5,13 +5,8 @@
             stage dout and x in shared memory, and add their products
     a second launch adds up the slices
 
-It is a matrix product of dout and x. A block takes 32 output channels by 32 terms (tap and input
-channel) over one slice of positions. It stages them in shared memory, with zeros where they do not
-fill the tile.
-
-A *slice* is a range of the positions, in whole *runs* of `_RUN`. After the weight's terms comes one
-whose samples are all 1, which gives the bias gradient. `unravel` gives indices from the fastest to
-the slowest.
+It is a matrix product of dout and x. A tile is 32 output channels by 32 terms, with zeros where
+they do not fill it. A slice has whole runs. A position is row p and column q of image n.
 """
 
 from __future__ import annotations
@@ -26,10 +21,8 @@ from ....tracing.values import Value, bundle, ceil_div, clamp, constant, minimum
 from ...cuda.isa import gpu
 from ...cuda.ptx import barrier
 from ...space import Knobs, Space
-from ..layer import Image, Sum, WeightGradient
-from . import product as tiled
-from . import weight_mma
-from .images import Positions
+from ..layer import WeightGradient
+from . import product, weight_mma
 from .slices import Slices
 
 _TILE, _THREADS = 32, 128
@@ -42,20 +35,20 @@ _SLICE_POSITIONS = 4 * _RUN
 
 
 def space(spec: Spec, target: Target) -> Space:
-    if tiled.suits(spec, target.sm):
-        return weight_mma.space(spec, target)
+    if product.suits(spec, target.sm):
+        # `blocks` is how many the positions are cut up for. Its choices are whole waves of an H100.
+        return product.space() | {"blocks": (264, 132, 396, 528, 1056)}
     return {"depth": (32, 16, 64), "slices": (32, 8, 128)}
 
 
 def schedule(backward: WeightGradient, knobs: Knobs) -> None:
     program = backward.program
-    if tiled.suits(program.spec, gpu().sm):
+    if product.suits(program.spec, gpu().sm):
         weight_mma.schedule(backward, knobs)
         return
     plan = _SharedProduct(backward, knobs["depth"])
-    slices = clamp(
-        ceil_div(Positions.of(backward.result).count, _SLICE_POSITIONS), 1, knobs["slices"]
-    ).let()
+    wanted_slices = ceil_div(backward.result.positions(), _SLICE_POSITIONS)
+    slices = clamp(wanted_slices, 1, knobs["slices"]).let()
     plan.slices.partials.reserve(slices)
     blocks = slices * (backward.geometry.groups * plan.tiles[0] * plan.tiles[1])
     program.launch(f"dweight{program.variant}", blocks, _THREADS, plan.kernel)
@@ -76,31 +69,23 @@ class _SharedProduct:
             block, *self.tiles, backward.geometry.groups
         )
         # `partials.reserve` left the number of slices in the field `parts`.
-        positions, slice_count = Positions.of(backward.result).count, self.program.field("parts")
+        positions, slice_count = backward.result.positions(), self.program.field("parts")
         runs, zeros = ceil_div(positions, _RUN).let(), maths.zero().spread(1, _EACH)
         # dout and then x, each as [output channel or term, position].
         staged = [Memory.allocate("float32", _TILE * self.pitch, name, "shared") for name in "ab"]
-        spacing, total = _TILE // _EACH, Sum(zeros)
+        spacing, total = _TILE // _EACH, Variable(zeros.cast("float64"))
         row, columns = thread // spacing, [thread % spacing + j * spacing for j in range(_EACH)]
 
-        def dout(tile_row: Value, n: Value, out_row: Value, out_column: Value) -> Value:
+        def dout(tile_row: Value, n: Value, p: Value, q: Value) -> Value:
             output = output_tile * _TILE + tile_row
-            return _read(
-                backward.result,
-                output < backward.outputs,
-                n,
-                group * backward.outputs + output,
-                out_row,
-                out_column,
-            )
+            index = n, group * backward.outputs + output, p, q
+            return choose(output < backward.outputs, lambda: backward.result.padded(*index), 0.0)
 
-        def x(tile_row: Value, n: Value, out_row: Value, out_column: Value) -> Value:
-            term = (term_tile * _TILE + tile_row).let()
+        def x(tile_row: Value, n: Value, p: Value, q: Value) -> Value:
+            term, (down, across) = (term_tile * _TILE + tile_row).let(), backward.axes
             c, ky, kx = self.slices.term(term)
-            place = backward.axes[0].source(out_row, ky), backward.axes[1].source(out_column, kx)
-            sample = _read(
-                backward.source, term < backward.terms, n, group * backward.inputs + c, *place
-            )
+            index = n, group * backward.inputs + c, down.source(p, ky), across.source(q, kx)
+            sample = choose(term < backward.terms, lambda: backward.source.padded(*index), 0.0)
             return choose(term.eq(backward.terms), lambda: constant(1.0, "float32"), sample)
 
         for run in loop(runs * slice_index // slice_count, runs * (slice_index + 1) // slice_count):
@@ -114,8 +99,8 @@ class _SharedProduct:
                     gradient = staged[0].load(row * self.pitch + k)
                     sums.set(backward.add(sums.get(), samples, gradient))
                 barrier()
-            total.add(sums.get())
-        for column, value in zip(columns, total.get(), strict=True):
+            total.add(sums.get().cast("float64"))
+        for column, value in zip(columns, total.get().cast(maths.dtype), strict=True):
             output, term = output_tile * _TILE + row, term_tile * _TILE + column
             with when((output < backward.outputs) & (term <= backward.terms)):
                 self.slices.store(slice_index, group * backward.outputs + output, term, value)
@@ -132,12 +117,6 @@ class _SharedProduct:
                 row, position = unravel(number, _TILE)
             else:
                 position, row = unravel(number, self.depth)
-            out_column, out_row, n = unravel(
-                (first + position).let(), dout.extent(1), dout.extent(0)
-            )
-            value = choose(n < dout.size(0), lambda: sample(row, n, out_row, out_column), 0.0)
+            q, p, n = unravel((first + position).let(), dout.extent(1), dout.extent(0))
+            value = choose(n < dout.size(0), lambda: sample(row, n, p, q), 0.0)
             memory.store(row * self.pitch + position, value)
-
-
-def _read(image: Image, wanted: Value, *index: Value) -> Value:
-    return choose(wanted, lambda: image.padded(*index), 0.0)
