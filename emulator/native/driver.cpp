@@ -25,17 +25,16 @@ namespace {
 enum { OK, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT,
        NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500,
        CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
-enum { PROCESSOR_COUNT = 16, MAJOR = 75, MINOR = 76, MAX_DYNAMIC_SHARED = 8 };
+enum { PROCESSOR_COUNT = 16, MAJOR = 75, MINOR = 76 };
 enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
-constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
+constexpr u32 MAX_SHARED_BYTES = 48 << 10;
 
 std::string profiles, refusal;
 
 struct Function {
   const Kernel &kernel;
   intptr_t context;
-  u32 max_dynamic_bytes = DEFAULT_SHARED_BYTES - kernel.shared_bytes;
   bool backwards = false;
   std::vector<Warp> warps;
 };
@@ -58,7 +57,7 @@ struct Launch {
   bool starts_early;
   std::vector<u64> parameters;
 
-  int run() {
+  void run() {
     static std::mutex one_at_a_time;
     std::lock_guard lock(one_at_a_time);
     const Kernel &kernel = *(running_kernel = &function->kernel);
@@ -72,10 +71,9 @@ struct Launch {
     Scheduler scheduler(kernel, function->warps, backwards, nullptr);
     for (u32 k = 0; k < blocks; k++)
       scheduler.run_block(block, backwards ? blocks - 1 - k : k, blocks, threads);
-    return OK;
   }
 
-  int run_sample(Block &block) {
+  void run_sample(Block &block) {
     Profile profile(*block.kernel);
     Scheduler scheduler(*block.kernel, function->warps, false, &profile);
     // Steps of the golden ratio spread evenly, and keep in time with no row of tiles.
@@ -88,7 +86,6 @@ struct Launch {
     profiles += "{\"kernel\": \"" + block.kernel->name + "\", \"blocks\": " + std::to_string(blocks) +
                 ", \"threads\": " + std::to_string(threads) + ", \"shared_bytes\": " +
                 std::to_string(block.shared.size()) + ", " + profile.json() + "}\n";
-    return OK;
   }
 };
 
@@ -163,19 +160,13 @@ int cuModuleGetFunction(Function **function, Parser *module, const char *name) {
   return *function = new Function{module->kernels[name], contexts.back()}, OK;
 }
 
-int cuFuncSetAttribute(Function *function, int attribute, int value) {
-  if (attribute != MAX_DYNAMIC_SHARED || value + function->kernel.shared_bytes > 227 << 10)
-    return INVALID_VALUE;
-  return function->max_dynamic_bytes = value, OK;
-}
-
 int cuLaunchKernelEx(const LaunchConfiguration *c, Function *function, void **parameters, void **) {
   const Kernel &kernel = function->kernel;
   if (contexts.empty() || contexts.back() != function->context) return INVALID_CONTEXT;
   // The other axes, whose limits are lower, are not emulated, so they must not be used.
   if (c->x < 1 || c->x > INT32_MAX || c->y != 1 || c->z != 1 || c->threads < 1 || c->threads_y != 1 ||
       c->threads_z != 1 || c->threads > std::min(kernel.max_threads, 1024u) ||
-      c->shared > function->max_dynamic_bytes || kernel.parameter_bytes.size() * 8 > 4096)
+      c->shared + kernel.shared_bytes > MAX_SHARED_BYTES || kernel.parameter_bytes.size() * 8 > 4096)
     return INVALID_VALUE;
   Launch launch{function, c->x, c->threads, c->shared, false, {}};
   for (unsigned k = 0; k < c->attribute_count; k++)
@@ -184,7 +175,7 @@ int cuLaunchKernelEx(const LaunchConfiguration *c, Function *function, void **pa
   emulator_launches++, emulator_early_launches += launch.starts_early;
   emulator_stream = c->stream, emulator_device = function->context - 1;
   for (int bytes : kernel.parameter_bytes) memcpy(&launch.parameters.emplace_back(), *parameters++, bytes);
-  if (!recorded) return launch.run();
+  if (!recorded) return launch.run(), OK;
   recorded->push_back(launch);
   return c->stream == capturing ? OK : CAPTURE_IMPLICIT;
 }
@@ -220,8 +211,7 @@ int cuGraphUpload(Graph *, void *) { return OK; }
 int cuGraphDestroy(Graph *graph) { return delete graph, OK; }
 int cuGraphExecDestroy(Graph *graph) { return delete graph, OK; }
 int cuGraphLaunch(Graph *graph, void *) {
-  for (Launch &launch : *graph)
-    if (int status = launch.run()) return status;
+  for (Launch &launch : *graph) launch.run();
   return OK;
 }
 

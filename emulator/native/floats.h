@@ -60,8 +60,9 @@ u64 in_double(const Instruction &i, u64 a, u64 b, u64 c) {
   return result;
 }
 
+// As a call, it would keep the loop over the lanes from being vectorised.
 template <class Formula>
-u64 in_single(const Instruction &i, u64 a, u64 b, u64 c) {
+[[gnu::always_inline]] inline u64 in_single(const Instruction &i, u64 a, u64 b, u64 c) {
   auto part = [&](u64 bits) { return flushed(i, single(bits)); };
   return single_result(i, Formula()(i, part(a), part(b), part(c)));
 }

@@ -41,24 +41,20 @@ void multiply(const Instruction &i, Warp &warp, Mask) {
   }
 }
 
-// ldmatrix and stmatrix. Lanes 8m to 8m + 7 give the addresses of the rows of matrix m.
-template <bool STORES>
-void move_matrices(const Instruction &i, Warp &warp, Mask) {
-  int count = i.count - 1;
+// ldmatrix. Lanes 8m to 8m + 7 give the addresses of the rows of matrix m.
+inline void load_matrices(const Instruction &i, Warp &warp, Mask) {
   uint16_t *rows[WARP];
-  for (int l = 0; l < 8 * count; l++) {
-    u64 address = warp.operand(i, STORES ? 0 : count)[l] + i.offsets[0];
-    rows[l] = reinterpret_cast<uint16_t *>(locate(warp, l, i.space, address, 16, 16, STORES));
+  for (int l = 0; l < 8 * i.results; l++) {
+    u64 address = warp.operand(i, i.results)[l] + i.offsets[0];
+    rows[l] = reinterpret_cast<uint16_t *>(locate(warp, l, i.space, address, 16, 16, false));
   }
-  for (int m = 0; m < count; m++)
+  for (int m = 0; m < i.results; m++)
     for (int l = 0; l < WARP; l++) {
-      auto element = [&](int k) -> uint16_t & {
+      auto element = [&](int k) -> u32 {
         int row = l / 4, column = l % 4 * 2 + k;
         return i.mode[0] ? rows[8 * m + column][row] : rows[8 * m + row][column];
       };
-      u64 &pair = warp.operand(i, STORES + m)[l];
-      if (STORES) element(0) = pair, element(1) = pair >> 16;
-      else pair = element(0) | u32(element(1)) << 16;
+      warp.operand(i, m)[l] = element(0) | element(1) << 16;
     }
 }
 
@@ -98,6 +94,7 @@ inline void multiply_fragments(const Instruction &i, Warp &warp, Mask) {
   }
 }
 
+// Only libraries of release 0.1.0 use it.
 inline void decode_wmma(Statement &s, Instruction &i) {
   s.require({"m16n16k16"});
   int action = s.require({"load", "store", "mma"});
@@ -124,11 +121,11 @@ inline bool decode_matrix(Statement &s, Instruction &i) {
     s.expect(s.types.size() == 4 && s.types[1].bits == 16 && s.widths == std::vector{4, k / 4, k / 8, 4});
     i.source = s.types[1];
     i.run = k == 8 ? multiply<8> : multiply<16>;
-  } else if (s.opcode == "ldmatrix" || s.opcode == "stmatrix") {
+  } else if (s.opcode == "ldmatrix") {
     s.require({"m8n8"});
     s.expect(i.type.bits == 16 && i.count == 1 + (1 << s.require({"x1", "x2", "x4"})));
     i.space = decode_space(s), i.mode[0] = s.take("trans");
-    i.run = s.opcode == "stmatrix" ? move_matrices<true> : move_matrices<false>;
+    i.run = load_matrices;
   } else if (s.opcode == "wmma") {
     decode_wmma(s, i);
   } else {

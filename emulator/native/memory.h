@@ -92,21 +92,12 @@ inline Space decode_space(Statement &s) {
   return Space(1 + s.choose({"global", "shared", "local", "param"}));
 }
 
-// Returns the number of operands that the hints add.
-inline int ignore_cache_hints(Statement &s) {
-  s.ignore({"weak", "volatile", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate",
-            "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
-            "L2::evict_normal", "L2::evict_first", "L2::evict_last", "L2::64B", "L2::128B",
-            "L2::256B"});
-  return s.take("L2::cache_hint");
-}
-
 inline void decode_access(Statement &s, Instruction &i, bool stores) {
   i.space = decode_space(s);
   i.mode[0] = 1 << (1 + s.choose({"v2", "v4", "v8"}));
-  i.mode[1] = s.take("nc");
-  size_t operands = 2 + ignore_cache_hints(s);
-  s.expect(s.types.size() == 1 && s.widths.size() == operands && s.widths[stores] == i.mode[0]);
+  // There is no cache.
+  s.ignore({"nc", "weak", "volatile", "ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+  s.expect(s.types.size() == 1 && s.widths.size() == 2 && s.widths[stores] == i.mode[0]);
   Run forms[2][4] = {{load<uint8_t>, load<uint16_t>, load<u32>, load<u64>},
                      {store<uint8_t>, store<uint16_t>, store<u32>, store<u64>}};
   i.run = forms[stores][std::countr_zero(u32(i.type.bytes()))];
@@ -120,8 +111,7 @@ inline void decode_copy(Statement &s, Instruction &i) {
   } else if (int form = s.choose({"wait_all", "wait_group"}); form >= 0) {
     s.operands(form), i.run = wait_for_copies;
   } else {
-    s.require({"shared", "shared::cta"}), s.require({"global"});
-    i.count -= ignore_cache_hints(s);
+    s.require({"shared", "shared::cta"}), s.require({"global"}), s.ignore({"ca", "cg"});
     s.expect(i.count == 3 || i.count == 4);
     i.run = start_copy;
   }
@@ -139,8 +129,7 @@ inline bool decode_memory(Statement &s, Instruction &i) {
     else i.run = to_space ? LANEWISE(u32(a)) : LANEWISE(u32(a) | u64(i.space) << SPACE_SHIFT);
   } else if (s.opcode == "griddepcontrol" && s.take("wait")) {
     i.results = 0, i.run = [](const Instruction &, Warp &warp, Mask mask) { warp.early &= ~mask; };
-  } else if (s.opcode == "prefetch" || s.opcode == "createpolicy" || s.opcode == "griddepcontrol" ||
-             s.opcode == "membar" || s.opcode == "fence") {
+  } else if (s.opcode == "prefetch" || s.opcode == "griddepcontrol") {
     // There is no cache, and one launch ends before the next begins.
     s.modifiers.clear(), i.results = 0;
   } else {

@@ -9,8 +9,7 @@ class Profile {
   // Call after each instruction of a warp, with the lanes that its guard let through.
   void count(const Instruction &i, Warp &warp, Mask mask) {
     executed[&i - kernel.code.data()]++;
-    Waits &state = waits[&warp];
-    follow(i, state, mask, request(GLOBAL, SECTOR));
+    follow(i, warp, mask, request(GLOBAL, SECTOR));
     request(SHARED, BANK_BYTES);
     pending.clear();
   }
@@ -60,12 +59,13 @@ class Profile {
   };
 
   const Kernel &kernel;
-  std::vector<u64> executed, units;
+  std::vector<u64> executed;
   std::map<const Warp *, Waits> waits;
   u64 blocks = 0, bytes = 0, sectors = 0, shared_passes = 0, total_waits = 0;
 
   // Counts the instruction's accesses to one space as one request. Says whether it read there.
   bool request(Space space, u64 unit) {
+    if (pending.empty()) return false;
     std::sort(pending.begin(), pending.end(), [](auto &a, auto &b) { return a.address < b.address; });
     u64 end = 0, in_bank[BANKS] = {};
     bool reads = false;
@@ -85,7 +85,8 @@ class Profile {
 
   // ptxas starts a load as soon as its address is known, but not above a branch or a barrier, nor
   // above a store unless the data is read-only.
-  void follow(const Instruction &i, Waits &state, Mask mask, bool reads) {
+  void follow(const Instruction &i, Warp &warp, Mask mask, bool reads) {
+    Waits &state = waits[&warp];
     state.ready.resize(kernel.registers);
     int inputs = i.guard < 0 ? 0 : state.ready[i.guard];
     for (int k = i.results; k < i.count; k++) inputs = std::max(inputs, state.ready[i.at[k]]);
@@ -95,16 +96,10 @@ class Profile {
     if (i.run == start_copy) state.groups.back() = std::max(state.groups.back(), done);
     if (i.run == commit_copies) state.groups.push_back(state.groups.back());
     if (i.run == wait_for_copies) {
-      int left = i.count ? 1 + constant(i.at[0]) : 0, last = state.groups.size() - 1 - left;
+      int left = i.count ? 1 + warp.operand(i, 0)[0] : 0, last = state.groups.size() - 1 - left;
       if (last >= 0) state.seen = std::max(state.seen, state.groups[last]);
     }
     bool stores = std::any_of(pending.begin(), pending.end(), [](auto &a) { return a.space == GLOBAL && a.writes; });
     if (i.flow == BRANCH || i.flow == BARRIER || stores) state.floor = state.seen;
-  }
-
-  int constant(int place) const {
-    for (auto [value, at] : kernel.constants)
-      if (at == place) return value;
-    return 0;
   }
 };
