@@ -1,9 +1,8 @@
 """The backward pass, as its templates see it.
 
-Operands are the formula's tensors other than x. Like x, one may have a value for each element
-(`token_gradients`), or else for each token (`position_gradients`) or each channel
-(`channel_gradients`). `dtaps` is the gradient of weights that vary by token. The block
-`d{name}_each` is a gradient at each element, before any sum.
+An operand may have a value for each element, like x (`token_gradients`), or else for each token
+(`position_gradients`) or each channel (`channel_gradients`). `dtaps` is the gradient of weights
+that vary by token. The block `d{name}_each` is a gradient at each element, before any sum.
 """
 
 from __future__ import annotations

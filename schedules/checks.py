@@ -1,9 +1,4 @@
-"""Conditions on sizes and offsets that several operations share. The host function tests them.
-
-`program.require(holds, error, message, *numbers)` emits a test that ends the call unless
-`holds`; the numbers fill the message's `{}`. `program.field` is a size or a number of the call:
-x is (B, D, L). `spec.fuse` is the user's formula, which replaces silu and the residual.
-"""
+"""Conditions on sizes and offsets that several operations share. The host function tests them."""
 
 from __future__ import annotations
 

@@ -2,10 +2,6 @@
 
 A template holds samples, weights and operands in registers, and passes them in. The arithmetic on
 them is traced from the definition.
-
-The formula is the user's element-wise arithmetic around the convolution, and its operands are its
-tensors other than x. A `Reader` evaluates the definition's blocks by name, taking those that are
-`known` as given.
 """
 
 from __future__ import annotations
@@ -243,11 +239,7 @@ class Convolution:
         return self.over_taps("z", taps, bias, weight=weight, window=sample, **more)
 
     def results(self, z: Value, at: Elements, **known: Known) -> list[tuple[Tensor, Value]]:
-        """Each output with its values, of which only those on its own channels count.
-
-        A *tail* is an expression of z, the block `result{number}`, that one or more outputs
-        take.
-        """
+        """Each output with its values, of which only those on its own channels count."""
         outputs = {
             number: [Tensor(self.program, result.name) for result in tail.results]
             for number, tail in enumerate(self.spec.formula.tails)
@@ -259,8 +251,7 @@ class Convolution:
             return [reader.read(f"result{number}").like(z) for number in tails]
 
         if is_rough_without_residual(self.spec):
-            # A plain kernel has one output. It takes the cheaper exponential unless the call has a
-            # residual, which could cancel the leading bits.
+            # A plain kernel has one output.
             only = choose(
                 self.residual[0].given,
                 lambda: read(self.precision, has_residual=True)[0],

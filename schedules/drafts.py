@@ -52,7 +52,6 @@ class Drafts:
         )
 
     def expect(self, request: Request, rules: Rules) -> None:
-        """State what a request must satisfy. `rules` raises on the host, and skips it on a GPU."""
         number, length, given = request.number, request.length, request.reader.given
         for tensor in self.tensors:
             with when(given(tensor.name)):

@@ -2,8 +2,7 @@
 
 A request's states lie in slots of the pool, which its row of cache_indices lists; a *block* is a
 column of that table. Write 0 is its new state, and write i is a snapshot for the prefix cache, i
-blocks earlier. The pool has C columns, and the filter needs `history` of them. `rules.expect`
-raises on the host, and on a GPU marks the request as refused.
+blocks earlier. The pool has C columns, and the filter needs `history` of them.
 """
 
 from __future__ import annotations

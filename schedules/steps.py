@@ -1,10 +1,7 @@
 """A step's requests, as templates read them from the definition, and the rules that they keep.
 
-A request is one sequence's new tokens. Its old state ends before column `past` of the pool's
-slot `source`. Each of its writes fills the `count` columns before column `stop` of the slot
-`target` with the samples before position `upto`. Positions count from its first token, so
-negative ones lie in the old state. `ring` is the oldest column of a circular state, or -1. The
-samples are of u, the convolution's input.
+A request is one sequence's new tokens. Positions count from its first token, so negative ones lie
+in its old state. `definitions/step.py` says what its blocks mean.
 """
 
 from __future__ import annotations
@@ -30,7 +27,7 @@ EachVector = Callable[[Callable[[Channels, AtToken], None]], None]
 
 
 class Request:
-    """The definition's blocks for one request. `definitions/step.py` says what they mean."""
+    """The definition's blocks for one request."""
 
     def __init__(self, reader: Reader, number: Value, shared_blocks: Iterable[str]) -> None:
         self.reader = reader
@@ -119,7 +116,8 @@ class Step(Operation):
         }
 
     @abstractmethod
-    def expect(self, request: Request, rules: Rules) -> None: ...
+    def expect(self, request: Request, rules: Rules) -> None:
+        """State what a live request must satisfy."""
 
     def reader(
         self,

@@ -47,7 +47,6 @@ class Update(Step):
                 self.check_requests()
 
     def expect(self, request: Request, rules: Rules) -> None:
-        """A request that breaks one of these rules is an error on a CPU, and refused on a GPU."""
         number, slots = request.number, self.program.field("slots")
         rules.expect(
             request.source < slots,

@@ -1,1 +1,1 @@
-"""CPU schedules. Private."""
+"""CPU schedules. Private. `tiling.py` says what their tiles and vectors are."""

@@ -14,14 +14,6 @@ The sizes alone decide the chunks, so the results are the same on any number of 
 
 Special cases:
     an id that returns within the history, or heads that cut a vector      the generic schedule
-
-Operands are the formula's other tensors. A channel tile is the channels that a thread takes along
-the tokens together, and a register tile is a few vectors of it. A segment is adjacent tokens of one
-sequence, or of padding. A head is the adjacent channels that share per-token taps. An id is a value
-of seq_idx. A sample's viewers are the tokens whose taps see it.
-
-Each channel has `sum_count` sums over its tokens: one for each tap, then dbias, then one for
-each per-channel operand.
 """
 
 from __future__ import annotations

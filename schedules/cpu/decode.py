@@ -5,8 +5,7 @@ for each full vector of the channel tile:
     store the columns one place on, with the token as the newest
     sum the taps, finish, store
 
-A pool holds the states, as (slots, channels, columns), oldest column first. A request reads `past`
-columns of the slot `source`, and writes the slot `target`.
+A pool holds the states, as (slots, channels, columns), oldest column first.
 """
 
 from __future__ import annotations

@@ -72,8 +72,7 @@ class Filter:
         return lambda row, token: self.elements(vector, vector.channels.at(row, token))
 
     def token_taps(self, tile: RegisterTile, shift: Int = 0, of_viewers: bool = False) -> ByTap:
-        """Gives, for each tap, the weights that vary by token. Adjacent channels, a *head*,
-        share them.
+        """Gives, for each tap, the weights that vary by token.
 
         They are those of the tokens `shift` after the tile's. With `of_viewers`, they are those
         of the tokens `tap.delay` later still, which see the former through that tap.

@@ -12,10 +12,6 @@
 Special cases:
     an id that returns within the history, or heads that cut a vector      the generic schedule
     short channel-first rows                                               `short_rows.py`
-
-A channel tile is the channels that a thread takes along the tokens together, and a register tile is
-a few vectors of it. A segment is adjacent tokens of one sequence, or of padding. A head is the
-adjacent channels that share per-token taps. An id is a value of seq_idx.
 """
 
 from __future__ import annotations

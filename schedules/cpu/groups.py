@@ -15,10 +15,6 @@ known until every vector of the group has been seen. So the loop is cut there, i
 
 A formula may have groups of several sizes, and heads. The largest group is the fewest channels that
 hold a whole number of each. The smallest is the most that lie within one of each.
-
-A head is the adjacent channels that share per-token taps. A `Value` is a bundle of unrolled
-*items*, each a scalar or a vector. `Trace.current().scopes` is the stack of statement lists that
-are being written, and `__chandle__()` is a TVM variable's identity.
 """
 
 from __future__ import annotations

@@ -9,11 +9,7 @@ while t is before the last:
         for each vector of the channel tile:
             step(one vector at t, with every guard)
 
-A channel tile is the channels that a thread takes along the tokens together. Channel-last, a
-vector is `lanes` channels of one token. Channel-first, it is `lanes` tokens of one channel. A
-tensor is *dense* if a vector's elements are adjacent in it. `bundle` makes one `Value` of a
-tile's rows. Lanes may be computed in another order than memory's, which `to_memory_order`
-undoes.
+A tensor is *dense* if a vector's elements are adjacent in it.
 """
 
 from __future__ import annotations

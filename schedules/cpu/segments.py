@@ -1,9 +1,6 @@
 """A batch as a table of *segments*: consecutive tokens of one sequence, or of padding.
 
-Within a segment no tap needs a test of its own.
-
-A label is a token's id in seq_idx, or else 0. u is the convolution's input, and the history is
-the (width - 1) * dilation samples of it that a state holds.
+Within a segment no tap needs a test of its own. Its label is its id in seq_idx, or else 0.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The forward pass over short channel-first rows, on a CPU.
 
-A row of a few vectors cannot repay converting its own weights, nor fill a pipeline by itself.
+A row here is one channel's tokens. One of a few vectors cannot repay converting its own weights,
+nor fill a pipeline by itself.
 
     threads share the channels
     for each channel tile:
@@ -9,9 +10,6 @@ A row of a few vectors cannot repay converting its own weights, nor fill a pipel
             for each four channels:
                 for each vector of tokens:
                     convolve that vector of all four rows together
-
-A segment is adjacent tokens of one sequence, or of padding. A row here is one channel's tokens, and
-a `Filter` holds converted weights.
 """
 
 from __future__ import annotations

@@ -6,9 +6,8 @@ A *register tile* is `rows` vectors of it that are computed together:
     channel-last    a vector has one token of `lanes` channels, and the rows are successive tokens
     channel-first   a vector has `lanes` tokens of one channel, and the rows follow one another
 
-A window holds it. A *group* is adjacent channels that the formula sums over, a *head* is those that
-share per-token taps, and a *part* is a range of channels with an output of its own.
-`widest_vector(spec, n)` is the largest divisor of n that cuts no part or fixed group.
+A *group* is adjacent channels that the formula sums over, and a *part* is a range of channels with
+an output of its own.
 """
 
 from __future__ import annotations

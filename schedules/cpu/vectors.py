@@ -1,10 +1,4 @@
-"""Vectors over tensors of any stride and length.
-
-`Channels` loads and stores the channels that are computed together. A *column* is an index on
-the axis after the channels': a token, a tap or a state's sample. `tensor.packed(n)` says that
-each channel's n columns are followed at once by the next channel's. `widen` and `narrow` convert
-from and to the stored type.
-"""
+"""Vectors over tensors of any stride and length."""
 
 from __future__ import annotations
 
