@@ -97,11 +97,8 @@ def conv_backward_data(f: Blocks) -> None:
     """Tap k brings input i the gradient of the output p that they meet, if there is one."""
     layer, output, meets = _Layer(f, "dx", "dout"), [], []
     for a, name in enumerate(AXES):
-        shape, first, stride = (
-            [layer.source[2 + a], layer.kernel[a]],
-            layer.input[a],
-            layer.stride[a],
-        )
+        shape = [layer.source[2 + a], layer.kernel[a]]
+        first, stride = layer.input[a], layer.stride[a]
         output.append(f.compute(f"output_{name}", shape, lambda i, k: (i - first[0, k]) // stride))
         meets.append(
             f.compute(f"meets_{name}", shape, lambda i, k: (i - first[0, k]) % stride == 0)

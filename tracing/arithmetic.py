@@ -6,8 +6,6 @@ import enum
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +13,7 @@ from tvm import tirx
 
 from ..core.spec import Spec
 from .statements import Memory, extern, loop
-from .values import Operand, Value, apply, bundle, constant, select
+from .values import Operand, Trace, Value, apply, bundle, constant, select
 
 LOG2_E = math.log2(math.e)
 
@@ -261,18 +259,7 @@ def _round_to_odd(value: Value) -> Value:
     return select((back < value) | (back > value), odd, bits).bits_as("float32")
 
 
-_in_use: list[Arithmetic] = []
-
-
-@contextmanager
-def using(chosen: Arithmetic) -> Iterator[None]:
-    _in_use.append(chosen)
-    try:
-        yield
-    finally:
-        _in_use.pop()
-
-
 def arithmetic() -> Arithmetic:
     """The arithmetic of the program being traced."""
-    return _in_use[-1]
+    found: Arithmetic = Trace.current().arithmetic
+    return found

@@ -12,7 +12,7 @@ from tvm import ir, tirx
 
 from ..core.errors import Error
 from ..core.signatures import Fields
-from .arithmetic import Arithmetic, itemsize, storage, using
+from .arithmetic import Arithmetic, itemsize, storage
 from .blocks import Blocks
 from .statements import Memory, extern, loop, pointer_type, sequence, when
 from .values import Condition, Int, Trace, Value, ceil_div, constant, emit
@@ -164,13 +164,8 @@ class Program:
         `resident` blocks to share a multiprocessor. A block has `threads`, or only `running`."""
         if name not in self.workers:
             self._gpu_function(name, threads, body, resident)
-        self._service(
-            "void",
-            "cs_launch",
-            list(self.workers).index(name),
-            blocks,
-            threads if running is None else running,
-        )
+        started = threads if running is None else running
+        self._service("void", "cs_launch", list(self.workers).index(name), blocks, started)
 
     def for_each(self, name: str, count: str, body: Callable[[Value], None]) -> None:
         """On the host: `body` of each number below the field `count`, where the tensors are."""
@@ -186,7 +181,7 @@ class Program:
             self.launch(name, ceil_div(self.field(count), _THREADS), _THREADS, kernel)
 
     def trace_host(self, body: Callable[[], None]) -> Any:
-        with using(self.arithmetic), self._cpu_function("host"):
+        with self._cpu_function("host"):
             body()
         return self.workers.pop("host").function
 
@@ -198,7 +193,7 @@ class Program:
 
     @contextmanager
     def _cpu_function(self, name: str, *parameters: Any) -> Iterator[None]:
-        trace = Trace(hides_values=True)
+        trace = Trace(self.arithmetic, hides_values=True)
         fields = tirx.Var("fields", pointer_type("int64"))
         with trace.activate():
             array = Memory.at(fields, "int64", "fields", trace.prologue)
@@ -213,7 +208,7 @@ class Program:
     def _gpu_function(
         self, name: str, threads: int, body: Callable[[Value, Value], None], resident: int
     ) -> None:
-        trace = Trace()
+        trace = Trace(self.arithmetic)
         extents = {"blockIdx.x": 2**31 - 1, "threadIdx.x": threads}
         indices = {tag: tirx.Var(tag.replace(".", "_"), "int32") for tag in extents}
         with trace.activate():

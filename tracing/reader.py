@@ -146,9 +146,8 @@ class Reader:
             # Storing rounds, so the cast is left to it.
             cast = isinstance(store.value, tirx.Cast)
             value = constant(self._trace(store.value.value if cast else store.value, scope))
-            self._put(
-                Tensor(self.program, name), [self._trace(i, scope) for i in store.indices], value
-            )
+            at = [self._trace(index, scope) for index in store.indices]
+            self._put(Tensor(self.program, name), at, value)
 
     # The generic schedule's reader does these four for vectors of channels.
 
@@ -201,9 +200,9 @@ class Reader:
         def trace() -> Any:
             if name in self.indexed:
                 return self.indexed[name](*at)
-            return (
-                self._get(Tensor(self.program, name), at) if argument else self._evaluate(name, at)
-            )
+            if argument:
+                return self._get(Tensor(self.program, name), at)
+            return self._evaluate(name, at)
 
         return self._once((name, *(i if isinstance(i, int) else (id(i),) for i in at)), at, trace)
 

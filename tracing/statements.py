@@ -17,6 +17,7 @@ from .values import (
     constant,
     declare,
     emit,
+    emitting_into,
     matched,
     type_name,
 )
@@ -34,11 +35,9 @@ def sequence(statements: list[Any]) -> Any:
 
 @contextmanager
 def _scope(wrap: Callable[[Any], Any]) -> Iterator[None]:
-    scopes = Trace.current().scopes
-    scopes.append([])
-    yield
-    body = sequence(scopes.pop())
-    emit(wrap(body))
+    with emitting_into([]) as body:
+        yield
+    emit(wrap(sequence(body)))
 
 
 @contextmanager
@@ -183,19 +182,16 @@ def choose(
     other = no if callable(no) else lambda: no
     if isinstance(condition, bool):
         return constant(yes() if condition else other())
-    scopes, result = Trace.current().scopes, Variable()
-    branches: list[list[Any]] = [[], []]
-    values = []
-    for branch, side in zip(branches, (yes, other), strict=True):
-        scopes.append(branch)
-        values.append(side())
-        scopes.pop()
+    with emitting_into([]) as if_true:
+        first = yes()
+    with emitting_into([]) as if_false:
+        second = other()
     # Either side may be the wider one, so neither is stored until both are known.
-    for branch, value in zip(branches, matched(values), strict=True):
-        scopes.append(branch)
-        result.set(value)
-        scopes.pop()
-    emit(tirx.IfThenElse(condition.expr, *map(sequence, branches)))
+    result = Variable()
+    for branch, value in zip((if_true, if_false), matched([first, second]), strict=True):
+        with emitting_into(branch):
+            result.set(value)
+    emit(tirx.IfThenElse(condition.expr, sequence(if_true), sequence(if_false)))
     return result.get()
 
 

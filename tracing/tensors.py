@@ -59,6 +59,9 @@ class Tensor:
     def stride(self, axis: int) -> Value:
         return self.program.field(f"{self.name}_stride{axis}")
 
+    def stride_along(self, name: str) -> Value:
+        return self.stride(self.axes.index(name))
+
     def size(self, axis: int) -> Value:
         size = self.axes[axis]
         return self.program.field(size) if isinstance(size, str) else constant(size)

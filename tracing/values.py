@@ -20,7 +20,8 @@ class Trace:
 
     _active: ClassVar[list[Trace]] = []
 
-    def __init__(self, hides_values: bool = False) -> None:
+    def __init__(self, arithmetic: Any, hides_values: bool = False) -> None:
+        self.arithmetic = arithmetic
         # Whether `Value.let` passes each value through memory.
         self.hides_values = hides_values
         # What must stand at the top of the function: allocations, and loads of its arguments.
@@ -43,6 +44,15 @@ class Trace:
 
 def emit(statement: Any) -> None:
     Trace.current().scopes[-1].append(statement)
+
+
+@contextmanager
+def emitting_into(statements: list[Any]) -> Iterator[list[Any]]:
+    """Within it, `statements` is the innermost scope."""
+    scopes = Trace.current().scopes
+    scopes.append(statements)
+    yield statements
+    scopes.pop()
 
 
 def type_name(dtype: str, lanes: int) -> str:

@@ -40,6 +40,7 @@ from ...tracing.values import (
     clamp,
     constant,
     emit,
+    emitting_into,
     minimum,
     select,
 )
@@ -146,6 +147,8 @@ class _Passes:
         self.tile = tile
         self.are_full = are_full
         self.largest = self.tiling.largest_group
+        # The statements just before the loop, and those of its body.
+        self.outside = Trace.current().scopes[-1]
         self.statements: list[Any] = []
         self.passes = [_Pass(0)]
         # Each stands in the body for what its function gives.
@@ -153,10 +156,8 @@ class _Passes:
 
     def share(self, make: Callable[[Value], Value]) -> Value:
         # A trial, whose statements are dropped, shows what type it has.
-        scopes = Trace.current().scopes
-        scopes.append([])
-        standing_in = _placeholder(make(self.tile.first))
-        scopes.pop()
+        with emitting_into([]):
+            standing_in = _placeholder(make(self.tile.first))
         self.shared.append((standing_in, make))
         return standing_in
 
@@ -180,9 +181,8 @@ class _Passes:
         # A size that is not known while tracing is that of the whole row.
         group_size = size if isinstance(size, int) else self.largest
         lanes, items = self.tiling.tokens_per_vector, len(value)
-        sums = self._outside(
-            lambda: self.scratch.per_vector(value.dtype, items * lanes, self._groups(group_size))
-        )
+        with emitting_into(self.outside):
+            sums = self.scratch.per_vector(value.dtype, items * lanes, self._groups(group_size))
 
         def places(channel: Value) -> list[Value]:
             first = (self._group_number(channel, group_size) * (items * lanes)).let()
@@ -212,9 +212,8 @@ class _Passes:
             lanes = min(lanes, cpu().lanes)
         partial_vectors = 1 if tiling.channel_last else arithmetic().sum_order.partials
         per_group = partial_vectors * items * lanes
-        partials = self._outside(
-            lambda: self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
-        )
+        with emitting_into(self.outside):
+            partials = self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
         first = self.share(lambda channel: self._group_number(channel, size_of()) * per_group)
         if partial_vectors > 1:
             first = (
@@ -246,14 +245,6 @@ class _Passes:
         self.passes[-1].before.append(clear)
         self.passes[-1].after.append(finish)
 
-    def _outside(self, make: Callable[[], Memory]) -> Memory:
-        """Trace `make` just before the loop."""
-        scopes = Trace.current().scopes
-        body = scopes.pop()
-        made = make()
-        scopes.append(body)
-        return made
-
     def _without_missing_channels(self, vector: Vector, value: Value) -> Value:
         channels = vector.channels
         if self.are_full or not isinstance(channels, ChannelVector):
@@ -264,10 +255,8 @@ class _Passes:
     def run(self, body: Callable[[Vector], None], start: Int, stop: Int) -> None:
         """Trace `body` once with placeholders, cut it into passes, and emit each in its loops."""
         number = Value([tirx.Var("vector", "int64")], "int64")
-        scopes = Trace.current().scopes
-        scopes.append(self.statements)
-        body(Vector(number, self.tile.channels(number), self.among, self))
-        scopes.pop()
+        with emitting_into(self.statements):
+            body(Vector(number, self.tile.channels(number), self.among, self))
         cuts = [*(each.start for each in self.passes), len(self.statements)]
         pass_statements = [self.statements[a:b] for a, b in itertools.pairwise(cuts)]
         largest_vectors = self.tiling.vectors_in(self.largest)

@@ -20,7 +20,7 @@ from ...tracing.program import Program
 from ...tracing.reader import Known, Reader
 from ...tracing.statements import choose, loop
 from ...tracing.tensors import Tensor
-from ...tracing.values import Condition, Int, Trace, Value, constant, select
+from ...tracing.values import Condition, Int, Trace, Value, constant, emitting_into, select
 
 # A sum of up to so many terms is unrolled.
 _UNROLLED = 8
@@ -198,11 +198,9 @@ class VectorReader(Reader):
         outer, self.mask = self.mask, (condition & self.mask).let()
         if self.masks_all:
             # In a scope of its own, so that nothing outside it uses what was loaded under the mask.
-            scopes = Trace.current().scopes
-            scopes.append([])
-            value = side()
-            statements = scopes.pop()
-            scopes[-1] += statements
+            with emitting_into([]) as statements:
+                value = side()
+            Trace.current().scopes[-1] += statements
         else:
             value = choose(self.lanes.any_of(self.mask), side, arithmetic().zero())
         self.mask = outer
