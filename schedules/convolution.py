@@ -15,7 +15,7 @@ from ..core.formula import CHANNELS, TAPS
 from ..core.functions import expander
 from ..core.spec import Spec
 from ..core.terms import Group, in_order
-from ..definitions.convolution import delay
+from ..definitions.convolution import delay, stored_tap
 from ..tracing.arithmetic import Precision, arithmetic
 from ..tracing.program import Program
 from ..tracing.reader import Known, Load, Reader
@@ -181,9 +181,7 @@ class Convolution:
 
     def tap_offset(self, taps: Tensor, channel: Value, tap: Tap) -> Value:
         """Where per-token taps, or their gradient, have this one for row 0 and token 0."""
-        reverse = self.spec.formula.newest_tap_first
-        column = self.spec.width - 1 - tap.index if reverse else tap.index
-        return taps.offset(0, 0, channel // self.head_size, column)
+        return taps.offset(0, 0, channel // self.head_size, stored_tap(self.spec, tap.index))
 
     def reader(self, at: Elements, precision: Precision | None = None, **known: Known) -> Reader:
         """For the element-wise blocks."""

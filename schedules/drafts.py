@@ -14,6 +14,9 @@ from ..tracing.tensors import Tensor
 from ..tracing.values import Value, constant, select
 from .steps import Request, Rules
 
+# Of the windows. A tree's tables have their tokens on the same axis.
+_TOKEN_AXIS, _COLUMN_AXIS = 1, 3
+
 
 class Drafts:
     def __init__(self, program: Program) -> None:
@@ -43,7 +46,8 @@ class Drafts:
             "out is x; expected separate memory, because drafts read their ancestors from x.",
         )
         # Equal strides for tokens and columns make each window a shifted view of the one before.
-        slides = self.windows.stride(1).eq(self.windows.stride(3)) & self.windows.stride(1).ne(0)
+        by_token, by_column = self.windows.stride(_TOKEN_AXIS), self.windows.stride(_COLUMN_AXIS)
+        slides = by_token.eq(by_column) & by_token.ne(0)
         self.program.require(
             ~(self.children.given & slides),
             InvalidValueError,
@@ -56,11 +60,11 @@ class Drafts:
         for tensor in self.tensors:
             with when(given(tensor.name)):
                 rules.expect(
-                    length <= tensor.size(1),
+                    length <= tensor.size(_TOKEN_AXIS),
                     InvalidValueError,
                     f"{tensor.name} has room for {{}} tokens; expected at least {{}}, "
                     "for row {}.",
-                    *(tensor.size(1), length, number),
+                    *(tensor.size(_TOKEN_AXIS), length, number),
                 )
         with when(given(self.windows.name)):
             slot, slots = self.window_slot(request), self.program.field("window_slots")

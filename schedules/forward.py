@@ -12,7 +12,8 @@ from .sequences import OnSequences
 class Forward(OnSequences):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.convolution = Convolution(program)
+        self.convolution = convolution = Convolution(program)
+        self.per_token = [*convolution.per_token, *convolution.outputs, *convolution.residual]
         self.final = Tensor(program, "final_states_out")
         self.final_states = Stage(
             "final_states",
@@ -21,11 +22,6 @@ class Forward(OnSequences):
             wanted=lambda: self.final.given,
             cost=program.spec.history,
         )
-
-    @property
-    def per_token(self) -> list[Tensor]:
-        convolution = self.convolution
-        return [*convolution.per_token, *convolution.outputs, *convolution.residual]
 
     def _final_state(self, n: Value, channels: Channels, _: Value) -> None:
         """Column by column, so that it may overwrite the initial state as it goes."""

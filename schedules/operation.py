@@ -22,6 +22,10 @@ class Operation(ABC):
         self.spec = program.spec
         # On the host: whether the template has left the call to the generic schedule.
         self.is_declined: Variable | None = None
+        # Faster ways to evaluate some blocks, as functions of their indices.
+        self.shortcuts: Mapping[str, Callable[..., Value]] = {}
+        # Blocks that have another value than the definition's where no host has checked a call.
+        self.overrides: Mapping[str, Callable[..., Value]] = {}
 
     @abstractmethod
     def check(self) -> None:
@@ -32,13 +36,3 @@ class Operation(ABC):
         assert self.is_declined
         self.may_decline = True
         self.is_declined.set(1)
-
-    @property
-    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
-        """Faster ways to evaluate some blocks, as functions of their indices."""
-        return {}
-
-    @property
-    def overrides(self) -> Mapping[str, Callable[..., Value]]:
-        """Blocks that have another value than the definition's where no host has checked a call."""
-        return {}

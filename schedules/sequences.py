@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
 
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
@@ -11,12 +10,7 @@ from ..tracing.reader import Reader
 from ..tracing.statements import Variable, otherwise, until, when
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, select
-from .checks import (
-    check_call_fits_formula,
-    check_offset,
-    check_offsets,
-    check_tables_have_rows,
-)
+from .checks import check_call_fits_formula, check_offset, check_offsets, check_tables_have_rows
 from .convolution import precision_of
 from .operation import Operation
 
@@ -45,16 +39,12 @@ class Batch:
         self.seq_idx = Tensor(program, "seq_idx")
         self.offsets = Tensor(program, "cu_seqlens")
         self.lengths = Tensor(program, "lengths")
+        self.shortcuts = {"passed": lambda t: offsets_passed(self.offsets, t)}
 
     def reader(self) -> Reader:
         """For any block at any index, with nothing computed beforehand."""
-        return Reader(
-            self.program, precision=precision_of(self.program.spec), indexed=self.shortcuts
-        )
-
-    @property
-    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
-        return {"passed": lambda t: offsets_passed(self.offsets, t)}
+        precision = precision_of(self.program.spec)
+        return Reader(self.program, precision=precision, indexed=self.shortcuts)
 
     @property
     def count(self) -> Value:
@@ -111,10 +101,7 @@ class OnSequences(Operation):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.batch = Batch(program)
+        self.shortcuts = self.batch.shortcuts
 
     def check(self) -> None:
         self.batch.check()
-
-    @property
-    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
-        return self.batch.shortcuts

@@ -7,8 +7,6 @@ blocks earlier. The pool has C columns, and the filter needs `history` of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
 from ..tracing.statements import loop, when
@@ -40,6 +38,7 @@ class Serving(Step):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.pool = Tensor(program, "conv_states")
+        self.pools = [self.pool]
         self.offsets = Tensor(program, "query_start_loc")
         self.slots = Tensor(program, "cache_indices")
         self.computed = Tensor(program, "num_computed_tokens")
@@ -47,20 +46,14 @@ class Serving(Step):
         self.last = Tensor(program, "block_idx_last_scheduled_token")
         self.initial = Tensor(program, "initial_state_idx")
         self.drafts = Drafts(program)
-
-    @property
-    def shortcuts(self) -> Mapping[str, Callable[..., Value]]:
-        return {"passed": lambda t: offsets_passed(self.offsets, t)}
+        self.shortcuts = {"passed": lambda t: offsets_passed(self.offsets, t)}
 
     def check(self) -> None:
         super().check()
         program, drafts = self.program, self.drafts
         check_offsets(program, self.offsets)
-        check_tables_have_rows(
-            program,
-            self.count - select(self.offsets.given, _PADDING_REQUESTS, 0),
-            one_for_each="request",
-        )
+        requests = self.count - select(self.offsets.given, _PADDING_REQUESTS, 0)
+        check_tables_have_rows(program, requests, one_for_each="request")
         for given, cause, needed in (
             (self.last.given, self.last.name, self.slots),
             (self.last.given, self.last.name, self.initial),
@@ -82,14 +75,10 @@ class Serving(Step):
             self.check_requests()
 
     def expect(self, request: Request, rules: Rules) -> None:
-        number, read = request.number, request.read
-        last = read("last_block")
-        self._expect_blocks(rules, number, last, last - request.writes + 1, read("initial_block"))
-        self._expect_slot(rules, number, request.source)
-        accepted = select(request.empty, 1, read("accepted"))
-        self._expect_counts(rules, number, read("computed"), accepted, read("count", 0))
-        for i in loop(select(rules.all_hold, request.writes, 0)):
-            self._expect_write(rules, number, i, Write(request, i), request.length)
+        self._expect_blocks(request, rules)
+        self._expect_slot(request, rules, request.source)
+        self._expect_counts(request, rules)
+        self._expect_writes(request, rules)
         self.drafts.expect(request, rules)
         # A host has checked all the offsets already.
         with when(not rules.raising and request.reader.given(self.offsets.name)):
@@ -102,30 +91,30 @@ class Serving(Step):
         holds = (maximum(before, 0) <= start) & (start <= end) & (end <= self.program.field("L"))
         rules.expect(holds, InvalidValueError, f"{name} does not rise.")
 
-    def _expect_blocks(self, rules: Rules, number: Value, *blocks: Value) -> None:
-        """`blocks` are the columns of the table of slots for the last, first and initial state."""
+    def _expect_blocks(self, request: Request, rules: Rules) -> None:
+        last = request.read("last_block")
+        blocks = last, last - request.writes + 1, request.read("initial_block")
         count = maximum(self.program.field("blocks"), 1)
         for tensor, block in zip((self.last, self.first, self.initial), blocks, strict=True):
             rules.expect(
                 (block >= 0) & (block < count),
                 OutOfRangeError,
                 f"{tensor.name}[{{}}] is {{}}; expected 0 to {{}}, a column of cache_indices.",
-                *(number, block, count - 1),
+                *(request.number, block, count - 1),
             )
 
-    def _expect_slot(self, rules: Rules, number: Value, slot: Value) -> None:
+    def _expect_slot(self, request: Request, rules: Rules, slot: Value) -> None:
         slots = self.program.field("slots")
         rules.expect(
             (slot >= 0) & (slot < slots),
             OutOfRangeError,
             "cache_indices gives row {} the slot {}; expected a slot below {}, the pool's size.",
-            *(number, slot, slots),
+            *(request.number, slot, slots),
         )
 
-    def _expect_counts(
-        self, rules: Rules, number: Value, computed: Value, accepted: Value, count: Value
-    ) -> None:
-        """`count` is how many columns the request's new state has."""
+    def _expect_counts(self, request: Request, rules: Rules) -> None:
+        number, accepted = request.number, select(request.empty, 1, request.read("accepted"))
+        computed, new_columns = request.read("computed"), request.read("count", 0)
         columns = self.program.field("C")
         # A step resumes from the history that begins at column accepted - 1, which must fit.
         most_accepted = columns - self.history + 1
@@ -142,22 +131,21 @@ class Serving(Step):
             *(number, accepted, most_accepted, columns),
         )
         rules.expect(
-            count <= columns,
+            new_columns <= columns,
             InvalidValueError,
             "conv_states has {} columns; the speculative step of row {} needs {}.",
-            *(columns, number, count),
+            *(columns, number, new_columns),
         )
 
-    def _expect_write(
-        self, rules: Rules, number: Value, i: Value, write: Write, length: Value
-    ) -> None:
-        size = self.program.field("block_size")
-        with when(write.wanted):
-            self._expect_slot(rules, number, write.target)
-        rules.expect(
-            i.eq(0) | ((size > 0) & (write.upto >= 0) & (write.upto <= length)),
-            InvalidValueError,
-            "block_idx_first_scheduled_token[{}] and a block size of {} put a snapshot at token "
-            "{}; expected a positive size and a token from 0 to {}.",
-            *(number, size, write.upto, length),
-        )
+    def _expect_writes(self, request: Request, rules: Rules) -> None:
+        for i in loop(select(rules.all_hold, request.writes, 0)):
+            write, size = Write(request, i), self.program.field("block_size")
+            with when(write.wanted):
+                self._expect_slot(request, rules, write.target)
+            rules.expect(
+                i.eq(0) | ((size > 0) & (write.upto >= 0) & (write.upto <= request.length)),
+                InvalidValueError,
+                "block_idx_first_scheduled_token[{}] and a block size of {} put a snapshot at "
+                "token {}; expected a positive size and a token from 0 to {}.",
+                *(request.number, size, write.upto, request.length),
+            )

@@ -87,6 +87,8 @@ class Step(Operation):
     """What `update` and `serving` share."""
 
     pool: Tensor
+    # That, and any other that new states may go to.
+    pools: list[Tensor]
     slots: Tensor
     # No two requests may write the same slot, from this one on.
     first_own_slot = 0
@@ -105,15 +107,12 @@ class Step(Operation):
         self.convolution = Convolution(program)
         self.x = self.convolution.x
         self.outputs = self.convolution.outputs
-
-    @property
-    def overrides(self) -> Mapping[str, Callable[..., Value]]:
-        if self.program.host_memory:
-            return {}
-        return {
-            "live": lambda number: self.request(number).live,
-            "refused": lambda number: constant(self.request(number).refused, "bool"),
-        }
+        self.per_token = [*self.convolution.per_token, *self.outputs, *self.convolution.residual]
+        if not program.host_memory:
+            self.overrides = {
+                "live": lambda number: self.request(number).live,
+                "refused": lambda number: constant(self.request(number).refused, "bool"),
+            }
 
     @abstractmethod
     def expect(self, request: Request, rules: Rules) -> None:
@@ -131,14 +130,6 @@ class Step(Operation):
     def count(self) -> Value:
         """How many requests there are. Together they cover every token."""
         return self.reader().extents("live")[0]
-
-    @property
-    def pools(self) -> list[Tensor]:
-        return [self.pool]
-
-    @property
-    def per_token(self) -> list[Tensor]:
-        return [*self.convolution.per_token, *self.outputs, *self.convolution.residual]
 
     def destinations(self) -> Iterator[Tensor]:
         """The pool that new states go to, traced once for each possibility."""
@@ -207,25 +198,6 @@ class Step(Operation):
         """u at a negative position of a live request, before any state has been written."""
         return request.read("remembered", channels, (request.past + t).let()).like(channels.zero())
 
-    def each_sample(
-        self,
-        request: Request,
-        t: Value,
-        each_vector: EachVector,
-        take: Callable[[Channels, Value], None],
-    ) -> None:
-        """Hand over u at the position `t`, which counts from the request's first token."""
-        for is_token in branches(t >= 0):
-
-            def sample(channels: Channels, at_token: AtToken) -> None:
-                if is_token:
-                    u = self.convolution.input(at_token(request.row, request.start + t))
-                    take(channels, u.like(channels.zero()))
-                else:
-                    take(channels, self.remembered(request, channels, t))
-
-            each_vector(sample)
-
     def shifts_by_one(self, request: Request, write: Write) -> Value:
         """Whether one token moves the `past` columns by one, and nothing else happens."""
         is_plain = ~request.empty & (request.leading_zeros <= 0) & (request.ring < 0)
@@ -250,18 +222,23 @@ class Step(Operation):
         for number in loop(count):
             back = (write.count - select(rightward, count - 1 - number, number)).let()
             column = request.read("column", (write.stop - back + ring_advance).let())
+            position = (write.upto - back).let()
+            for is_token in branches(position >= 0):
 
-            def store(channels: Channels, u: Value) -> None:
-                for destination in self.destinations():
-                    channels.store(destination, write.target, column, u)
+                def copy(channels: Channels, at_token: AtToken) -> None:
+                    if is_token:
+                        u = self.convolution.input(at_token(request.row, request.start + position))
+                    else:
+                        u = self.remembered(request, channels, position)
+                    for destination in self.destinations():
+                        channels.store(destination, write.target, column, u.like(channels.zero()))
 
-            self.each_sample(request, (write.upto - back).let(), each_vector, store)
+                each_vector(copy)
 
     def skipped(self, refused: Condition) -> tuple[Value, Value]:
         """Whether a request that is not live has its outputs written, and with what."""
-        return self.program.field("keep_skipped").eq(0) | refused, select(
-            refused, math.nan, arithmetic().zero()
-        )
+        is_written = self.program.field("keep_skipped").eq(0) | refused
+        return is_written, select(refused, math.nan, arithmetic().zero())
 
     def skip(
         self, row: Value, channels: Channels, token: Value, refused: Condition = False

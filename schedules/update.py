@@ -21,10 +21,7 @@ class Update(Step):
         self.slots = Tensor(program, "conv_state_indices")
         self.seen = Tensor(program, "cache_seqlens")
         self.final = Tensor(program, "final_state_out")
-
-    @property
-    def pools(self) -> list[Tensor]:
-        return [self.pool, self.final]
+        self.pools = [self.pool, self.final]
 
     def destinations(self) -> Iterator[Tensor]:
         with when(self.final.given):
@@ -56,10 +53,5 @@ class Update(Step):
         )
         with when(request.reader.given(self.seen.name)):
             seen = request.read(self.seen.name)
-            rules.expect(
-                seen >= 0,
-                OutOfRangeError,
-                "cache_seqlens[{}] is {}; expected at least 0.",
-                number,
-                seen,
-            )
+            message = "cache_seqlens[{}] is {}; expected at least 0."
+            rules.expect(seen >= 0, OutOfRangeError, message, number, seen)
