@@ -21,28 +21,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from ...core.spec import LAST, Spec
-from ...core.targets import Target
+from ...core.spec import LAST
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Memory, Variable, loop, otherwise, when
-from ...tracing.tensors import Channels, Stage, Tensor
-from ...tracing.values import (
-    Int,
-    Value,
-    ceil_div,
-    clamp,
-    constant,
-    maximum,
-    minimum,
-    select,
-)
+from ...tracing.tensors import Channels, Stage
+from ...tracing.values import Int, Value, ceil_div, clamp, constant, maximum, minimum, select
 from ..backward import Backward
-from ..convolution import Tap
-from ..space import Knobs, Space
+from ..convolution import Tap, TapLoop
+from ..space import Knobs
 from . import tiling
 from .filters import Filter, scratch_vectors
 from .isa import cpu
-from .register_tiles import Edge, RegisterTile, TokenLoop, fence_streaming_stores
+from .register_tiles import Edge, RegisterTile, TokenLoop
 from .scratch import Scratch, VectorTable, run_workers
 from .segments import Segment, Segments
 from .stages import run_stage, share
@@ -65,12 +55,11 @@ _TOKEN_MULTIPLE = 32
 _ADDING_COST = 8
 
 
-def space(spec: Spec, target: Target) -> Space:
-    return tiling.space(spec, target)
+space = tiling.space
 
 
 def schedule(backward: Backward, knobs: Knobs) -> None:
-    program, spec, settings = backward.program, backward.spec, Settings.of(knobs)
+    program, spec, settings = backward.program, backward.spec, Settings(**knobs)
     # There is a window of u and one of g, and one of z if an operand's gradient needs it.
     windows = 3 if backward.operands_need_z else 2
     # Scratch vectors for each vector of channels, with about two for each sum over the tokens.
@@ -85,7 +74,6 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
         partial_count = select(chunks > 1, chunks * backward.sum_count * channels, 0)
         # One spare vector lets `_adding_chunks` load whole vectors up to the end.
         program.scratch("partials", "float64", partial_count + cpu().lanes)
-        # `grain` is the fewest elements that are worth a thread.
         threads = rows * channels * length // settings.grain
         run_workers(tiles, "backward", threads, functools.partial(_worker, backward, segments))
         run_stage(program, _adding_chunks(backward), cpu().lanes)
@@ -148,7 +136,6 @@ def _worker(
         for tile in tiles.channel_tiles(begin, end):
             gradients.compute(tile, first_token, last_token)
             gradients.leave_sums(tile, chunk)
-    fence_streaming_stores(tiles)
 
 
 class _Gradients:
@@ -208,12 +195,14 @@ class _Gradients:
         once the g window is full, for as long as all that it loads is in the segment.
         """
         backward, lookahead = self.backward, self.spec.lookahead
-        self.segments.fill_window(self.scratch, self.filter, tile, segment, begin)
+        self.segments.fill_window(self.filter, tile, segment, begin)
         for vector in tile.numbers():
             self.g_window.clear(vector)
             if self.z_window:
                 self.z_window.clear(vector)
         TokenLoop(
+            self.scratch,
+            tile,
             segment.span(begin, stop),
             first=begin - lookahead,
             last=stop + self.lag,
@@ -222,7 +211,7 @@ class _Gradients:
             tensors=[*backward.convolution.per_token, *backward.douts, *backward.token_gradients],
             step=lambda register_tile: self._step(register_tile, segment),
             progress=progress,
-        ).run(self.scratch, tile)
+        ).run()
 
     def _carry(self, tile: ChannelTile) -> None:
         """Move the float32 sums into the float64 totals."""
@@ -263,9 +252,8 @@ class _Gradients:
     def _step(self, tile: RegisterTile, segment: Segment) -> None:
         """Add this tile's terms to the sums, and store the gradients `lag` tokens earlier."""
         backward, filter_, vector = self.backward, self.filter, tile.vector
-        elements = filter_.elements(
-            vector, tile.load, [*backward.convolution.per_token, *backward.douts]
-        )
+        inputs = [*backward.convolution.per_token, *backward.douts]
+        elements = filter_.elements(vector, tile.load, inputs)
         recent_u = filter_.push(tile, elements)
 
         def preactivation() -> Value:
@@ -304,13 +292,9 @@ class _Gradients:
                 self._add_to_token_tap(tile, tap, g * u)
         # With the window in memory the loop above is a run-time one. A sum over a head cannot be
         # inside that, so these taps are unrolled.
-        for k in (
-            range(self.spec.width)
-            if backward.dtaps and self.tiles.settings.window_is_in_memory
-            else ()
-        ):
-            tap = Tap(self.spec, 0, k)
-            self._add_to_token_tap(tile, tap, g * tile.in_span(inputs.seen_by(tap)))
+        if backward.dtaps and self.tiles.settings.window_is_in_memory:
+            for tap in TapLoop.unrolled(self.spec):
+                self._add_to_token_tap(tile, tap, g * tile.in_span(inputs.seen_by(tap)))
         self._add(tile, self.spec.width, backward.add_to_bias, g)
 
     def _add_to_token_tap(self, tile: RegisterTile, tap: Tap, products: Value) -> None:
@@ -332,12 +316,11 @@ class _Gradients:
             add = functools.partial(backward.add_to_operand, tensor)
             self._add(tile, number, add, tile.in_span(found[tensor.name]))
         for tensor in backward.position_gradients:
-            self._sum_over_row(tile, tensor, found[tensor.name])
-
-    def _sum_over_row(self, tile: RegisterTile, tensor: Tensor, terms: Value) -> None:
-        tile.vector.sum_into(
-            terms, lambda: self.tiles.largest_group, lambda _, sums: tile.store(tensor, sums)
-        )
+            tile.vector.sum_into(
+                found[tensor.name],
+                lambda: self.tiles.largest_group,
+                lambda _, sums: tile.store(tensor, sums),
+            )
 
     def _add(
         self, tile: RegisterTile, number: Int, add: Callable[..., Value], *factors: Value

@@ -21,7 +21,6 @@ from ..steps import Request, Step, Write
 from .filters import Filter
 from .groups import Vector, each_vector
 from .isa import cpu
-from .scratch import Scratch
 from .tiling import ChannelTile
 from .vectors import load_registers, permute, registers, split_columns, store_registers
 
@@ -33,7 +32,7 @@ class _StateLayout:
     is_packed: bool
 
     def holds(self, pool: Tensor) -> Value:
-        return pool.packed(self.columns) if self.is_packed else pool.stride(1).eq(1)
+        return pool.packed(self.columns) if self.is_packed else pool.stride_along("D").eq(1)
 
     def offsets(self, pool: Tensor, slot: Value, channel: Value) -> list[Value]:
         """Of each run of adjacent elements in a vector's state."""
@@ -42,11 +41,9 @@ class _StateLayout:
         return [pool.locate(slot, 0, j) + channel for j in range(self.columns)]
 
 
-def decode(
-    step: Step, scratch: Scratch, filter_: Filter, tile: ChannelTile, request: Request
-) -> Int:
+def decode(step: Step, filter_: Filter, tile: ChannelTile, request: Request) -> Int:
     """Do the step if it is the usual one. Returns how many of the tile's vectors are done."""
-    tiles = scratch.tiling
+    scratch, tiles = filter_.scratch, filter_.tiling
     # This path keeps the whole state in registers.
     if tiles.settings.window_is_in_memory or not step.history:
         return 0

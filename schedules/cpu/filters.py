@@ -29,6 +29,7 @@ class Filter:
     """Its table has, for each vector, the taps, then the bias, then the operands `name[d]`."""
 
     def __init__(self, scratch: Scratch) -> None:
+        self.scratch = scratch
         self.tiling = tiling = scratch.tiling
         self.convolution = tiling.convolution
         self.width = tiling.spec.width

@@ -28,10 +28,10 @@ from . import short_rows, tiling
 from .filters import Filter, scratch_vectors
 from .groups import Vector
 from .isa import cpu
-from .register_tiles import TokenLoop, fence_streaming_stores
+from .register_tiles import TokenLoop
 from .scratch import Scratch, run_workers
 from .segments import Segments
-from .stages import run_stage, share
+from .stages import run_stage, share, share_if
 from .tiling import Settings, Tiling
 
 # A thread's share of tokens is a multiple of this, which keeps its vectors aligned.
@@ -51,25 +51,21 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(forward: Forward, knobs: Knobs) -> None:
-    program, spec, settings = forward.program, forward.spec, Settings.of(knobs)
+    program, spec, settings = forward.program, forward.spec, Settings(**knobs)
     tiles = Tiling(forward.convolution, settings, spec.layout == LAST, scratch_vectors(spec))
     segments = Segments(forward.batch)
     rows, channels, length = forward.batch.tokens()
-    # `grain` is the fewest elements that are worth a thread.
     threads = rows * channels * length // settings.grain
     with when(segments.list_if_no_id_returns() & tiles.heads_fit):
-        # `short` is the longest row that counts as short, or 0 for none.
-        is_short = settings.short > 0 and (length <= settings.short) & tiles.is_dense(
-            forward.per_token
-        )
+        is_short: Condition = False
+        if settings.short:
+            is_short = (length <= settings.short) & tiles.is_dense(forward.per_token)
         for has_short_rows in branches(is_short):
             if has_short_rows:
-                program.parallel(
-                    "short_rows", threads, partial(short_rows.worker, forward, segments)
-                )
+                worker = partial(short_rows.worker, forward, segments)
+                program.parallel("short_rows", threads, worker)
             else:
                 run_workers(tiles, "forward", threads, partial(_worker, forward, segments))
-        # Whether u needs a sum over channels, such as a norm.
         if forward.convolution.input_has_sums:
             with when(forward.final.given):
                 work = segments.count * channels * spec.history // settings.grain
@@ -86,28 +82,16 @@ def _worker(
     tiles, spec, x = scratch.tiling, forward.spec, forward.convolution.x
     rows, channels, length = forward.batch.tokens()
     # Share the axis that is further apart in memory, if it is long enough.
-    shares_tokens = rows * length >= parts * max(
-        _TOKEN_MULTIPLE, _HISTORIES_PER_THREAD * spec.history
-    )
+    fewest_tokens = max(_TOKEN_MULTIPLE, _HISTORIES_PER_THREAD * spec.history)
+    shares_tokens = rows * length >= parts * fewest_tokens
     if not tiles.channel_last:
         shares_tokens &= channels < _CHANNEL_SHARES_PER_THREAD * parts * tiles.thread_channels
     shares_tokens = shares_tokens.let()
-    # Along the axis that is not shared, this thread is part 0 of 1 and takes everything.
-    first_token, last_token = share(
-        rows * length,
-        select(shares_tokens, part, 0),
-        select(shares_tokens, parts, 1),
-        _TOKEN_MULTIPLE,
-    )
-    own_channels = share(
-        channels,
-        select(shares_tokens, 0, part),
-        select(shares_tokens, 1, parts),
-        tiles.thread_channels,
-    )
+    first_token, last_token = share_if(shares_tokens, rows * length, part, parts, _TOKEN_MULTIPLE)
+    own_channels = share_if(~shares_tokens, channels, part, parts, tiles.thread_channels)
     filter_ = Filter(scratch)
     # Channel-first rows are finished one by one, unless they are interleaved by channel.
-    row_by_row = False if tiles.channel_last else x.stride(0) > x.stride(1)
+    row_by_row = False if tiles.channel_last else x.stride_along("B") > x.stride_along("D")
     next_segment = Variable(0)
     with until(next_segment, segments.count) as first_segment:
         _advance(segments, next_segment, row_by_row)
@@ -119,10 +103,12 @@ def _worker(
                 begin = maximum(segment.start, first_token - segment.row * length).let("begin")
                 stop = minimum(segment.end, last_token - segment.row * length).let("stop")
                 with when(begin < stop):
-                    segments.fill_window(scratch, filter_, tile, segment, begin + spec.lookahead)
+                    segments.fill_window(filter_, tile, segment, begin + spec.lookahead)
                     # The window runs `lookahead` tokens ahead of the outputs, so the unguarded main
                     # loop ends that far before the segment does.
                     TokenLoop(
+                        scratch,
+                        tile,
                         segment.span(begin, stop),
                         first=begin,
                         last=stop,
@@ -130,8 +116,7 @@ def _worker(
                         main_until=minimum(stop, segment.end - spec.lookahead),
                         tensors=forward.per_token,
                         step=filter_.convolve,
-                    ).run(scratch, tile)
-    fence_streaming_stores(tiles)
+                    ).run()
 
 
 def _advance(segments: Segments, position: Variable, one_row: Condition) -> None:
@@ -152,8 +137,7 @@ def _final_states(
 ) -> None:
     """Store each sequence's last `history` samples of u, where u has sums over channels.
 
-    The plain loop of `run_stage` would add those up again for every vector. `segment.final` is
-    the segment's row of the final states, or -1 if it has none.
+    The plain loop of `run_stage` would add those up again for every vector.
     """
     tiles, filter_ = scratch.tiling, Filter(scratch)
     own_channels = share(forward.program.field("D"), part, parts, tiles.thread_channels)
@@ -167,4 +151,4 @@ def _final_states(
                 vector.channels.store(forward.final, segment.final, j, u)
 
             with when(segment.final >= 0):
-                segments.each_column(scratch, filter_, tile, segment, segment.end, store)
+                segments.each_column(filter_, tile, segment, segment.end, store)

@@ -27,7 +27,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...tracing.arithmetic import add_halves, arithmetic
+from ...tracing.arithmetic import add_halves, arithmetic, storage
 from ...tracing.statements import Memory, loop
 from ...tracing.tensors import Channels, Tensor
 from ...tracing.values import (
@@ -98,7 +98,7 @@ def each_vector(
         passes = _Passes(scratch, tile, are_full, among)
         passes.run(body, start, tile.vectors if stop is None else stop)
         return
-    for number in tile.numbers(start) if stop is None else loop(start, stop):
+    for number in tile.numbers(start, stop):
         body(Vector(number, tile.channels(number), among))
 
 
@@ -109,8 +109,7 @@ def each_vector_by_part(
     tests which part it is in, or pays for another part's arithmetic."""
     parts = scratch.tiling.separate_parts
     if not parts:
-        is_single = isinstance(tile.count, int) and tile.count == 1
-        each_vector(scratch, tile, body, start, None if is_single else stop, are_full=True)
+        each_vector(scratch, tile, body, start, stop, are_full=True)
     for part in parts:
         edges = ((edge - tile.first) // tile.lanes for edge in (part.start, part.stop))
         first, last = (clamp(edge, start, stop).let() for edge in edges)
@@ -216,9 +215,8 @@ class _Passes:
             partials = self.scratch.per_vector(value.dtype, per_group, self._groups(size_of()))
         first = self.share(lambda channel: self._group_number(channel, size_of()) * per_group)
         if partial_vectors > 1:
-            first = (
-                first + (vector.channels.first & (partial_vectors - 1)) * (items * lanes)
-            ).let()
+            own = vector.channels.first & (partial_vectors - 1)
+            first = (first + own * (items * lanes)).let()
         for number, item in enumerate(value):
             total = partials.load(first + number * lanes, lanes)
             for terms in [item] if item.lanes == lanes else registers(item, lanes):
@@ -265,21 +263,17 @@ class _Passes:
         for group in loop(ceil_div(constant(stop) - start, largest_vectors)):
             first = (group * largest_vectors + start).let()
             first_channel = (self.tile.first + first * self.tile.lanes).let()
-            for pass_number, (this_pass, statements) in enumerate(
-                zip(self.passes, pass_statements, strict=True)
-            ):
-                used = _variables_in(statements)
+            for turn, this_pass in enumerate(self.passes):
                 for step in this_pass.before:
                     step(first_channel)
                 for inner in loop(self._groups(self.tiling.smallest_group)):
                     offset = (inner * smallest_vectors).let()
-                    substitutes = self._shared_values(
-                        used, first_channel + offset * self.tile.lanes
-                    )
+                    channel = first_channel + offset * self.tile.lanes
+                    substitutes = self._shared_values(saved.used[turn], channel)
                     for place in loop(offset, minimum(offset + smallest_vectors, largest_vectors)):
                         substitutes[number.expr.__chandle__()] = cpu().opaque(first + place).expr
-                        _replay(statements, substitutes | saved.load(pass_number, place))
-                        saved.store(pass_number, place)
+                        _replay(pass_statements[turn], substitutes | saved.load(turn, place))
+                        saved.store(turn, place)
                 for step in this_pass.after:
                     step(first_channel)
 
@@ -312,10 +306,8 @@ class _SavedValues:
                     # A vector type is spelled like "float32x16".
                     dtype, _, lanes = str(statement.var.ty.dtype).partition("x")
                     value = Value([statement.var], dtype, int(lanes or 1))
-                    stored = "uint8" if dtype == "bool" else dtype
-                    self.saved.append(
-                        (value, turn, scratch.per_vector(stored, value.lanes, vectors))
-                    )
+                    memory = scratch.per_vector(storage(dtype), value.lanes, vectors)
+                    self.saved.append((value, turn, memory))
 
     def store(self, turn: int, vector: Value) -> None:
         for value, bound_in, memory in self.saved:

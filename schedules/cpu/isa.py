@@ -105,11 +105,8 @@ class Cpu(Arithmetic):
         self._promises_same_bits = spec.op in SAME_BITS_OPS
         self.avx512 = "avx512f" in target.requires
         self.avx2 = "avx2" in target.requires
-        self.splits_bfloat16 = (spec.dtype, self.dtype, spec.geometry) == (
-            "bfloat16",
-            "float32",
-            None,
-        )
+        is_bfloat16 = spec.dtype == "bfloat16" and self.dtype == "float32"
+        self.splits_bfloat16 = is_bfloat16 and not spec.geometry
         self.x86 = target.machine == "x86_64"
         # LLVM IR that codegen links in, for single instructions that TensorIR cannot ask for.
         self.imports: dict[str, str] = {}
@@ -122,10 +119,6 @@ class Cpu(Arithmetic):
         """LLVM fuses wherever it sees both operations, and that differs from loop to loop. So a
         token's bits would depend on its place. Gradients and dense layers make no such promise."""
         return llvm("llvm.arithmetic.fence", result) if self._promises_same_bits else result
-
-    def _wide(self, value: Value) -> bool:
-        """Whether it is whole AVX-512 registers, of 16 float32 lanes each."""
-        return self.avx512 and value.dtype == "float32" and value.lanes % 16 == 0
 
     def _has_own_functions(self, value: Value) -> bool:
         """AVX-512's instructions round in their own way, so a scalar takes them too."""
@@ -275,7 +268,7 @@ class Cpu(Arithmetic):
             even, odd = zip(self._halves(low), self._halves(high), strict=True)
             one, other = (odd, even) if lane % 2 else (even, odd)
             return self._joined(self.align(*one, lane // 2), self.align(*other, (lane + 1) // 2))
-        if not self._wide(low):
+        if not (self.avx512 and low.dtype == "float32" and low.lanes % 16 == 0):
             return shuffle(bundle([low, high]), range(lane, lane + low.lanes))
         # valignd has no intrinsic. For floats LLVM would choose vpermt2ps, whose index registers
         # and copies cost the backward pass a tenth of its speed.

@@ -17,7 +17,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from ...tracing.statements import Memory, Variable, branches, choose, loop, otherwise, until, when
 from ...tracing.tensors import Tensor
@@ -45,8 +44,6 @@ _PAGE = 4096
 _ALIASING_PITCH = _PAGE // 4
 # About how many bytes of x are loaded while a streaming store is under way.
 _LOADS_AHEAD = 512
-
-_Self = TypeVar("_Self", bound="RegisterTile")
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ class RegisterTile(ABC):
     vector: Vector
     t: Value
 
-    def shifted(self: _Self, tokens: Int) -> _Self:
+    def shifted(self, tokens: Int) -> RegisterTile:
         return replace(self, t=self.t + tokens)
 
     def load(self, tensor: Tensor, offset: Int = 0) -> Value:
@@ -110,10 +107,6 @@ class RegisterTile(ABC):
     def _between(self, value: Value, low: Value, high: Value) -> Value: ...
 
 
-def _token_stride(tensor: Tensor) -> Value:
-    return tensor.stride(tensor.axes.index("L"))
-
-
 class _Main(RegisterTile):
     def _offsets(self, tensor: Tensor, offset: Int) -> list[Value]:
         """Of each row. The vector's own axis is known to have a stride of 1."""
@@ -121,10 +114,10 @@ class _Main(RegisterTile):
         step: Int
         if not tensor.has_channels:
             first = self._locate(tensor, self.t, offset)
-            step = _token_stride(tensor) * tiling.tokens_per_vector
+            step = tensor.stride_along("L") * tiling.tokens_per_vector
         elif tiling.channel_last:
             first = tensor.locate(row, 0, self.t) + self.vector.channels.first
-            step = _token_stride(tensor)
+            step = tensor.stride_along("L")
         else:
             first = tensor.locate(row, self.vector.channels.first, 0) + self.t
             step = tiling.lanes
@@ -137,26 +130,22 @@ class _Main(RegisterTile):
             return
         ahead: Int = settings.prefetch // tensor.itemsize
         if settings.prefetch == NEXT_ROWS:
-            ahead = _token_stride(tensor) * tiling.rows
+            ahead = tensor.stride_along("L") * tiling.rows
         size = tiling.lanes if tiling.channel_last else tiling.lanes * tiling.rows
         for offset in offsets if tiling.channel_last else offsets[:1]:
             cpu().prefetch(tensor.memory, offset + ahead, size, settings.prefetch_level)
 
-    def _is_strided(self, tensor: Tensor) -> bool:
-        """Per-token taps have their tokens apart, where a channel-first vector wants them."""
-        return len(tensor.axes) > 3 and not self.tiling.channel_last
-
     def _load(self, tensor: Tensor, offset: Int) -> Value:
         offsets, lanes = self._offsets(tensor, offset), self.tiling.lanes
-        if self._is_strided(tensor):
-            stride = _token_stride(tensor)
+        if tensor is self.tiling.convolution.token_taps and not self.tiling.channel_last:
+            # Per-token taps have their tokens apart, where a channel-first vector wants them.
+            stride = tensor.stride_along("L")
             return bundle(load_some(tensor, at, stride, constant(lanes), lanes) for at in offsets)
         if not tensor.has_channels and self.tiling.channel_last:
             stored = bundle(map(tensor.memory.load, offsets))
             return cpu().broadcast(stored, tensor.dtype, lanes)
-        if not tensor.has_channels:
-            return bundle(tensor.load(at, lanes) for at in offsets)
-        self._prefetch(tensor, offsets)
+        if tensor.has_channels:
+            self._prefetch(tensor, offsets)
         return bundle(tensor.load(at, lanes) for at in offsets)
 
     def _store(self, tensor: Tensor, value: Value, offset: Int) -> None:
@@ -167,26 +156,20 @@ class _Main(RegisterTile):
                 if item.lanes == 1:
                     tensor.store(at, item)
                 else:
-                    store_some(tensor, at, _token_stride(tensor), constant(item.lanes), item)
+                    store_some(tensor, at, tensor.stride_along("L"), constant(item.lanes), item)
             return
         # The knob `convert` lets a CPU that has an instruction for it round to bfloat16.
         narrow = cpu().narrow_by_instruction if settings.convert else cpu().narrow
         rows = list(zip(offsets, narrow(value, tensor.dtype), strict=True))
-
-        def through_cache() -> None:
-            if settings.prefetch_output:
+        can_stream = bool(settings.stream) and self._can_stream(tensor, offsets[0], value.lanes)
+        for is_streamed in branches(can_stream):
+            if settings.prefetch_output and not is_streamed:
                 self._prefetch(tensor, offsets)
             for at, item in rows:
-                memory.store(at, item)
-
-        if not settings.stream:
-            through_cache()
-            return
-        with when(self._can_stream(tensor, offsets[0], value.lanes)):
-            for at, item in rows:
-                cpu().stream(memory, at, item)
-        with otherwise():
-            through_cache()
+                if is_streamed:
+                    cpu().stream(memory, at, item)
+                else:
+                    memory.store(at, item)
 
     def _can_stream(self, tensor: Tensor, first: Value, lanes: int) -> Value:
         """Whether streaming stores are aligned here, and clear of the accesses around them.
@@ -202,7 +185,7 @@ class _Main(RegisterTile):
         )
         if not self.tiling.channel_last:
             return is_clear
-        pitch = _token_stride(tensor) * tensor.itemsize
+        pitch = tensor.stride_along("L") * tensor.itemsize
         rows_share_places = (pitch & (_ALIASING_PITCH - 1)).eq(0)
         return is_clear & (pitch & alignment_mask).eq(0) & ~rows_share_places
 
@@ -226,7 +209,7 @@ class Edge(RegisterTile):
         """Call `take(token, its part of value)` for the tokens from `low` to `high`."""
 
 
-class ChannelLastEdge(Edge):
+class _ChannelLastEdge(Edge):
     def _is_between(self, low: Value, high: Value) -> Value:
         return (self.t >= low) & (self.t < high)
 
@@ -268,7 +251,7 @@ class _ChannelFirstEdge(Edge):
         return clamp(low - self.t, 0, lanes).let(), clamp(high - self.t, 0, lanes).let()
 
     def _load(self, tensor: Tensor, offset: Int) -> Value:
-        lanes, stride = self.tiling.lanes, _token_stride(tensor)
+        lanes, stride = self.tiling.lanes, tensor.stride_along("L")
         first, stop = self._lanes(self.span.start, self.span.end)
         at = self._locate(tensor, self.t, offset).let()
 
@@ -287,7 +270,7 @@ class _ChannelFirstEdge(Edge):
         value = select(span.live, value, 0.0)
         with when(first.eq(0)):
             at = self._locate(tensor, self.t, offset)
-            store_some(tensor, at, _token_stride(tensor), stop, value)
+            store_some(tensor, at, tensor.stride_along("L"), stop, value)
         with otherwise():
 
             def store(t: Value, element: Value) -> None:
@@ -335,6 +318,8 @@ class TokenLoop:
     """`step` runs from the token `first` until it has passed `last`. Between `main_from` and
     `main_until` it needs no guard. It accesses only `tensors`."""
 
+    scratch: Scratch
+    tile: ChannelTile
     span: Span
     first: Value
     last: Value
@@ -344,62 +329,50 @@ class TokenLoop:
     step: Callable[[RegisterTile], None]
     # Told now and then how many more vectors each channel has been through.
     progress: Callable[[Value], None] = lambda vectors: None
+    # The channel tile's vectors before this one are left out.
+    first_vector: Int = 0
 
-    def run(self, scratch: Scratch, tile: ChannelTile, first_vector: Int = 0) -> None:
-        """Emit the loop, for the channel tile's vectors from `first_vector` on."""
-        tiling = scratch.tiling
+    def run(self) -> None:
+        tiling, tile = self.scratch.tiling, self.tile
         tile_tokens = tiling.rows * tiling.tokens_per_vector
         allows_main = tiling.is_dense(self.tensors) & self.span.live
         if tiling.channels_share_sums_or_taps and tiling.channel_last:
             # A group's vectors go through the same code, so one that is not full makes all edges.
             allows_main &= constant(tile.count % tile.lanes).eq(0)
-        allows_main, main_from, main_until = (
-            allows_main.let(),
-            self.main_from.let(),
-            self.main_until.let(),
-        )
+        allows_main = allows_main.let()
+        main_from, main_until = self.main_from.let(), self.main_until.let()
         position = Variable(self.first)
         with until(position, self.last) as t:
             whole_tiles = select(
                 allows_main & (t >= main_from), maximum(main_until - t, 0) // tile_tokens, 0
             )
             advance = self._channel_last if tiling.channel_last else self._channel_first
-            vectors = advance(scratch, tile, first_vector, t, whole_tiles.let())
+            vectors = advance(t, whole_tiles.let())
             position.set(t + vectors * tiling.tokens_per_vector)
             self.progress(vectors)
 
-    def _at(self, kind: type[RegisterTile], tiling: Tiling, t: Value) -> Callable[[Vector], None]:
-        return lambda vector: self.step(kind(tiling, self.span, vector, t))
+    def _at(self, kind: type[RegisterTile], t: Value) -> Callable[[Vector], None]:
+        return lambda vector: self.step(kind(self.scratch.tiling, self.span, vector, t))
 
-    def _channel_last(
-        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, whole_tiles: Value
-    ) -> Value:
+    def _channel_last(self, t: Value, whole_tiles: Value) -> Value:
         """One register tile of each full vector, and edges for the rest. Gives the tokens done."""
-        tiling = scratch.tiling
+        scratch, tile, first_vector = self.scratch, self.tile, self.first_vector
         full = select(whole_tiles > 0, maximum(tile.full_vectors, first_vector), first_vector).let()
-        rows = select(whole_tiles > 0, tiling.rows, 1).let()
-        each_vector_by_part(scratch, tile, self._at(_Main, tiling, t), first_vector, full)
+        rows = select(whole_tiles > 0, scratch.tiling.rows, 1).let()
+        each_vector_by_part(scratch, tile, self._at(_Main, t), first_vector, full)
         for row in loop(select(full < tile.vectors, rows, 0)):
-            each_vector(scratch, tile, self._at(ChannelLastEdge, tiling, (t + row).let()), full)
+            each_vector(scratch, tile, self._at(_ChannelLastEdge, (t + row).let()), full)
         return rows
 
-    def _channel_first(
-        self, scratch: Scratch, tile: ChannelTile, first_vector: Int, t: Value, whole_tiles: Value
-    ) -> Value:
+    def _channel_first(self, t: Value, whole_tiles: Value) -> Value:
         """Some register tiles, or one edge. Returns the vectors done."""
-        tiling = scratch.tiling
+        scratch, tile, tiling = self.scratch, self.tile, self.scratch.tiling
         # Backward moves its float32 sums to float64 when it is told of progress.
         if tiling.spec.op == "backward":
             whole_tiles = minimum(whole_tiles, _REPORT_EVERY // tiling.rows).let()
         for i in loop(whole_tiles):
             here = (t + i * (tiling.rows * tiling.lanes)).let()
-            each_vector_by_part(scratch, tile, self._at(_Main, tiling, here), 0, tile.vectors)
+            each_vector_by_part(scratch, tile, self._at(_Main, here), 0, tile.vectors)
         with when(whole_tiles.eq(0)):
-            each_vector(scratch, tile, self._at(_ChannelFirstEdge, tiling, t))
+            each_vector(scratch, tile, self._at(_ChannelFirstEdge, t))
         return maximum(whole_tiles * tiling.rows, 1).let()
-
-
-def fence_streaming_stores(tiling: Tiling) -> None:
-    """At the end of a worker."""
-    if tiling.settings.stream:
-        cpu().fence()

@@ -16,10 +16,10 @@ _FEW_VECTORS = 16
 _BYTES_PER_ELEMENT, _BYTES_ANYWAY = 16, 64 << 20
 
 
-def on_stack(dtype: str, count: int, name: str) -> Memory:
+def _on_stack(dtype: str, count: int) -> Memory:
     """Memory that starts on a cache line, which TVM's own allocations do not."""
-    spare = Memory.allocate(dtype, count + CACHE_LINE, name)
-    return Memory.at(((spare.address() + (CACHE_LINE - 1)) & -CACHE_LINE).expr, dtype, name)
+    spare = Memory.allocate(dtype, count + CACHE_LINE, "own")
+    return Memory.at(((spare.address() + (CACHE_LINE - 1)) & -CACHE_LINE).expr, dtype, "own")
 
 
 class Scratch:
@@ -34,11 +34,9 @@ class Scratch:
         """`count` elements for each vector of a channel tile, or for `at_most` of them."""
         vectors = self.tiling.most_vectors
         if isinstance(at_most, int) and at_most <= _FEW_VECTORS:
-            return on_stack(dtype, count * at_most, "own")
+            return _on_stack(dtype, count * at_most)
         if isinstance(vectors, int):
-            return on_stack(
-                dtype, count * (at_most if isinstance(at_most, int) else vectors), "own"
-            )
+            return _on_stack(dtype, count * (at_most if isinstance(at_most, int) else vectors))
         field = self.tiling.program.field
         start = self.part * field("scratch_bytes") + vectors * self.bytes_per_vector
         self.bytes_per_vector += -(-count * itemsize(dtype) // CACHE_LINE) * CACHE_LINE
@@ -65,6 +63,8 @@ def run_workers(
         cpu().align_stack()
         made.append(Scratch(tiling, part))
         body(made[0], part, count)
+        if tiling.settings.stream:
+            cpu().fence()
 
     def reserve(wanted: Int) -> Int:
         if not needs_heap:

@@ -15,7 +15,6 @@ from ..sequences import Batch
 from .filters import Filter
 from .groups import Vector, each_vector
 from .register_tiles import Span
-from .scratch import Scratch
 from .tiling import ChannelTile
 from .windows import SlidingWindow
 
@@ -87,15 +86,9 @@ class Segments:
             listed.add(1)
 
         def labelled(row: Value, start: Value, end: Value, label: Value) -> None:
-            initial, final = start.eq(0), end.eq(program.field("L"))
-            append(
-                row,
-                start,
-                end,
-                label,
-                select(initial, row, _NO_STATE),
-                select(final, row, _NO_STATE),
-            )
+            initial = select(start.eq(0), row, _NO_STATE)
+            final = select(end.eq(program.field("L")), row, _NO_STATE)
+            append(row, start, end, label, initial, final)
 
         with when(batch.labelled):
             self._each_label(labelled)
@@ -143,19 +136,16 @@ class Segments:
                 window.clear(vector)
 
     def fill_window(
-        self, scratch: Scratch, filter_: Filter, tile: ChannelTile, segment: Segment, next_: Value
+        self, filter_: Filter, tile: ChannelTile, segment: Segment, next_: Value
     ) -> None:
         """Give the filter's window the samples before the token `next_`."""
         with when(next_.eq(segment.start)):
             self.start_window(filter_.window, tile, segment)
         with otherwise(), filter_.window.filling(tile) as put:
-            self.each_column(
-                scratch, filter_, tile, segment, next_, lambda v, j, u: put(v.number, j, u)
-            )
+            self.each_column(filter_, tile, segment, next_, lambda v, j, u: put(v.number, j, u))
 
     def each_column(
         self,
-        scratch: Scratch,
         filter_: Filter,
         tile: ChannelTile,
         segment: Segment,
@@ -182,4 +172,4 @@ class Segments:
                         u.set(channels.load(initial, segment.initial, t - segment.start + history))
                     take(vector, j, u.get())
 
-                each_vector(scratch, tile, column)
+                each_vector(filter_.scratch, tile, column)

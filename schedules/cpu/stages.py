@@ -8,7 +8,7 @@ from ...core.spec import LAST
 from ...tracing.program import Program
 from ...tracing.statements import loop, when
 from ...tracing.tensors import Channels, Stage
-from ...tracing.values import Int, Value, ceil_div, constant, minimum
+from ...tracing.values import Int, Value, ceil_div, constant, minimum, select
 from .vectors import ChannelVector
 
 # Scalar multiply-adds that make a thread worth waking.
@@ -21,6 +21,13 @@ def share(total: Int, part: Value, parts: Value, multiple: Int = 1) -> tuple[Val
     begin = minimum(units * part // parts * multiple, total).let()
     end = minimum(units * (part + 1) // parts * multiple, total).let()
     return begin, end
+
+
+def share_if(
+    is_shared: Value, total: Int, part: Value, parts: Value, multiple: Int
+) -> tuple[Value, Value]:
+    """The same if `is_shared`, and else all of them."""
+    return share(total, select(is_shared, part, 0), select(is_shared, parts, 1), multiple)
 
 
 def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:

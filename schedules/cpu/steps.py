@@ -24,7 +24,7 @@ from ...core.spec import Spec
 from ...core.targets import Target
 from ...tracing.statements import branches, loop, otherwise, when
 from ...tracing.tensors import Channels
-from ...tracing.values import Int, Value, all_of, select
+from ...tracing.values import Value, select
 from ..convolution import AtToken
 from ..serving import Serving
 from ..space import Knobs, Space
@@ -33,15 +33,9 @@ from . import tiling
 from .decode import decode
 from .filters import Filter, scratch_vectors
 from .groups import each_vector
-from .register_tiles import (
-    Edge,
-    RegisterTile,
-    Span,
-    TokenLoop,
-    fence_streaming_stores,
-)
+from .register_tiles import Edge, RegisterTile, Span, TokenLoop
 from .scratch import Scratch, run_workers
-from .stages import share
+from .stages import share, share_if
 from .tiling import ChannelTile, Settings, Tiling
 
 # These only matter for long inputs, which are not `update`'s job.
@@ -60,12 +54,11 @@ def space(spec: Spec, target: Target) -> Space:
 
 
 def schedule(step: Step, knobs: Knobs) -> None:
-    field, settings = step.program.field, Settings.of(knobs)
+    field, settings = step.program.field, Settings(**knobs)
     tiles = Tiling(step.convolution, settings, True, scratch_vectors(step.spec))
     threads = field("B") * field("D") * field("L") // settings.grain
-    has_drafts = isinstance(step, Serving) and step.drafts.given
-    conditions = [c for c in (tiles.heads_fit, has_drafts is False or ~has_drafts) if c is not True]
-    for suits in branches(not conditions or all_of(conditions)):
+    lacks_drafts = ~step.drafts.given if isinstance(step, Serving) else True
+    for suits in branches(tiles.heads_fit & lacks_drafts):
         if suits:
             run_workers(tiles, "step", threads, partial(_worker, step))
         else:
@@ -81,78 +74,56 @@ def _worker(step: Step, scratch: Scratch, part: Value, parts: Value) -> None:
     # First the long requests, on this thread's channels. Then its own short ones, on all channels.
     for turn in loop(select(parts > 1, 2, 1)):
         takes_short = turn.eq(1).let()
-        own_channels = share(
-            field("D"),
-            select(takes_short, 0, part),
-            select(takes_short, 1, parts),
-            tiles.thread_channels,
-        )
+        own_channels = share_if(~takes_short, field("D"), part, parts, tiles.thread_channels)
         for tile in tiles.channel_tiles(*own_channels):
             filter_.load(tile)
             for number in loop(step.count):
                 request = step.request(number)
+                is_short = request.length * parts * _SHORT_PER_THREAD <= tokens
                 # Threads cannot share the channels of a sum.
-                is_short = (
-                    request.length * parts * _SHORT_PER_THREAD <= tokens
-                ) | tiles.sums_whole_rows
+                is_short |= tiles.sums_whole_rows
                 is_short &= parts > 1
                 first = request.row * field("L") + request.start
                 is_own = is_short & (first >= first_token) & (first < last_token)
                 with when((takes_short & is_own) | (~takes_short & ~is_short)):
-                    server = _Server(step, scratch, filter_, tile, request)
                     with when(request.live):
-                        server.serve()
+                        _serve(step, filter_, tile, request)
                     with otherwise():
-                        server.skip()
-    fence_streaming_stores(tiles)
+                        for t in loop(request.start, request.start + request.length):
+                            for vector in tile.numbers():
+                                step.skip(request.row, tile.channels(vector), t)
 
 
-class _Server:
-    """One request, on one channel tile."""
+def _serve(step: Step, filter_: Filter, tile: ChannelTile, request: Request) -> None:
+    """One live request, on one channel tile."""
+    start, end = request.start, request.start + request.length
+    decoded = decode(step, filter_, tile, request)
 
-    def __init__(
-        self, step: Step, scratch: Scratch, filter_: Filter, tile: ChannelTile, request: Request
-    ) -> None:
-        self.step = step
-        self.scratch = scratch
-        self.filter = filter_
-        self.tile = tile
-        self.request = request
-        end = request.start + request.length
-        self.span = Span(request.row, request.start, end, request.start, end)
+    def each_other_vector(body: Callable[[Channels, AtToken], None]) -> None:
+        each_vector(filter_.scratch, tile, lambda v: body(v.channels, filter_.at_token(v)), decoded)
 
-    def _each_vector(self, first: Int, body: Callable[[Channels, AtToken], None]) -> None:
-        each_vector(
-            self.scratch, self.tile, lambda v: body(v.channels, self.filter.at_token(v)), first
-        )
+    def convolve(tokens: RegisterTile) -> None:
+        # The first `leading_zeros` outputs are masked, which only guarded tiles do.
+        is_past_zeros = tokens.t >= start + request.leading_zeros
+        filter_.convolve(tokens, unmasked=is_past_zeros if isinstance(tokens, Edge) else True)
 
-    def _convolve(self, tile: RegisterTile) -> None:
-        is_past_zeros = tile.t >= self.request.start + self.request.leading_zeros
-        self.filter.convolve(tile, unmasked=is_past_zeros if isinstance(tile, Edge) else True)
-
-    def serve(self) -> None:
-        step, request, tile, span = self.step, self.request, self.tile, self.span
-        decoded_vectors = decode(step, self.scratch, self.filter, tile, request)
-        with when(tile.count > decoded_vectors * tile.lanes):
-            with self.filter.window.filling(tile) as put:
-                for vector in tile.numbers(decoded_vectors):
-                    channels = tile.channels(vector)
-                    for j in loop(step.history):
-                        put(vector, j, step.remembered(request, channels, j - step.history))
-            # Before the outputs, which may overwrite x.
-            step.write_states(request, partial(self._each_vector, decoded_vectors))
-            # The first `leading_zeros` outputs are masked, which only guarded tiles do.
-            TokenLoop(
-                span,
-                first=span.begin,
-                last=span.stop,
-                main_from=span.begin + request.leading_zeros,
-                main_until=span.stop,
-                tensors=step.per_token,
-                step=self._convolve,
-            ).run(self.scratch, tile, first_vector=decoded_vectors)
-
-    def skip(self) -> None:
-        for t in loop(self.span.begin, self.span.stop):
-            for vector in self.tile.numbers():
-                self.step.skip(self.request.row, self.tile.channels(vector), t)
+    with when(tile.count > decoded * tile.lanes):
+        with filter_.window.filling(tile) as put:
+            for vector in tile.numbers(decoded):
+                channels = tile.channels(vector)
+                for j in loop(step.history):
+                    put(vector, j, step.remembered(request, channels, j - step.history))
+        # Before the outputs, which may overwrite x.
+        step.write_states(request, each_other_vector)
+        TokenLoop(
+            filter_.scratch,
+            tile,
+            Span(request.row, start, end, start, end),
+            first=start,
+            last=end,
+            main_from=start + request.leading_zeros,
+            main_until=end,
+            tensors=step.per_token,
+            step=convolve,
+            first_vector=decoded,
+        ).run()

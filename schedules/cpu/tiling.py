@@ -23,7 +23,7 @@ from ...tracing.statements import loop
 from ...tracing.tensors import Channels, Tensor
 from ...tracing.values import Condition, Int, Value, all_of, ceil_div, constant, maximum, minimum
 from ..convolution import Convolution, TapLoop, summed_groups, widest_vector
-from ..space import Knobs, Space, choices
+from ..space import Space, choices
 from .isa import CACHE_LINE, native_lanes, summing_lanes
 from .vectors import ChannelVector
 
@@ -123,10 +123,6 @@ class Settings:
     # The longest channel-first rows that count as short.
     short: int = 0
 
-    @classmethod
-    def of(cls, knobs: Knobs) -> Settings:
-        return cls(**knobs)
-
     @property
     def window_is_in_memory(self) -> bool:
         return self.taps > 0
@@ -155,10 +151,10 @@ class ChannelTile:
         count = minimum(self.count - skipped, self.lanes).let()
         return ChannelVector((self.first + skipped).let("d"), self.lanes, count)
 
-    def numbers(self, start: Int = 0) -> Iterator[Int]:
+    def numbers(self, start: Int = 0, stop: Int | None = None) -> Iterator[Int]:
         """A loop over its vectors."""
         is_single = isinstance(self.count, int) and self.count == 1
-        yield from [0] if is_single else loop(start, self.vectors)
+        yield from [0] if is_single else loop(start, self.vectors if stop is None else stop)
 
 
 class Tiling:
@@ -213,9 +209,8 @@ class Tiling:
         """So many adjacent channels are alike in every group that they belong to."""
         fixed = math.gcd(*self._group_sizes)
         if self.convolution.token_taps:
-            return (
-                minimum(self.convolution.head_size, fixed) if fixed else self.convolution.head_size
-            )
+            head = self.convolution.head_size
+            return minimum(head, fixed) if fixed else head
         return fixed or self.largest_group
 
     @property

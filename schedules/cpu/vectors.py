@@ -13,7 +13,7 @@ from ...tracing.values import Condition, Int, Value, bundle, constant, emit, lan
 from .isa import cpu
 
 # More columns than this are gathered rather than transposed in registers.
-MAX_TRANSPOSE = 13
+_MAX_TRANSPOSE = 13
 
 
 def first_lanes(lanes: int, count: Int) -> Value:
@@ -86,10 +86,6 @@ def store_registers(memory: Memory, offset: Value, parts: Value) -> None:
         memory.store(offset + i * parts.lanes, part)
 
 
-def joined(parts: Value) -> Value:
-    return shuffle(parts, range(parts.lanes * len(parts)))
-
-
 def permute(sources: Value, picks: Iterable[int]) -> Value:
     """Registers of the picked lanes, which are counted across all the registers of `sources`.
 
@@ -117,7 +113,8 @@ def split_columns(block: Value, count: int) -> list[Value]:
     """The columns of consecutive channels whose `count` columns are packed in these registers."""
     size = block.lanes * len(block)
     if count % 2:
-        return [joined(permute(block, range(j, size, count))) for j in range(count)]
+        columns = (permute(block, range(j, size, count)) for j in range(count))
+        return [shuffle(column, range(size // count)) for column in columns]
     even, odd = (split_columns(permute(block, range(j, size, 2)), count // 2) for j in (0, 1))
     return [column for pair in zip(even, odd, strict=True) for column in pair]
 
@@ -145,7 +142,7 @@ class ChannelVector(Channels):
     def load_columns(
         self, tensor: Tensor, row: Int, count: int, take: Callable[[Int, Value], None]
     ) -> None:
-        if not 1 < count <= MAX_TRANSPOSE:
+        if not 1 < count <= _MAX_TRANSPOSE:
             super().load_columns(tensor, row, count, take)
             return
         with when(tensor.packed(count) & self.count.eq(self.lanes)):
@@ -161,7 +158,7 @@ class ChannelVector(Channels):
         self, tensor: Tensor, row: Int, count: int, give: Callable[[Int], Value]
     ) -> None:
         """Store `give(j)` in each column j below `count`, transposed in registers if packed."""
-        if not 1 < count <= MAX_TRANSPOSE:
+        if not 1 < count <= _MAX_TRANSPOSE:
             super().store_columns(tensor, row, count, give)
             return
         lanes = self.lanes

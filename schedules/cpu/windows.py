@@ -8,11 +8,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ...tracing.arithmetic import arithmetic
 from ...tracing.statements import Variable, loop, when
 from ...tracing.values import Int, Value, bundle
-from ..convolution import Tap
+from ..convolution import ByTap, Tap
 from .isa import cpu
 from .scratch import Scratch, VectorTable
 from .tiling import ChannelTile
@@ -26,20 +27,16 @@ _FEWEST_TILES_OF_ROOM = 4
 Put = Callable[[Int, Int, Value], None]
 
 
-class Recent(ABC):
+@dataclass(frozen=True)
+class Recent:
     """A window, and the register tile that was just appended to it."""
 
-    @abstractmethod
-    def seen_by(self, tap: Tap) -> Value:
-        """The samples that this tap multiplies, for the tile's outputs."""
-
-    @abstractmethod
-    def viewers(self, tap: Tap) -> Value:
-        """The values of the tokens that see the window's oldest ones through this tap."""
-
-    @abstractmethod
-    def slide(self) -> None:
-        """After the last read. Until then the old vectors stay in memory, and take no registers."""
+    # The samples that a tap multiplies, for the tile's outputs.
+    seen_by: ByTap
+    # The values of the tokens that see the window's oldest ones through a tap.
+    viewers: ByTap
+    # After the last read. Until then the old vectors stay in memory, and take no registers.
+    slide: Callable[[], None] = lambda: None
 
 
 class SlidingWindow(ABC):
@@ -91,36 +88,28 @@ class _InRegisters(SlidingWindow):
                 self.table.set(vector, i, cpu().from_memory_order(staging.get(vector, i)))
 
     def push(self, vector: Int, fresh: Value) -> Recent:
-        return _RecentInRegisters(self, vector, list(fresh))
+        size, rows = self.tiling.window, list(fresh)
+        lookahead = self.tiling.spec.lookahead
 
+        def entry(i: int) -> Value:
+            return self.table.get(vector, i) if i < size else rows[i - size]
 
-class _RecentInRegisters(Recent):
-    def __init__(self, window: _InRegisters, vector: Int, fresh: list[Value]) -> None:
-        self.window = window
-        self.vector = vector
-        self.fresh = fresh
-        self.size = window.tiling.window
-        self.lookahead = window.tiling.spec.lookahead
+        def from_token(token: int) -> Value:
+            first, lane = divmod(token, self.tiling.tokens_per_vector)
+            entries = range(first, first + len(rows))
+            if lane == 0:
+                return bundle(map(entry, entries))
+            return bundle(cpu().align(entry(i), entry(i + 1), lane) for i in entries)
 
-    def _entry(self, i: int) -> Value:
-        return self.window.table.get(self.vector, i) if i < self.size else self.fresh[i - self.size]
+        def slide() -> None:
+            for i in range(size):
+                self.table.set(vector, i, entry(len(rows) + i))
 
-    def _from(self, token: int) -> Value:
-        first, lane = divmod(token, self.window.tiling.tokens_per_vector)
-        rows = range(first, first + len(self.fresh))
-        if lane == 0:
-            return bundle(map(self._entry, rows))
-        return bundle(cpu().align(self._entry(i), self._entry(i + 1), lane) for i in rows)
-
-    def slide(self) -> None:
-        for i in range(self.size):
-            self.window.table.set(self.vector, i, self._entry(len(self.fresh) + i))
-
-    def seen_by(self, tap: Tap) -> Value:
-        return self._from(self.window.tokens - self.lookahead - tap.fixed_delay)
-
-    def viewers(self, tap: Tap) -> Value:
-        return self._from(self.lookahead + tap.fixed_delay)
+        return Recent(
+            seen_by=lambda tap: from_token(self.tokens - lookahead - tap.fixed_delay),
+            viewers=lambda tap: from_token(lookahead + tap.fixed_delay),
+            slide=slide,
+        )
 
 
 class _InMemory(SlidingWindow):
@@ -129,79 +118,60 @@ class _InMemory(SlidingWindow):
     def __init__(self, scratch: Scratch) -> None:
         super().__init__(scratch)
         tiling = self.tiling
-        self.capacity = tiling.window + max(
-            min(tiling.window, MOST_ROOM), _FEWEST_TILES_OF_ROOM * tiling.rows
-        )
-        self.memory = scratch.per_vector(arithmetic().dtype, self.capacity * tiling.lanes)
+        room = max(min(tiling.window, MOST_ROOM), _FEWEST_TILES_OF_ROOM * tiling.rows)
+        self.buffers = VectorTable(scratch, arithmetic().dtype, tiling.window + room, tiling.lanes)
         # The entry of each buffer at which its window begins.
         self.oldest = scratch.per_vector("int64", 1)
-
-    def offset(self, vector: Int, entry: Int) -> Int:
-        return (vector * self.capacity + entry) * self.tiling.lanes
 
     def clear(self, vector: Int) -> None:
         self.oldest.store(vector, 0)
         for i in loop(self.tiling.window):
-            self.memory.store(self.offset(vector, i), arithmetic().zero().spread(self.tiling.lanes))
+            self.buffers.set(vector, i, arithmetic().zero())
 
     @contextmanager
     def filling(self, tile: ChannelTile) -> Iterator[Put]:
         for vector in tile.numbers():
             self.clear(vector)
         width, skipped = self.tiling.channels_per_vector, self.tokens - self.history
-        yield lambda vector, j, value: self.memory.store(
-            self.offset(vector, 0) + (j + skipped) * width, value.spread(width)
+        yield lambda vector, j, value: self.buffers.memory.store(
+            self.buffers.offset(vector, 0) + (j + skipped) * width, value.spread(width)
         )
 
     def push(self, vector: Int, fresh: Value) -> Recent:
-        size, lanes = self.tiling.window, self.tiling.lanes
+        size, buffers = self.tiling.window, self.buffers
         oldest = Variable(self.oldest.load(vector))
-        with when(oldest.get() + (size + len(fresh)) > self.capacity):
+        with when(oldest.get() + (size + len(fresh)) > buffers.count):
             for i in loop(size):
-                moved = self.memory.load(self.offset(vector, oldest.get() + i), lanes)
-                self.memory.store(self.offset(vector, i), moved)
+                buffers.set(vector, i, buffers.get(vector, oldest.get() + i))
             oldest.set(0)
         origin = oldest.get()
         self.oldest.store(vector, origin + len(fresh))
         for entry, item in enumerate(fresh, size):
-            self.memory.store(self.offset(vector, origin + entry), item)
-        return _RecentInMemory(self, self.offset(vector, origin), len(fresh))
+            buffers.set(vector, origin + entry, item)
+        return self._recent(buffers.offset(vector, origin), len(fresh))
 
+    def _recent(self, origin: Int, rows: int) -> Recent:
+        tiling, dilation = self.tiling, self.tiling.spec.dilation
+        # The taps of one loop body overlap in what they read. Each loop's loads, by their token.
+        by_loop: dict[Int, dict[int, Value]] = {}
 
-class _RecentInMemory(Recent):
-    def __init__(self, window: _InMemory, start: Int, rows: int) -> None:
-        self.window = window
-        self.start = start
-        self.rows = rows
-        # The taps of one loop body overlap in what they read. This is the loop, and what it has.
-        self._base: Int | None = None
-        self._loaded: dict[int, Value] = {}
+        def load(tap: Tap, first_token: int, tokens_per_tap: int) -> Value:
+            loaded = {} if tap.is_unrolled else by_loop.setdefault(tap.base, {})
+            start = origin + tap.base * (tokens_per_tap * tiling.channels_per_vector)
+            first = first_token + tap.offset * tokens_per_tap
+            tokens = [first + row * tiling.tokens_per_vector for row in range(rows)]
+            for token in tokens:
+                if token not in loaded:
+                    at = start + token * tiling.channels_per_vector
+                    loaded[token] = self.buffers.memory.load(at, tiling.lanes)
+            return bundle(loaded[token] for token in tokens)
 
-    def _load(self, tap: Tap, first_token: int, tokens_per_tap: int) -> Value:
-        tiling = self.window.tiling
-        if tap.base is not self._base or isinstance(tap.base, int):
-            self._base, self._loaded = tap.base, {}
-        start = self.start + tap.base * (tokens_per_tap * tiling.channels_per_vector)
-        first = first_token + tap.offset * tokens_per_tap
-        tokens = [first + row * tiling.tokens_per_vector for row in range(self.rows)]
-        for token in tokens:
-            if token not in self._loaded:
-                at = start + token * tiling.channels_per_vector
-                self._loaded[token] = self.window.memory.load(at, tiling.lanes)
-        return bundle(self._loaded[token] for token in tokens)
-
-    def seen_by(self, tap: Tap) -> Value:
-        window = self.window
-        return self._load(tap, window.tokens - window.history, window.tiling.spec.dilation)
-
-    def viewers(self, tap: Tap) -> Value:
-        return self._load(tap, self.window.history, -self.window.tiling.spec.dilation)
-
-    def slide(self) -> None:
-        """Appending has moved it already."""
+        return Recent(
+            seen_by=lambda tap: load(tap, self.tokens - self.history, dilation),
+            viewers=lambda tap: load(tap, self.history, -dilation),
+        )
 
 
 def new_window(scratch: Scratch) -> SlidingWindow:
-    return (
-        _InMemory(scratch) if scratch.tiling.settings.window_is_in_memory else _InRegisters(scratch)
-    )
+    kind = _InMemory if scratch.tiling.settings.window_is_in_memory else _InRegisters
+    return kind(scratch)
