@@ -32,8 +32,8 @@ class Filter:
         self.scratch = scratch
         self.tiling = tiling = scratch.tiling
         self.convolution = tiling.convolution
-        self.width = tiling.spec.width
-        operands = enumerate(self.convolution.per_channel, self.width + 1)
+        self.width = self.bias_entry = tiling.spec.width
+        operands = enumerate(self.convolution.per_channel, self.bias_entry + 1)
         self.entries = {tensor.name: entry for entry, tensor in operands}
         count = self.width + 1 + len(self.entries)
         self.table = VectorTable(scratch, arithmetic().dtype, count, tiling.channels_per_vector)
@@ -50,7 +50,7 @@ class Filter:
                 # Constant indices keep the table in registers.
                 for k in range(self.width):
                     put(k, channels.load(convolution.weight, 0, k))
-            put(self.width, convolution.bias_of(channels))
+            put(self.bias_entry, convolution.bias_of(channels))
             for tensor in convolution.per_channel:
                 put(self.entries[tensor.name], channels.load(tensor, 0, 0))
 
@@ -106,7 +106,7 @@ class Filter:
     def preactivation(self, vector: Vector, samples: ByTap, token_taps: ByTap) -> Value:
         taps = self.tiling.taps
         like = samples(Tap(self.tiling.spec, 0, self.width - 1))
-        bias = self.table.get(vector.number, self.width).like(like)
+        bias = self.table.get(vector.number, self.bias_entry).like(like)
         return self.convolution.preactivation(taps, bias, self.weights(vector), samples, token_taps)
 
     def convolve(self, tile: RegisterTile, **known: Known) -> None:

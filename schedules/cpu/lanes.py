@@ -18,7 +18,7 @@ from ...core.errors import InvalidValueError
 from ...core.spec import SAME_BITS_OPS, STEP_OPS
 from ...tracing.arithmetic import add_halves, arithmetic, storage
 from ...tracing.program import Program
-from ...tracing.statements import Memory, Variable, branches, first_of, loop, when
+from ...tracing.statements import Memory, Variable, branches, first_of, loop, otherwise, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import (
     Condition,
@@ -60,24 +60,19 @@ class _Ramp(Value):
         return _Ramp(first.let(), step, self.count, self.lanes)
 
     def __add__(self, other: Operand) -> Value:
-        return (
-            super().__add__(other)
-            if is_vector(other)
-            else self._moved(self.first + other, self.step)
-        )
+        if is_vector(other):
+            return super().__add__(other)
+        return self._moved(self.first + other, self.step)
 
     def __sub__(self, other: Operand) -> Value:
-        return (
-            super().__sub__(other)
-            if is_vector(other)
-            else self._moved(self.first - other, self.step)
-        )
+        if is_vector(other):
+            return super().__sub__(other)
+        return self._moved(self.first - other, self.step)
 
     def __mul__(self, other: Operand) -> Value:
         return self._moved(self.first * other, (constant(self.step) * other).let())
 
-    def __radd__(self, other: Operand) -> Value:
-        return self + other
+    __radd__ = __add__
 
 
 class CpuLanes(Lanes):
@@ -161,6 +156,9 @@ class CpuLanes(Lanes):
                     memory.store(turn, memory.load(turn, self.count) + terms)
             store(at, [add_halves([memory.load(p, self.count) for p in own]) for own in places])
 
+        def vectors() -> Int:
+            return ceil_div(sums.count(), self.count)
+
         def run() -> None:
             sweep = replace(sums.sweep, terms=sums.count)
             size = sums.count()
@@ -172,16 +170,8 @@ class CpuLanes(Lanes):
                 if is_small:
                     self.run(replace(sweep, name=f"{sweep.name}_small", body=along_groups))
                 else:
-                    vectors = lambda: ceil_div(sums.count(), self.count)  # noqa: E731
-                    self.run(
-                        replace(
-                            sweep,
-                            vector_axis=None,
-                            token_axis=self.innermost(sweep),
-                            body=along_channels,
-                            terms=vectors,
-                        )
-                    )
+                    by_point = replace(sweep, vector_axis=None, token_axis=self.innermost(sweep))
+                    self.run(replace(by_point, body=along_channels, terms=vectors))
 
         return run
 
@@ -204,11 +194,8 @@ class CpuLanes(Lanes):
     def load(self, tensor: Tensor, indices: Sequence[Int], mask: Condition) -> Value:
         if not any(map(is_vector, indices)):
             return tensor.load(tensor.offset(*indices))
-        (index, base, stride), memory, lanes = (
-            self._place(tensor, indices),
-            tensor.memory,
-            self.count,
-        )
+        index, base, stride = self._place(tensor, indices)
+        memory, lanes = tensor.memory, self.count
         assert isinstance(mask, Value)
         bits, zeros = cpu().bits_of(mask), constant(0, memory.dtype).spread(lanes)
         stored, has_masks = Variable(zeros), cpu().has_masks(memory.dtype)
@@ -216,40 +203,34 @@ class CpuLanes(Lanes):
             start, step = (base + index.first * stride).let(), (stride * index.step).let()
             is_whole = bits.eq((1 << lanes) - 1 if lanes < 64 else -1)
             ways = {"adjacent": step.eq(1) & (has_masks or is_whole)}
-            is_known = (
-                has_masks
-                and index.step == 1
-                and (tensor.name in self.dense or isinstance(tensor, Stored))
-            )
+            is_dense = tensor.name in self.dense or isinstance(tensor, Stored)
+            is_known = has_masks and is_dense and index.step == 1
         else:
             # Such indices never fall, so the first and the last being equal means that all are.
             listed = Memory.allocate("int32", lanes)
             listed.store(0, index.cast("int32"))
             start = (base + listed.load(0).cast("int64") * stride).let()
-            ways, is_known = (
-                {"same": listed.load(0).eq(listed.load(lanes - 1)) & (bits & 1).ne(0)},
-                False,
-            )
+            ways = {"same": listed.load(0).eq(listed.load(lanes - 1)) & (bits & 1).ne(0)}
+            is_known = False
+
+        def offset_of(lane: Value) -> Value:
+            if isinstance(index, _Ramp):
+                return start + lane * step
+            return base + listed.load(lane).cast("int64") * stride
+
         for way in ["adjacent"] if is_known else first_of(ways, "apart"):
             if way == "same":
                 stored.set(memory.load(start))
+            elif way == "adjacent" and has_masks:
+                stored.set(cpu().masked_load(memory, start, mask))
             elif way == "adjacent":
-                stored.set(
-                    cpu().masked_load(memory, start, mask)
-                    if has_masks
-                    else memory.load(start, lanes)
-                )
+                stored.set(memory.load(start, lanes))
             else:
                 staging = Memory.allocate(memory.dtype, lanes)
                 staging.store(0, zeros)
                 for i in loop(lanes):
                     with when(((bits >> i) & 1).ne(0)):
-                        at = (
-                            start + i * step
-                            if isinstance(index, _Ramp)
-                            else base + listed.load(i).cast("int64") * stride
-                        )
-                        staging.store(i, memory.load(at))
+                        staging.store(i, memory.load(offset_of(i)))
                 stored.set(staging.load(0, lanes))
         return arithmetic().widen(stored.get(), tensor.dtype)
 
@@ -259,17 +240,14 @@ class CpuLanes(Lanes):
             return
         index, base, stride = self._place(tensor, indices)
         assert isinstance(index, _Ramp)
-        store_some(
-            tensor, base + index.first * stride, stride, index.count, value.spread(self.count)
-        )
+        offset = base + index.first * stride
+        store_some(tensor, offset, stride, index.count, value.spread(self.count))
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        program = self.program
+        program, channels = self.program, self.program.field("D")
         message = "x has {} channels; expected fewer than 2^31."
-        program.require(
-            program.field("D") < 1 << 31, InvalidValueError, message, program.field("D")
-        )
+        program.require(channels < 1 << 31, InvalidValueError, message, channels)
         copies = [_Copy(Tensor(program, name)) for name in self.dense]
         with cpu().in_memory_order():
             yield
@@ -334,20 +312,12 @@ def _transpose(program: Program, dtype: str, part: Value, parts: Value) -> None:
             corner = zip((low, right), unravel(square, _SQUARES), strict=True)
             i, j = (((outer * _SQUARES + inner) * _SQUARE).let() for outer, inner in corner)
             start, end = ((row * s[0] + i * s[1] + j * s[2]).let() for s in (from_, to))
-            height, width = (
-                minimum(sizes[1] - i, _SQUARE).let(),
-                minimum(sizes[2] - j, _SQUARE).let(),
-            )
-            for is_whole in branches(
-                height.eq(_SQUARE) & width.eq(_SQUARE) & from_[2].eq(1) & to[1].eq(1)
-            ):
-                if is_whole:
-                    lines = bundle(
-                        source.load(start + from_[1] * n, _SQUARE) for n in range(_SQUARE)
-                    )
-                    for n, column in enumerate(split_columns(lines, _SQUARE)):
-                        target.store(end + to[2] * n, column)
-                    continue
+            height, width = (minimum(rest, _SQUARE).let() for rest in (sizes[1] - i, sizes[2] - j))
+            with when(height.eq(_SQUARE) & width.eq(_SQUARE) & from_[2].eq(1) & to[1].eq(1)):
+                lines = bundle(source.load(start + from_[1] * n, _SQUARE) for n in range(_SQUARE))
+                for n, column in enumerate(split_columns(lines, _SQUARE)):
+                    target.store(end + to[2] * n, column)
+            with otherwise():
                 for m in loop(height):
                     for k in loop(width):
                         value = source.load(start + m * from_[1] + k * from_[2])

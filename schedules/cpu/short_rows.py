@@ -14,7 +14,7 @@ nor fill a pipeline by itself.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...tracing.statements import loop
 from ...tracing.tensors import Tensor
@@ -55,77 +55,63 @@ def worker(forward: Forward, segments: Segments, part: Value, parts: Value) -> N
                     own_lanes = [
                         minimum(row_group * _ROWS + i, count - 1).let() for i in range(_ROWS)
                     ]
-                    rows = _Rows(forward, filter_, windows, vector, first, own_lanes)
-                    for window, channel in zip(windows, rows.channels, strict=True):
+                    channels = [(first + lane).let("d") for lane in own_lanes]
+
+                    def held(entry: Int) -> Value:
+                        start = filter_.table.offset(vector, entry)
+                        return bundle(filter_.table.memory.load(start + lane) for lane in own_lanes)
+
+                    for window, channel in zip(windows, channels, strict=True):
                         segments.start_window(window, ChannelTile(channel, 1, 1), segment)
                     for i in loop(ceil_div(segment.end - segment.start, lanes)):
-                        rows.convolve(segment, (segment.start + i * lanes).let())
+                        t = (segment.start + i * lanes).let()
+                        _convolve(filter_, held, windows, channels, segment, t)
 
 
-class _Rows:
-    """The channels in some `lanes` of one `vector` of a tile, whose lane 0 is channel `first`."""
+def _convolve(
+    filter_: Filter,
+    held: Callable[[Int], Value],
+    windows: Sequence[SlidingWindow],
+    channels: Sequence[Value],
+    segment: Segment,
+    t: Value,
+) -> None:
+    """One vector of each channel's row, from the token `t` on. `held` gives an entry of the
+    filter's table, as one scalar for each row."""
+    convolution, lanes = filter_.convolution, cpu().lanes
+    count = minimum(segment.end - t, lanes).let()
+    unit_stride = constant(1)
+    # Each row has a window of its own, for one vector of channels.
+    only_vector = 0
 
-    def __init__(
-        self,
-        forward: Forward,
-        filter_: Filter,
-        windows: Sequence[SlidingWindow],
-        vector: Int,
-        first: Value,
-        lanes: Sequence[Value],
-    ) -> None:
-        self.convolution = forward.convolution
-        self.filter = filter_
-        self.windows = windows
-        self.vector = vector
-        self.lanes = lanes
-        self.channels = [(first + lane).let("d") for lane in lanes]
+    def offset(tensor: Tensor, channel: Value) -> Value:
+        return tensor.locate(segment.row, channel, 0) + t
 
-    def _held(self, entry: Int) -> Value:
-        """An entry of the filter's table, as one scalar for each row."""
-        table = self.filter.table
-        return bundle(table.memory.load(table.offset(self.vector, entry) + i) for i in self.lanes)
+    def load(tensor: Tensor) -> Value:
+        offsets = (offset(tensor, channel) for channel in channels)
+        return bundle(load_some(tensor, at, unit_stride, count, lanes) for at in offsets)
 
-    def convolve(self, segment: Segment, t: Value) -> None:
-        """One vector of each row, from the token `t` on."""
-        convolution, filter_, lanes = self.convolution, self.filter, cpu().lanes
-        count = minimum(segment.end - t, lanes).let()
-        unit_stride = constant(1)
-        # The filter's table has the taps, and then the bias.
-        bias_entry = filter_.width
-        # Each row has a window of its own, for one vector of channels.
-        only_vector = 0
+    loaded = {tensor.name: load(tensor) for tensor in convolution.per_token}
 
-        def offset(tensor: Tensor, channel: Value) -> Value:
-            return tensor.locate(segment.row, channel, 0) + t
+    def operand(tensor: Tensor) -> Value:
+        if tensor.name in filter_.entries:
+            return held(filter_.entries[tensor.name])
+        return loaded[tensor.name] if tensor.name in loaded else load(tensor)
 
-        def load(tensor: Tensor) -> Value:
-            offsets = (offset(tensor, channel) for channel in self.channels)
-            return bundle(load_some(tensor, at, unit_stride, count, lanes) for at in offsets)
-
-        loaded = {tensor.name: load(tensor) for tensor in convolution.per_token}
-
-        def operand(tensor: Tensor) -> Value:
-            if tensor.name in filter_.entries:
-                return self._held(filter_.entries[tensor.name])
-            return loaded[tensor.name] if tensor.name in loaded else load(tensor)
-
-        # The channel only tells which part of a split these are in, and here there is no split.
-        elements = Elements(operand, self.channels[0])
-        u = convolution.input(elements)
-        recent = [
-            window.push(only_vector, row) for window, row in zip(self.windows, u, strict=True)
-        ]
-        z = convolution.preactivation(
-            filter_.tiling.taps,
-            bias=self._held(bias_entry).like(u),
-            weight=lambda tap: self._held(tap.index),
-            sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
-            token_tap=None,
-        )
-        for each in recent:
-            each.slide()
-        for output, values in convolution.results(z, elements):
-            for channel, value in zip(self.channels, values, strict=True):
-                value = select(segment.is_not_padding, value, 0.0)
-                store_some(output, offset(output, channel), unit_stride, count, value)
+    # The channel only tells which part of a split these are in, and here there is no split.
+    elements = Elements(operand, channels[0])
+    u = convolution.input(elements)
+    recent = [window.push(only_vector, row) for window, row in zip(windows, u, strict=True)]
+    z = convolution.preactivation(
+        filter_.tiling.taps,
+        bias=held(filter_.bias_entry).like(u),
+        weight=lambda tap: held(tap.index),
+        sample=lambda tap: bundle(each.seen_by(tap) for each in recent),
+        token_tap=None,
+    )
+    for each in recent:
+        each.slide()
+    for output, values in convolution.results(z, elements):
+        for channel, value in zip(channels, values, strict=True):
+            value = select(segment.is_not_padding, value, 0.0)
+            store_some(output, offset(output, channel), unit_stride, count, value)

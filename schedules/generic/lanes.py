@@ -25,6 +25,8 @@ from ...tracing.values import Condition, Int, Trace, Value, constant, emitting_i
 # A sum of up to so many terms is unrolled.
 _UNROLLED = 8
 
+Body = Callable[[list[Value], Condition], None]
+
 
 def is_vector(value: object) -> bool:
     return isinstance(value, Value) and value.lanes * len(value) > 1
@@ -47,7 +49,7 @@ class Sweep:
     vector_axis: int | None
     # Channel-first, this axis is the contiguous one.
     token_axis: int
-    body: Callable[[list[Value], Condition], None]
+    body: Body
     # Whether any channel at these indices has work to do.
     has_work: Callable[[list[Value]], Condition] = lambda indices: True
     # How many terms a point adds up.
@@ -96,10 +98,10 @@ class ChannelSums:
 class Lanes(ABC):
     """A device's sweeps and its loads of vectors. A vector has `count` channels."""
 
-    # The choices of `count`, and of how many tokens a partial sum has, with the default first.
+    # The choices of `count`, and of a chunk's tokens, with the default first.
     counts: tuple[int, ...]
     chunks: tuple[int, ...]
-    # How many partial sums take the tokens of a stretch in turn.
+    # How many chunks take the tokens of a stretch in turn.
     interleave = 1
     # Whether a call with no rare argument gets code of its own, which has masks for branches.
     avoids_branches = False
@@ -163,9 +165,9 @@ class VectorReader(Reader):
         if name not in self.places:
             return super()._evaluate(name, indices)
         stored, at = self.places[name](*indices)
-        return (
-            self.lanes.load(stored, at, self.mask) if "float" in stored.dtype else stored.read(at)
-        )
+        if "float" in stored.dtype:
+            return self.lanes.load(stored, at, self.mask)
+        return stored.read(at)
 
     def _get(self, tensor: Tensor, indices: Sequence[Any]) -> Value:
         if tensor.dtype in (INDEX, FLAGS):

@@ -16,6 +16,8 @@ from ...tracing.blocks import MATERIALIZED, Blocks, loads_in
 
 # The axes that can be taken in vectors: channels, or else groups or heads of them.
 _VECTOR_AXES = ("d", "g", "h")
+# A block's taps come after its rows, channels and tokens.
+_TAP_AXIS = 3
 # In instructions: an operation, a call of a function such as exp, and a store with its later load.
 _OPERATION, _FUNCTION, _STORING = 1, 12, 24
 # So scratch memory stays a small multiple of the tensors.
@@ -80,7 +82,7 @@ def _describe(definition: Blocks, name: str) -> Block:
     for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Select, ir.Call):
         tvm_ffi.structural_walk(block.body, (kind, count))
     # A block with a tap's axis is evaluated once for each tap.
-    repeats = math.prod(size for size in sizes[3:] if isinstance(size, int))
+    repeats = math.prod(size for size in sizes[_TAP_AXIS:] if isinstance(size, int))
     return Block(
         name,
         tuple(axis.var.name for axis in spatial),
@@ -130,17 +132,18 @@ class Plan:
         places: dict[str, dict[Hashable, int]] = defaultdict(dict)
         for name, block in reversed(self.blocks.items()):
             if name in stored or name in self.outputs or block.sums_tokens:
-                sweep = (
-                    "sums" if block.sums_tokens else block.shape if name in self.outputs else name
-                )
+                # The outputs of one shape share a sweep, and so do the sums over tokens.
+                sweep = block.shape if name in self.outputs else name
+                sweep = "sums" if block.sums_tokens else sweep
                 # What has no axis of tokens is small.
                 places[name] = {sweep: 1} if "L" in (*block.shape, *block.reduced) else {}
-            taps = math.prod(size for size in block.shape[3:] if isinstance(size, int))
+            taps = math.prod(size for size in block.shape[_TAP_AXIS:] if isinstance(size, int))
             for read, is_own_place in block.reads.items():
-                moved: dict[Hashable, int] = {
-                    (at, name): n * taps for at, n in places[name].items()
-                }
-                places[read] |= places[name] if is_own_place else moved
+                for at, n in places[name].items():
+                    if is_own_place:
+                        places[read][at] = n
+                    else:
+                        places[read][at, name] = n * taps
         return {
             name: (sum(places[name].values()) - 1)
             * sum(self.blocks[each].cost for each in self.inlined(name, stored))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -27,7 +28,7 @@ from ...tracing.values import (
 from ..convolution import is_rough_without_residual, precision_of
 from ..operation import Operation
 from ..space import Knobs, Space, settle
-from .lanes import ChannelSums, Lanes, Stored, Sweep, VectorReader
+from .lanes import Body, ChannelSums, Lanes, Stored, Sweep, VectorReader
 from .plan import Block, Plan
 
 # So many partial sums are added into one, again and again until one is left.
@@ -37,8 +38,8 @@ _TAPS_TOGETHER = 8
 
 
 def space(plan: Plan, device: type[Lanes]) -> Space:
-    """`lanes` is a vector's channels, and `chunk` the tokens of a partial sum. `store_<block>` is
-    whether a block is stored."""
+    """`lanes` is a vector's channels, and `chunk` the tokens that one worker adds up.
+    `store_<block>` is whether a block is stored."""
     found: Space = {"lanes": device.counts} | ({"chunk": device.chunks} if plan.token_sums else {})
     return found | {f"store_{n}": (int(pays), int(not pays)) for n, pays in plan.choices.items()}
 
@@ -59,13 +60,12 @@ def schedule(operation: Operation, device: type[Lanes], knobs: Knobs | None) -> 
     has_none = all_of(~Tensor(program, name).given for name in rare)
     with lanes.prepared():
         for is_plain in branches(bool(rare) and device.avoids_branches and has_none):
-            _Schedule(
-                operation, plan, lanes, stored, knobs.get("chunk", 0), rare if is_plain else ()
-            ).run()
+            absent = rare if is_plain else ()
+            _Schedule(operation, plan, lanes, stored, knobs.get("chunk"), absent).run()
 
 
 class _Schedule:
-    """For the calls that lack the arguments `absent`."""
+    """For the calls that lack the arguments `absent`. With no `chunk`, it splits no sum."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class _Schedule:
         plan: Plan,
         lanes: Lanes,
         stored: Collection[str],
-        chunk: int = 0,
+        chunk: int | None = None,
         absent: Sequence[str] = (),
     ) -> None:
         self.operation, self.program, self.plan = operation, operation.program, plan
@@ -85,16 +85,10 @@ class _Schedule:
     def run(self) -> None:
         """A GPU needs all its scratch memory reserved before the first launch."""
         needed = self.program.definition.needed(self.outputs)
-        groups = [
-            blocks
-            for blocks in self.plan.sweeps(self.stored)
-            if any(b.name in needed for b in blocks)
-        ]
-        steps = [self._store(blocks) for blocks in groups]
+        sweeps = self.plan.sweeps(self.stored)
+        steps = [self._store(blocks) for blocks in sweeps if any(b.name in needed for b in blocks)]
         if self.chunk:
-            steps.append(
-                self._sum_tokens([self.plan.blocks[name] for name in self.plan.token_sums])
-            )
+            steps.append(self._sum_tokens(self.chunk))
         for step in steps:
             step()
         together: dict[Hashable, list[Block]] = defaultdict(list)
@@ -118,17 +112,14 @@ class _Schedule:
             self.lanes, mask, places, self.known, precision, indexed, bool(self.known)
         )
 
-    def _sweep(self, block: Block, body: Callable[[list[Value], Condition], None]) -> Sweep:
+    def _sweep(self, block: Block, body: Body) -> Sweep:
         axis = block.vector_axis if self.lanes.count > 1 else None
         extents = lambda: Reader(self.program, self.known).extents(block.name)  # noqa: E731
         return Sweep(self._name(block.name), extents, axis, block.token_axis, body)
 
     def _is_given(self, name: str) -> Condition:
-        return (
-            Tensor(self.program, name).given
-            if self.program.fields.arguments[name].optional
-            else True
-        )
+        tensor = Tensor(self.program, name)
+        return tensor.given if tensor.optional else True
 
     def _is_wanted(self, blocks: list[Block]) -> Condition:
         """Whether the call has an output that needs one of them."""
@@ -154,12 +145,11 @@ class _Schedule:
             if first.is_element_wise:
                 self._read_shared(reader, blocks, at)
             for name, tensor in zip(names, tensors, strict=True):
+                value = reader.read(name, *at)
                 if "float" in tensor.dtype:
-                    self.lanes.store(tensor, at, reader.read(name, *at))
+                    self.lanes.store(tensor, at, value)
                 else:
-                    tensor.memory.store(
-                        tensor.offset(*at), reader.read(name, *at).cast(tensor.memory.dtype)
-                    )
+                    tensor.memory.store(tensor.offset(*at), value.cast(tensor.memory.dtype))
 
         def terms(at: list[Int], mask: Condition) -> list[Value]:
             reader = self._reader(mask)
@@ -172,10 +162,10 @@ class _Schedule:
                 Stored(self.program, f"values_{name}", dtype, sweep.extents(), innermost, wanted)
             )
             self.places[name] = partial(lambda tensor, *at: (tensor, at), tensors[-1])
-        start = partial(self.lanes.run, sweep)
+        start: Callable[[], None] = partial(self.lanes.run, sweep)
         if first.sums_channels and self.lanes.count > 1:
             count = lambda: Reader(self.program).counts(first.name)[0]  # noqa: E731
-            start = partial(self.lanes.sum_channels(ChannelSums(sweep, count, terms, tensors)))
+            start = self.lanes.sum_channels(ChannelSums(sweep, count, terms, tensors))
 
         def run() -> None:
             with when(wanted):
@@ -183,34 +173,32 @@ class _Schedule:
 
         return run
 
-    def _sum_tokens(self, blocks: list[Block]) -> Callable[[], None]:
-        """One matrix has all their partial sums, as (channel, partial, slot). A block has a slot,
-        or one for each tap. The sizes alone decide which tokens a partial sum has."""
+    def _sum_tokens(self, chunk: int) -> Callable[[], None]:
+        """Each chunk leaves partial sums in one matrix, as (channel, chunk, slot). A block has a
+        slot, or one for each tap. The sizes alone decide which tokens a chunk has."""
         program, field, lanes = self.program, self.program.field, self.lanes
-        sizes = [math.prod(int(size) for size in block.shape[1:]) for block in blocks]
-        slots = {block.name: sum(sizes[:number]) for number, block in enumerate(blocks)}
+        blocks = {name: self.plan.blocks[name] for name in self.plan.token_sums}
+        sizes = {name: math.prod(map(int, block.shape[1:])) for name, block in blocks.items()}
+        slots = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
+        narrow = [name for name in blocks if sizes[name] <= _TAPS_TOGETHER]
         # With many taps, short chunks would have more partial sums than x has elements.
-        chunk = max(self.chunk, min(max(sizes), 64))
+        chunk = max(chunk, min(max(sizes.values()), 64))
         stretch = chunk * lanes.interleave
-        program.share(
-            "partial_sums",
-            maximum(ceil_div(field("B") * field("L"), stretch), 1) * lanes.interleave,
-        )
+        stretches = maximum(ceil_div(field("B") * field("L"), stretch), 1)
+        program.share("partial_sums", stretches * lanes.interleave)
 
-        def add_up(together: list[Block], at: list[Value], mask: Condition) -> None:
+        def add_up(names: list[str], at: list[Value], mask: Condition) -> None:
             d, partial_sum, tap = at
             turn, number = unravel(partial_sum, lanes.interleave)
             first = (number * stretch + turn).let()
             # Each block with the indices of one of its sums, and that sum's slot.
             sums: list[tuple[Block, list[Int], Int]] = []
-            for block in together:
-                size = sizes[blocks.index(block)]
-                for k in [tap] if size > _TAPS_TOGETHER else range(size):
-                    sums.append((block, [d, k][: len(block.axes)], k + slots[block.name]))
+            for name in names:
+                for k in range(sizes[name]) if name in narrow else [tap]:
+                    sums.append((blocks[name], [d, k][: len(blocks[name].axes)], k + slots[name]))
             totals = [Variable(arithmetic().zero().like(d)) for _ in sums]
-            for i in loop(
-                clamp(ceil_div(field("B") * field("L") - first, lanes.interleave), 0, chunk)
-            ):
+            remaining = ceil_div(field("B") * field("L") - first, lanes.interleave)
+            for i in loop(clamp(remaining, 0, chunk)):
                 t, b = unravel((first + i * lanes.interleave).let(), field("L"))
                 reader = self._reader(mask)
                 self._read_shared(reader, [block for block, _, _ in sums], (b, d, t))
@@ -224,36 +212,25 @@ class _Schedule:
             total = constant(0.0, "float64")
             for i in range(_FAN_IN):
                 other = (partial_sum + field("sums_left") * i).let()
-                total += lanes.load(
-                    matrix, [d, other, slot], (other < field("partial_sums")) & mask
-                ).cast("float64")
+                exists = (other < field("partial_sums")) & mask
+                total += lanes.load(matrix, [d, other, slot], exists).cast("float64")
             lanes.store(matrix, at, total.cast(arithmetic().dtype))
 
-        def over(
-            name: str,
-            partial_sums: str,
-            last: int,
-            body: Callable[[list[Value], Condition], None],
-            terms: int,
-        ) -> Sweep:
+        def over(name: str, partial_sums: str, last: int, body: Body, terms: int) -> Sweep:
             def extents() -> list[Int]:
                 return [field("D"), field(partial_sums), last]
 
-            return Sweep(self._name(name), extents, 0, 1, body, terms=lambda: terms)
+            name = self._name(name)
+            return Sweep(name, extents, vector_axis=0, token_axis=1, body=body, terms=lambda: terms)
 
-        narrow = [
-            block for block, size in zip(blocks, sizes, strict=True) if size <= _TAPS_TOGETHER
-        ]
         sweeps = [over("sums", "partial_sums", 1, partial(add_up, narrow), chunk)]
-        for block, size in zip(blocks, sizes, strict=True):
-            if block not in narrow:
-                sweeps.append(
-                    over(block.name, "partial_sums", size, partial(add_up, [block]), chunk)
-                )
-        extents: list[Int] = [field("D"), field("partial_sums"), sum(sizes)]
-        matrix = Stored(
-            program, "token_sums", arithmetic().dtype, extents, lanes.innermost(sweeps[0])
-        )
+        for name, size in sizes.items():
+            if name not in narrow:
+                sweeps.append(over(name, "partial_sums", size, partial(add_up, [name]), chunk))
+        combining = over("totals", "sums_left", sum(sizes.values()), combine, 1)
+        extents: list[Int] = [field("D"), field("partial_sums"), sum(sizes.values())]
+        innermost = lanes.innermost(combining)
+        matrix = Stored(program, "token_sums", arithmetic().dtype, extents, innermost)
         for name, slot in slots.items():
             self.places[name] = partial(lambda slot, d, k=0: (matrix, [d, 0, k + slot]), slot)
 
@@ -263,7 +240,7 @@ class _Schedule:
             is_done = Variable(select(field("partial_sums") > 1, 0, 1))
             with until(is_done, 1):
                 program.share("sums_left", ceil_div(field("partial_sums"), _FAN_IN))
-                lanes.run(over("totals", "sums_left", sum(sizes), combine, 1))
+                lanes.run(combining)
                 program.share("partial_sums", field("sums_left"))
                 is_done.set(select(field("partial_sums") > 1, 0, 1))
 
@@ -274,8 +251,8 @@ class _Schedule:
         may_be_rough = first.name == "out" and is_rough_without_residual(program.spec)
 
         def write(at: list[Value], mask: Condition) -> None:
-            has_residual = may_be_rough and Reader(program, self.known).given("residual")
-            for is_exact in branches(has_residual if may_be_rough else True):
+            must_be_exact = not may_be_rough or Reader(program, self.known).given("residual")
+            for is_exact in branches(must_be_exact):
                 reader = self._reader(mask, precision=None if is_exact else Precision.HALF)
                 if first.is_element_wise:
                     self._read_shared(reader, blocks, at)
