@@ -62,10 +62,6 @@ def _is_real(expr: Any) -> bool:
     return "float" in str(expr.ty.dtype)
 
 
-def _scalar(index: Any) -> Any:
-    return index.first if isinstance(index, Channels) else index
-
-
 class Reader:
     """Evaluates blocks, by tracing their expressions and those of the blocks that they read.
 
@@ -138,7 +134,7 @@ class Reader:
         is_guarded = isinstance(statement, tirx.IfThenElse)
         return self._trace(statement.condition, self._bind(name, indices)) if is_guarded else True
 
-    def write(self, name: str, *indices: Index) -> None:
+    def write(self, name: str, *indices: Int) -> None:
         """Run the block that writes the argument `name`, at one point."""
         statement, scope = self.blocks[name].body, self._bind(name, indices)
         with when(self.writes(name, *indices)):
@@ -253,7 +249,8 @@ class Reader:
 
     def _translate(self, expr: Any, scope: dict[Any, Any]) -> Any:
         def traced(inner: Any) -> Any:
-            return _scalar(self._trace(inner, scope))
+            found = self._trace(inner, scope)
+            return found.first if isinstance(found, Channels) else found
 
         maths = arithmetic()
         if isinstance(expr, tirx.IntImm):
@@ -317,8 +314,6 @@ class Reader:
         test, yes, no = (expr.condition, expr.true_value, expr.false_value) if eager else expr.args
         if isinstance(condition := traced(test), bool):
             return traced(yes if condition else no)
-        if (same := self._constant(yes)) is not None and same == self._constant(no):
-            return same
 
         def side(inner: Any) -> Value:
             return constant(traced(inner), str(expr.ty.dtype))
@@ -326,13 +321,6 @@ class Reader:
         if eager:
             return select(condition, side(yes), side(no))
         return self._choose(condition, lambda: side(yes), lambda: side(no), _is_real(expr))
-
-    def _constant(self, expr: Any) -> int | None:
-        """The value of an integer, or of a scalar that is known to be one."""
-        if isinstance(expr, tirx.IntImm) and str(expr.ty.dtype) != "bool":
-            return int(expr.value)
-        found = self.known.get(expr.name) if isinstance(expr, ir.Var) else None
-        return found if type(found) is int else None
 
     def _fused(self, expr: Any, traced: Callable[[Any], Any]) -> Value | None:
         """Two operations that the hardware does as one."""

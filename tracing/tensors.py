@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from ..core.signatures import FLAGS, INDEX
 from .arithmetic import arithmetic, itemsize, storage
@@ -14,15 +14,6 @@ from .values import Condition, Int, Value, constant
 
 # The indices before the channel's.
 Row: TypeAlias = "Int | tuple[Int, ...]"
-
-
-def _split_at_channels(indices: Sequence[Any]) -> tuple[Channels, Row, Int] | None:
-    """If one index stands for several channels: that, the indices before it, and the one after."""
-    for axis, index in enumerate(indices):
-        if isinstance(index, Channels):
-            column = indices[axis + 1] if axis + 1 < len(indices) else 0
-            return index, tuple(indices[:axis]), column
-    return None
 
 
 class Tensor:
@@ -96,18 +87,17 @@ class Tensor:
 
     def get(self, indices: Sequence[Int | Channels]) -> Value:
         """One element, or several channels of it."""
-        if found := _split_at_channels(indices):
-            return found[0].load(self, *found[1:])
         at = cast("Sequence[Int]", indices)
+        for axis, index in enumerate(indices):
+            if isinstance(index, Channels):
+                column = at[axis + 1] if axis + 1 < len(at) else 0
+                return index.load(self, tuple(at[:axis]), column)
         if self.dtype in (INDEX, FLAGS):
             return self.index(*at).ne(0) if self.dtype == FLAGS else self.index(*at)
         return self.load(self.offset(*at))
 
-    def put(self, indices: Sequence[Int | Channels], value: Value) -> None:
-        if found := _split_at_channels(indices):
-            found[0].store(self, *found[1:], value)
-            return
-        offset = self.offset(*cast("Sequence[Int]", indices)).let()
+    def put(self, indices: Sequence[Int], value: Value) -> None:
+        offset = self.offset(*indices).let()
         if self.dtype != INDEX:
             self.store(offset, value)
             return
