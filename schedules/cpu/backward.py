@@ -23,7 +23,7 @@ from collections.abc import Callable
 
 from ...core.spec import LAST
 from ...tracing.arithmetic import arithmetic
-from ...tracing.statements import Memory, Variable, loop, otherwise, when
+from ...tracing.statements import Variable, loop, otherwise, when
 from ...tracing.tensors import Channels, Stage
 from ...tracing.values import Int, Value, ceil_div, clamp, constant, maximum, minimum, select
 from ..backward import Backward
@@ -36,7 +36,7 @@ from .register_tiles import Edge, RegisterTile, TokenLoop
 from .scratch import Scratch, VectorTable, run_workers
 from .segments import Segment, Segments
 from .stages import run_stage, share
-from .tiling import ChannelTile, Settings, Tiling
+from .tiling import TOKEN_MULTIPLE, ChannelTile, Settings, Tiling
 from .vectors import add_lanes
 from .windows import Recent, new_window
 
@@ -49,11 +49,8 @@ _SHORTEST_CHUNK = 24
 _SHORTEST_HISTORY = 3
 # Channel-last, threads had better share long rows than each take a narrow part of all of them.
 _LONG_CHUNK = 1024
-# A chunk's tokens are a multiple of this, which keeps its vectors aligned.
-_TOKEN_MULTIPLE = 32
 # A guess at the work of adding up one sum, in multiply-adds. It decides when threads pay.
 _ADDING_COST = 8
-
 
 space = tiling.space
 
@@ -71,7 +68,10 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
     with when(segments.list_if_no_id_returns() & tiles.heads_fit):
         chunks = _chunk_count(tiles, rows * length, channels)
         program.share("chunks", chunks)
-        partial_count = select(chunks > 1, chunks * backward.sum_count * channels, 0)
+        # Each of a chunk's sums has room for whole vectors of channels.
+        pitch = constant(tiles.vectors_in(channels) * tiles.channels_per_vector).let()
+        program.share("partials_pitch", pitch)
+        partial_count = select(chunks > 1, chunks * backward.sum_count * pitch, 0)
         # One spare vector lets `_adding_chunks` load whole vectors up to the end.
         program.scratch("partials", "float64", partial_count + cpu().lanes)
         threads = rows * channels * length // settings.grain
@@ -94,7 +94,8 @@ def _chunk_count(tiles: Tiling, tokens: Value, channels: Value) -> Value:
 
 def _partial(backward: Backward, chunk: Value, number: Value, channel: Value) -> Value:
     """Where a chunk leaves one of a channel's sums."""
-    return (chunk * backward.sum_count + number) * backward.program.field("D") + channel
+    pitch = backward.program.field("partials_pitch")
+    return (chunk * backward.sum_count + number) * pitch + channel
 
 
 def _adding_chunks(backward: Backward) -> Stage:
@@ -130,7 +131,7 @@ def _worker(
     for chunk in loop(first_task // per_chunk, ceil_div(last_task, per_chunk)):
         begin = clamp((first_task - chunk * per_chunk) * step, 0, channels).let()
         end = clamp((last_task - chunk * per_chunk) * step, 0, channels).let()
-        first_token, last_token = share(rows * length, chunk, chunks, _TOKEN_MULTIPLE)
+        first_token, last_token = share(rows * length, chunk, chunks, TOKEN_MULTIPLE)
         # An empty sequence after the last token still has states.
         last_token = select(chunk.eq(chunks - 1), last_token + 1, last_token).let()
         for tile in tiles.channel_tiles(begin, end):
@@ -225,6 +226,7 @@ class _Gradients:
     def leave_sums(self, tile: ChannelTile, chunk: Value) -> None:
         """In the gradients if this is the only chunk, and else in the scratch `partials`."""
         backward, program = self.backward, self.backward.program
+        partials = program.memory("partials", "float64")
         for vector in tile.numbers():
             channels = tile.channels(vector)
             for number in loop(backward.sum_count):
@@ -233,21 +235,8 @@ class _Gradients:
                 with when(program.field("chunks").eq(1)):
                     backward.store_sum(channels, number, total)
                 with otherwise():
-                    self._leave_partial(
-                        tile, vector, _partial(backward, chunk, number, channels.first), total
-                    )
-
-    def _leave_partial(self, tile: ChannelTile, vector: Int, offset: Value, total: Value) -> None:
-        partials = self.backward.program.memory("partials", "float64")
-        count = minimum(tile.count - vector * tile.lanes, tile.lanes).let()
-        ordered = cpu().to_memory_order(total)
-        with when(count.eq(tile.lanes)):
-            partials.store(offset, ordered)
-        with otherwise():
-            staging = Memory.allocate("float64", tile.lanes)
-            staging.store(0, ordered)
-            for lane in loop(count):
-                partials.store(offset + lane, staging.load(lane))
+                    offset = _partial(backward, chunk, number, channels.first)
+                    partials.store(offset, cpu().to_memory_order(total))
 
     def _step(self, tile: RegisterTile, segment: Segment) -> None:
         """Add this tile's terms to the sums, and store the gradients `lag` tokens earlier."""
@@ -336,15 +325,16 @@ class _Gradients:
         backward, channels, history = self.backward, tile.vector.channels, self.spec.history
         start, end = segment.start, segment.end
 
-        def dfinal(t: Value) -> Value:
-            return channels.load(backward.dfinal, segment.final, t - end + history)
+        def add_dfinal(t: Value, du: Value) -> Value:
+            return du + channels.load(backward.dfinal, segment.final, t - end + history)
 
-        def store_dinitial(t: Value, value: Value) -> None:
-            value = select(tile.span.live, value, 0.0)
+        def store_dinitial(t: Value, du: Value) -> Value:
+            value = select(tile.span.live, du, 0.0)
             channels.store(backward.dinitial, segment.initial, t - start + history, value)
+            return du
 
         has_final = backward.dfinal.given & (segment.final >= 0)
-        du = tile.add_between(du, select(has_final, end - history, end), end, dfinal)
+        du = tile.map_between(du, select(has_final, end - history, end), end, add_dfinal)
         has_initial = backward.dinitial.given & (segment.initial >= 0) & tile.span.begin.eq(start)
-        tile.each_between(du, select(has_initial, start - history, start), start, store_dinitial)
+        tile.map_between(du, select(has_initial, start - history, start), start, store_dinitial)
         return du

@@ -32,10 +32,8 @@ from .register_tiles import TokenLoop
 from .scratch import Scratch, run_workers
 from .segments import Segments
 from .stages import run_stage, share, share_if
-from .tiling import Settings, Tiling
+from .tiling import TOKEN_MULTIPLE, Settings, Tiling
 
-# A thread's share of tokens is a multiple of this, which keeps its vectors aligned.
-_TOKEN_MULTIPLE = 32
 # A thread reloads the history before its tokens, so it must get at least so many histories.
 _HISTORIES_PER_THREAD = 4
 # Channel-first, threads share the channels if each gets so many of the smallest shares.
@@ -82,12 +80,12 @@ def _worker(
     tiles, spec, x = scratch.tiling, forward.spec, forward.convolution.x
     rows, channels, length = forward.batch.tokens()
     # Share the axis that is further apart in memory, if it is long enough.
-    fewest_tokens = max(_TOKEN_MULTIPLE, _HISTORIES_PER_THREAD * spec.history)
+    fewest_tokens = max(TOKEN_MULTIPLE, _HISTORIES_PER_THREAD * spec.history)
     shares_tokens = rows * length >= parts * fewest_tokens
     if not tiles.channel_last:
         shares_tokens &= channels < _CHANNEL_SHARES_PER_THREAD * parts * tiles.thread_channels
     shares_tokens = shares_tokens.let()
-    first_token, last_token = share_if(shares_tokens, rows * length, part, parts, _TOKEN_MULTIPLE)
+    first_token, last_token = share_if(shares_tokens, rows * length, part, parts, TOKEN_MULTIPLE)
     own_channels = share_if(~shares_tokens, channels, part, parts, tiles.thread_channels)
     filter_ = Filter(scratch)
     # Channel-first rows are finished one by one, unless they are interleaved by channel.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from tvm import tirx
@@ -47,6 +47,7 @@ _GRAIN = 256
 _SMALL_GROUP = 8
 # The side of a square that is transposed in registers, and the squares in a task's side.
 _SQUARE, _SQUARES = 16, 4
+_ROWS, _CHANNELS, _COLUMNS = range(3)
 
 
 class _Ramp(Value):
@@ -248,56 +249,51 @@ class CpuLanes(Lanes):
         program, channels = self.program, self.program.field("D")
         message = "x has {} channels; expected fewer than 2^31."
         program.require(channels < 1 << 31, InvalidValueError, message, channels)
-        copies = [_Copy(Tensor(program, name)) for name in self.dense]
-        with cpu().in_memory_order():
+        with ExitStack() as copies, cpu().in_memory_order():
+            for name in self.dense:
+                copies.enter_context(_with_adjacent_channels(Tensor(program, name)))
             yield
-        for copy in copies:
-            copy.write_back()
 
 
-class _Copy:
+@contextmanager
+def _with_adjacent_channels(tensor: Tensor) -> Iterator[None]:
     """On the host: unless a tensor's channels are adjacent, a copy where they are takes its place.
 
     The tensor counts as (rows, channels, columns).
     """
+    program, dtype, missing = tensor.program, storage(tensor.dtype), 3 - len(tensor.axes)
+    sizes = [*[constant(1)] * missing, *(tensor.size(a).let() for a in range(3 - missing))]
+    strides = [*[constant(0)] * missing, *(tensor.stride(a).let() for a in range(3 - missing))]
+    rows, channels, columns = sizes
+    own, copy_strides = (
+        [tensor.address.let(), *strides],
+        [channels * columns, constant(1), channels],
+    )
+    is_needed = (~tensor.dense_along(tensor.channel_axis)).let()
+    is_written = program.fields.arguments[tensor.name].written
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, program = tensor, tensor.program
-        missing = 3 - len(tensor.axes)
-        self.sizes = [*[constant(1)] * missing, *(tensor.size(a).let() for a in range(3 - missing))]
-        strides = [*[constant(0)] * missing, *(tensor.stride(a).let() for a in range(3 - missing))]
-        self.own = [tensor.address.let(), *strides]
-        self.is_needed = (~tensor.dense_along(tensor.channel_axis)).let()
-        self.is_written = program.fields.arguments[tensor.name].written
-        rows, channels, columns = self.sizes
-        with when(self.is_needed):
-            program.scratch(tensor.name, tensor.dtype, rows * channels * columns)
-            for axis, stride in enumerate([channels * columns, constant(1), channels][missing:]):
-                program.share(f"{tensor.name}_stride{axis}", stride)
-            if not self.is_written:
-                self._transpose(self.own, self._copy(), (0, 1, 2))
-
-    def _copy(self) -> list[Value]:
-        _, channels, columns = self.sizes
-        return [self.tensor.address, channels * columns, constant(1), channels]
-
-    def write_back(self) -> None:
-        with when(self.is_needed & self.is_written):
-            if self.is_written:
-                self._transpose(self._copy(), self.own, (0, 2, 1))
-
-    def _transpose(self, source: list[Value], target: list[Value], order: Sequence[int]) -> None:
+    def transpose(source: list[Value], target: list[Value], order: Sequence[int]) -> None:
         """Each is an address and three strides. In `order`, the source should be contiguous on the
         last axis and the target on the middle one."""
-        program, dtype = self.tensor.program, storage(self.tensor.dtype)
         program.share("copy_from", source[0])
         program.share("copy_to", target[0])
         for place, axis in enumerate(order):
-            program.share(f"copy_size{place}", self.sizes[axis])
+            program.share(f"copy_size{place}", sizes[axis])
             program.share(f"copy_from{place}", source[1 + axis])
             program.share(f"copy_to{place}", target[1 + axis])
-        work = math.prod(self.sizes, start=constant(1)) // (_GRAIN * _SQUARE**2)
+        work = rows * channels * columns // (_GRAIN * _SQUARE**2)
         program.parallel(f"transpose_{dtype}", work, functools.partial(_transpose, program, dtype))
+
+    with when(is_needed):
+        program.scratch(tensor.name, tensor.dtype, rows * channels * columns)
+        for axis, stride in enumerate(copy_strides[missing:]):
+            program.share(f"{tensor.name}_stride{axis}", stride)
+        if not is_written:
+            transpose(own, [tensor.address, *copy_strides], (_ROWS, _CHANNELS, _COLUMNS))
+    yield
+    if is_written:
+        with when(is_needed):
+            transpose([tensor.address, *copy_strides], own, (_ROWS, _COLUMNS, _CHANNELS))
 
 
 def _transpose(program: Program, dtype: str, part: Value, parts: Value) -> None:

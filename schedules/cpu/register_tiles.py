@@ -15,10 +15,10 @@ A tensor is *dense* if a vector's elements are adjacent in it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...tracing.statements import Memory, Variable, branches, choose, loop, otherwise, until, when
+from ...tracing.statements import Memory, Variable, branches, choose, loop, until, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import (
     Condition,
@@ -44,6 +44,8 @@ _PAGE = 4096
 _ALIASING_PITCH = _PAGE // 4
 # About how many bytes of x are loaded while a streaming store is under way.
 _LOADS_AHEAD = 512
+
+_Change = Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -197,16 +199,8 @@ class Edge(RegisterTile):
     """One vector. States meet the tokens only here."""
 
     @abstractmethod
-    def add_between(
-        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
-    ) -> Value:
-        """`value`, with `term(token)` added for the tokens from `low` to `high`."""
-
-    @abstractmethod
-    def each_between(
-        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
-    ) -> None:
-        """Call `take(token, its part of value)` for the tokens from `low` to `high`."""
+    def map_between(self, value: Value, low: Value, high: Value, change: _Change) -> Value:
+        """`value`, with `change(token, its part of value)` for the tokens from `low` to `high`."""
 
 
 class _ChannelLastEdge(Edge):
@@ -232,16 +226,8 @@ class _ChannelLastEdge(Edge):
     def _between(self, value: Value, low: Value, high: Value) -> Value:
         return select(self._is_between(low, high) & self.span.live, value, 0.0)
 
-    def add_between(
-        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
-    ) -> Value:
-        return choose(self._is_between(low, high), lambda: value + term(self.t), value)
-
-    def each_between(
-        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
-    ) -> None:
-        with when(self._is_between(low, high)):
-            take(self.t, value)
+    def map_between(self, value: Value, low: Value, high: Value, change: _Change) -> Value:
+        return choose(self._is_between(low, high), lambda: change(self.t, value), value)
 
 
 class _ChannelFirstEdge(Edge):
@@ -251,32 +237,15 @@ class _ChannelFirstEdge(Edge):
         return clamp(low - self.t, 0, lanes).let(), clamp(high - self.t, 0, lanes).let()
 
     def _load(self, tensor: Tensor, offset: Int) -> Value:
-        lanes, stride = self.tiling.lanes, tensor.stride_along("L")
         first, stop = self._lanes(self.span.start, self.span.end)
-        at = self._locate(tensor, self.t, offset).let()
-
-        def lane_by_lane() -> Value:
-            staging = Memory.allocate(cpu().dtype, lanes)
-            staging.store(0, cpu().zero().spread(lanes))
-            for lane in loop(first, stop):
-                staging.store(lane, tensor.load(at + lane * stride))
-            return cpu().from_memory_order(staging.load(0, lanes))
-
-        return choose(first.eq(0), lambda: load_some(tensor, at, stride, stop, lanes), lane_by_lane)
+        at, stride = self._locate(tensor, self.t, offset), tensor.stride_along("L")
+        return load_some(tensor, at, stride, stop, self.tiling.lanes, first)
 
     def _store(self, tensor: Tensor, value: Value, offset: Int) -> None:
-        span = self.span
-        first, stop = self._lanes(span.begin, span.stop)
-        value = select(span.live, value, 0.0)
-        with when(first.eq(0)):
-            at = self._locate(tensor, self.t, offset)
-            store_some(tensor, at, tensor.stride_along("L"), stop, value)
-        with otherwise():
-
-            def store(t: Value, element: Value) -> None:
-                tensor.store(self._locate(tensor, t, offset), element)
-
-            self.each_between(value, span.begin, span.stop, store)
+        first, stop = self._lanes(self.span.begin, self.span.stop)
+        at, stride = self._locate(tensor, self.t, offset), tensor.stride_along("L")
+        with when(first < stop):
+            store_some(tensor, at, stride, stop, select(self.span.live, value, 0.0), first)
 
     def _between(self, value: Value, low: Value, high: Value) -> Value:
         first, stop = self._lanes(low, high)
@@ -285,32 +254,17 @@ class _ChannelFirstEdge(Edge):
         ordered = cpu().to_memory_order(value.spread(lanes))
         return cpu().from_memory_order(select(inside, ordered, 0.0))
 
-    def _staged(
-        self, value: Value, low: Value, high: Value
-    ) -> Iterator[tuple[Memory, Value, Value]]:
-        """If any lane is from `low` to `high`: `value` in memory, and the range of those lanes."""
+    def map_between(self, value: Value, low: Value, high: Value, change: _Change) -> Value:
         first, stop = self._lanes(low, high)
-        with when(first < stop):
+
+        def lane_by_lane() -> Value:
             staging = Memory.allocate(value.dtype, value.lanes)
             staging.store(0, cpu().to_memory_order(value))
-            yield staging, first, stop
-
-    def add_between(
-        self, value: Value, low: Value, high: Value, term: Callable[[Value], Value]
-    ) -> Value:
-        result = Variable(value)
-        for staging, first, stop in self._staged(value, low, high):
             for lane in loop(first, stop):
-                staging.store(lane, staging.load(lane) + term(self.t + lane))
-            result.set(cpu().from_memory_order(staging.load(0, value.lanes)))
-        return result.get()
+                staging.store(lane, change(self.t + lane, staging.load(lane)))
+            return cpu().from_memory_order(staging.load(0, value.lanes))
 
-    def each_between(
-        self, value: Value, low: Value, high: Value, take: Callable[[Value, Value], None]
-    ) -> None:
-        for staging, first, stop in self._staged(value, low, high):
-            for lane in loop(first, stop):
-                take(self.t + lane, staging.load(lane))
+        return choose(first < stop, lane_by_lane, value)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ...core.spec import LAST
 from ...tracing.program import Program
 from ...tracing.statements import loop, when
-from ...tracing.tensors import Channels, Stage
+from ...tracing.tensors import Stage
 from ...tracing.values import Int, Value, ceil_div, constant, minimum, select
-from .vectors import ChannelVector
+from .tiling import ChannelTile
 
 # Scalar multiply-adds that make a thread worth waking.
 _GRAIN = 1 << 15
@@ -31,33 +28,16 @@ def share_if(
 
 
 def run_stage(program: Program, stage: Stage, lanes: int = 1) -> None:
-    """Call `stage.body` at each (row, channels, column) of its extents, in x's memory order.
-
-    Threads share the channels, which are taken `lanes` at a time. `stage.cost` is the
-    multiply-adds at one point.
-    """
+    """Threads share the channels, which are taken `lanes` at a time."""
 
     def worker(part: Value, parts: Value) -> None:
         rows, channel_count, columns = stage.extents()
         begin, end = share(channel_count, part, parts, lanes)
-
-        def vectors() -> Iterator[Channels]:
-            for i in loop(ceil_div(end - begin, lanes)):
-                first = (begin + i * lanes).let("d")
-                if lanes == 1:
-                    yield Channels(first)
-                else:
-                    yield ChannelVector(first, lanes, minimum(end - first, lanes))
-
+        tile = ChannelTile(begin, end - begin, lanes)
         for row in loop(rows):
-            if program.spec.layout == LAST:
+            for vector in tile.numbers():
                 for column in loop(columns):
-                    for channels in vectors():
-                        stage.body(row, channels, column)
-            else:
-                for channels in vectors():
-                    for column in loop(columns):
-                        stage.body(row, channels, column)
+                    stage.body(row, tile.channels(vector), column)
 
     with when(stage.wanted()):
         rows, channel_count, columns = stage.extents()

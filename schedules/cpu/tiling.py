@@ -35,6 +35,8 @@ _TILE_BYTES = 384 << 10
 _MAX_GROUP_ON_STACK = 1024
 # With more parts, a loop for each would take too long to compile.
 _MAX_SEPARATE_PARTS = 4
+# A chunk's tokens are a multiple of this, which keeps its vectors aligned.
+TOKEN_MULTIPLE = 32
 # As a prefetch distance: the same channels in the next register tile's rows.
 NEXT_ROWS = -1
 

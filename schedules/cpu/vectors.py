@@ -27,13 +27,16 @@ def add_lanes(value: Value) -> Value:
     return value
 
 
-def load_some(tensor: Tensor, offset: Value, stride: Value, count: Value, lanes: int) -> Value:
-    """`count` elements, `stride` apart. The other lanes are zero, and their memory is not read."""
+def load_some(
+    tensor: Tensor, offset: Value, stride: Value, count: Value, lanes: int, skipped: Int = 0
+) -> Value:
+    """`count` elements, `stride` apart, without the first `skipped`. The other lanes are zero, and
+    their memory is not read."""
     memory, offset = tensor.memory, offset.let()
     zeros = constant(0, memory.dtype).spread(lanes)
     stored = Variable()
     masked = cpu().has_masks(memory.dtype)
-    with when(stride.eq(1) & (count.eq(lanes) | masked)):
+    with when(stride.eq(1) & constant(skipped).eq(0) & (count.eq(lanes) | masked)):
         if masked:
             stored.set(cpu().masked_load(memory, offset, first_lanes(lanes, count)))
         else:
@@ -41,14 +44,16 @@ def load_some(tensor: Tensor, offset: Value, stride: Value, count: Value, lanes:
     with otherwise():
         staging = Memory.allocate(memory.dtype, lanes)
         staging.store(0, zeros)
-        for i in loop(count):
+        for i in loop(skipped, count):
             staging.store(i, memory.load(offset + i * stride))
         stored.set(staging.load(0, lanes))
     return arithmetic().widen(stored.get(), tensor.dtype)
 
 
-def store_some(tensor: Tensor, offset: Value, stride: Value, count: Value, value: Value) -> None:
-    """The first `count` lanes, `stride` apart. No other memory is written."""
+def store_some(
+    tensor: Tensor, offset: Value, stride: Value, count: Value, value: Value, skipped: Int = 0
+) -> None:
+    """The lanes from `skipped` to `count`, `stride` apart. No other memory is written."""
     memory, offset, lanes = tensor.memory, offset.let(), value.lanes
     stored = Variable(arithmetic().narrow(value, tensor.dtype)).get()
     # AVX2 has masked stores too, but on AMD they are slower than the loop.
@@ -56,7 +61,7 @@ def store_some(tensor: Tensor, offset: Value, stride: Value, count: Value, value
     masked: Condition = cpu().avx512
     if cpu().avx512 and tensor.itemsize == 2:
         masked = count > 1
-    with when(stride.eq(1) & (count.eq(lanes) | masked)):
+    with when(stride.eq(1) & constant(skipped).eq(0) & (count.eq(lanes) | masked)):
         if cpu().avx512:
             arguments = stored.expr, memory.pointer(offset), first_lanes(lanes, count).expr
             emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
@@ -65,7 +70,7 @@ def store_some(tensor: Tensor, offset: Value, stride: Value, count: Value, value
     with otherwise():
         staging = Memory.allocate(memory.dtype, lanes)
         staging.store(0, stored)
-        for i in loop(count):
+        for i in loop(skipped, count):
             memory.store(offset + i * stride, staging.load(i))
 
 
