@@ -41,7 +41,7 @@ class Backward(OnSequences):
         self.token_gradients = [tensor for tensor in per_token if tensor.is_like_x]
         self.position_gradients = [tensor for tensor in per_token if tensor.axes == POSITIONS]
         self.channel_gradients = gradients_of([convolution.bias, *convolution.per_channel])
-        self.dtaps = convolution.token_taps and gradients_of([convolution.token_taps])[0]
+        self.dtaps = gradients_of([convolution.token_taps])[0] if convolution.token_taps else None
         self.sum_count = self.spec.width + len(self.channel_gradients)
         # The gradients of x and of the operands, which follow from du.
         self._from_du = [*per_token, *self.channel_gradients[1:]]

@@ -154,7 +154,8 @@ class Convolution:
         self.x = Tensor(program, "x")
         self.weight = Tensor(program, "weight")
         self.bias = Tensor(program, "bias")
-        self.token_taps = spec.formula.taps and Tensor(program, spec.formula.taps.name)
+        taps = spec.formula.taps
+        self.token_taps = Tensor(program, taps.name) if taps else None
         operands = [Tensor(program, o.name) for o in spec.formula.operands if o.axes != TAPS]
         self.per_channel = [tensor for tensor in operands if tensor.axes == CHANNELS]
         self.per_token = [self.x, *(tensor for tensor in operands if tensor.axes != CHANNELS)]

@@ -62,10 +62,7 @@ class _InRegisters(SlidingWindow):
     def __init__(self, scratch: Scratch) -> None:
         super().__init__(scratch)
         self.scratch = scratch
-        self.table = self._new_table()
-
-    def _new_table(self) -> VectorTable:
-        return VectorTable(self.scratch, arithmetic().dtype, self.tiling.window, self.tiling.lanes)
+        self.table = VectorTable(scratch, arithmetic().dtype, self.tiling.window, self.tiling.lanes)
 
     def clear(self, vector: Int) -> None:
         self.table.clear(vector)
@@ -76,7 +73,7 @@ class _InRegisters(SlidingWindow):
             yield self.table.set
             return
         # Storing single lanes would keep the window itself out of the registers.
-        staging = self._new_table()
+        staging = VectorTable(self.scratch, arithmetic().dtype, self.table.count, self.table.lanes)
         for vector in tile.numbers():
             staging.clear(vector)
         unused_lanes = self.tokens - self.history

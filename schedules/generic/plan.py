@@ -6,7 +6,6 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
@@ -24,74 +23,51 @@ _OPERATION, _FUNCTION, _STORING = 1, 12, 24
 _MOST_STORED_BY_COST = 4
 
 
-@dataclass(frozen=True)
-class Block:
-    """What the plan needs to know of one."""
-
-    name: str
-    axes: tuple[str, ...]
-    # Each axis's extent, and then each reduction's. One that is not constant goes by its text.
-    shape: tuple[int | str, ...]
-    reduced: tuple[int | str, ...]
-    is_real: bool
-    # The blocks that it reads, and whether it reads each only at its own place.
-    reads: dict[str, bool]
-    cost: int
-
-    @property
-    def vector_axis(self) -> int | None:
-        return next((i for i, axis in enumerate(self.axes) if axis in _VECTOR_AXES), None)
-
-    @property
-    def token_axis(self) -> int:
-        return self.axes.index("t") if "t" in self.axes else len(self.axes) - 1
-
-    @property
-    def is_element_wise(self) -> bool:
-        """Whether it has a value for each element of x."""
-        return self.is_real and self.shape == ("B", "D", "L")
-
-    @property
-    def sums_channels(self) -> bool:
-        return self.is_real and bool(self.reduced) and "d" not in self.axes
-
-    @property
-    def sums_tokens(self) -> bool:
-        return self.is_real and self.reduced == ("B", "L")
+def _size(extent: Any) -> int | str:
+    """One that is not constant goes by its text."""
+    if isinstance(extent, tirx.IntImm):
+        return int(extent.value)
+    return getattr(extent, "name", str(extent))
 
 
-def _describe(definition: Blocks, name: str) -> Block:
-    block = definition.blocks[name]
-    spatial = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar]
-    extents = [axis.dom.extent for axis in block.iter_vars]
-    sizes = [
-        int(e.value) if isinstance(e, tirx.IntImm) else getattr(e, "name", str(e)) for e in extents
-    ]
-    reads: dict[str, bool] = {}
-    loads = [load for load in loads_in(block) if load.source.name != name]
-    for load in loads:
-        if (read := load.source.name) in definition.blocks and read not in definition.arguments:
-            is_own_place = all(isinstance(index, ir.Var) for index in load.indices)
-            reads[read] = reads.get(read, True) and is_own_place
-    costs: list[int] = [2 * _OPERATION * len(loads)]
+def _instructions(body: Any) -> int:
+    costs: list[int] = []
 
     def count(node: Any) -> None:
         is_function = isinstance(node, ir.Call) and "if_then_else" not in node.op.name
         costs.append(_FUNCTION if is_function else _OPERATION)
 
     for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Select, ir.Call):
-        tvm_ffi.structural_walk(block.body, (kind, count))
-    # A block with a tap's axis is evaluated once for each tap.
-    repeats = math.prod(size for size in sizes[_TAP_AXIS:] if isinstance(size, int))
-    return Block(
-        name,
-        tuple(axis.var.name for axis in spatial),
-        tuple(sizes[: len(spatial)]),
-        tuple(sizes[len(spatial) :]),
-        "float" in str(definition[name].dtype),
-        reads,
-        sum(costs) * repeats,
-    )
+        tvm_ffi.structural_walk(body, (kind, count))
+    return sum(costs)
+
+
+class Block:
+    """What the plan needs to know of one."""
+
+    def __init__(self, definition: Blocks, name: str) -> None:
+        self.name, block = name, definition.blocks[name]
+        spatial = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar]
+        self.axes = axes = [axis.var.name for axis in spatial]
+        self.vector_axis = next((i for i, axis in enumerate(axes) if axis in _VECTOR_AXES), None)
+        self.token_axis = axes.index("t") if "t" in axes else len(axes) - 1
+        sizes = tuple(_size(axis.dom.extent) for axis in block.iter_vars)
+        self.shape, self.reduced = sizes[: len(axes)], sizes[len(axes) :]
+        is_real = "float" in str(definition[name].dtype)
+        # Whether it has a value for each element of x.
+        self.is_element_wise = is_real and self.shape == ("B", "D", "L")
+        self.sums_channels = is_real and bool(self.reduced) and "d" not in axes
+        self.sums_tokens = is_real and self.reduced == ("B", "L")
+        # The blocks that it reads, and whether it reads each only at its own place.
+        self.reads: dict[str, bool] = {}
+        loads = [load for load in loads_in(block) if load.source.name != name]
+        for load in loads:
+            if (read := load.source.name) in definition.blocks and read not in definition.arguments:
+                is_own_place = all(isinstance(index, ir.Var) for index in load.indices)
+                self.reads[read] = self.reads.get(read, True) and is_own_place
+        # A block with a tap's axis is evaluated once for each tap.
+        repeats = math.prod(size for size in sizes[_TAP_AXIS:] if isinstance(size, int))
+        self.cost = (2 * _OPERATION * len(loads) + _instructions(block.body)) * repeats
 
 
 class Plan:
@@ -101,20 +77,15 @@ class Plan:
         self.outputs = [name for name in definition.blocks if name in definition.arguments]
         needed = definition.needed(self.outputs)
         self.blocks = {
-            name: _describe(definition, name) for name in definition.blocks if name in needed
+            name: Block(definition, name) for name in definition.blocks if name in needed
         }
         marked = {
             name for name in self.blocks if MATERIALIZED in definition.blocks[name].annotations
         }
         self.required = marked | {*required}
-
-    @functools.cached_property
-    def token_sums(self) -> list[str]:
-        return [name for name, block in self.blocks.items() if block.sums_tokens]
-
-    @functools.cached_property
-    def always_stored(self) -> set[str]:
-        return self.required | {name for name, block in self.blocks.items() if block.sums_channels}
+        self.token_sums = [name for name, block in self.blocks.items() if block.sums_tokens]
+        channel_sums = {name for name, block in self.blocks.items() if block.sums_channels}
+        self.always_stored = self.required | channel_sums
 
     def inlined(self, name: str, stored: Collection[str], at_own_place: bool = False) -> set[str]:
         """The blocks that are evaluated wherever `name` is, itself included."""
