@@ -126,6 +126,7 @@ class _Pass:
 
 
 def _variables_in(statements: Iterable[Any]) -> set[int]:
+    """By `__chandle__()`, which is a TVM variable's identity."""
     found: set[int] = set()
     for statement in statements:
         tvm_ffi.structural_walk(statement, (ir.Var, lambda var: found.add(var.__chandle__())))
