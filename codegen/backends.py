@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import ir, s_tir, tirx
+from tvm import ir, tirx
 
 from ..core.backends import CPU, CUDA, Backend
 from ..core.targets import Target
@@ -85,7 +85,7 @@ class _Cuda(_Llvm):
 
     def _source(self) -> str:
         target = tvm.target.Target({"kind": "cuda", "arch": self.target.name})
-        module = s_tir.transform.InferFragment()(_module(self.workers, target))
+        module = _module(self.workers, target)
         source = tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda")
         return _TYPE_TRAITS.sub("", str(source))
 

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
+from tvm.backend.cuda.codegen.registry import get_codegen
 from tvm.backend.cuda.ptx import PTXNamespace
 
 from ...tracing.statements import Memory
-from ...tracing.values import Condition, Int, Value, bundle, constant, emit, matched
+from ...tracing.values import Condition, Int, Value, bundle, constant, declare, emit, matched
 
 WARP = 32
 _INSTRUCTIONS = PTXNamespace()
 
 
-def _operand(value: Value | int) -> Any:
-    if isinstance(value, int):
-        return value
-    if value.dtype == "bool":
-        return _INSTRUCTIONS.pred(value.expr)
-    # An instruction takes an address as an unsigned number.
-    return (value.cast("uint64") if value.dtype == "int64" else value).expr
+@functools.cache
+def _form(
+    name: str, results: tuple[str, ...], operands: tuple[str | int, ...], is_guarded: bool
+) -> Callable[[list[Any]], Any]:
+    """A function from an instruction's registers to its call. An operand is a dtype or an
+    immediate. TVM checks and renders each form once here, since that takes it half a millisecond."""
+    zero = [tirx.const(0, "int64")]
+    places = [tirx.BufferLoad(declare(dtype, 1, "result", "local"), zero) for dtype in results]
+    stand_ins = [each if isinstance(each, int) else tirx.Var("operand", each) for each in operands]
+    guard = {"pred": tirx.Var("wanted", "bool"), "preserve_dst": bool(results)}
+    call = _INSTRUCTIONS[name](*places, *stand_ins, **(guard if is_guarded else {}))
+    rendered, _ = get_codegen(call.op.name)(call.args)
+    helper, *parameters, source = rendered.args
+    are_pointers = [isinstance(each.ty, ir.PointerType) for each in parameters]
+
+    def apply(registers: list[Any]) -> Any:
+        pairs = zip(registers, are_pointers, strict=True)
+        arguments = (tirx.reinterpret("handle", r) if is_pointer else r for r, is_pointer in pairs)
+        return ir.Call(rendered.op, [helper, *arguments, source], ret_ty=rendered.ty)
+
+    return apply
 
 
 def ptx(
@@ -32,13 +48,18 @@ def ptx(
     Unless `wanted`, it does nothing and its results are 0. That takes a predicate, and no branch.
     """
     registers = [Memory.allocate(dtype, 1, "result") for dtype in results]
-    guard = {}
+    # An instruction takes an address as an unsigned number.
+    given = [
+        o.cast("uint64") if isinstance(o, Value) and o.dtype == "int64" else o for o in operands
+    ]
+    kinds = tuple(each.dtype if isinstance(each, Value) else each for each in given)
+    inputs = [each.expr for each in given if isinstance(each, Value)]
     if wanted is not True:
-        guard = {"pred": constant(wanted, "bool").expr, "preserve_dst": bool(results)}
+        inputs.append(constant(wanted, "bool").expr)
         for register in registers:
             register.store(0, 0)
-    places = [tirx.BufferLoad(each.buffer, [tirx.const(0, "int64")]) for each in registers]
-    emit(tirx.Evaluate(_INSTRUCTIONS[name](*places, *map(_operand, operands), **guard)))
+    places = [tirx.BufferLoad(each.buffer, [constant(0).expr]) for each in registers]
+    emit(tirx.Evaluate(_form(name, tuple(results), kinds, wanted is not True)([*places, *inputs])))
     return [register.load(0) for register in registers]
 
 
