@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection
 
 import torch
-from torch import Tensor
 
 from ..core.formula import POSITIONS, RESULT_NAMES, Formula
 from ..core.parser import detached, parse
 from ..core.terms import CONV, in_order
 from . import onnx
-from .derivatives import Bilinear, Direction
+from .derivatives import Direction, unpadded
 from .duals import dtype_name, on_channels, result_dtype
 from .functions import Function
 from .operators import register
-from .padding import unpadded
 from .watchers import Options, Tensors
 
 
@@ -33,13 +32,12 @@ class _Causal(Function):
         if formula.ahead:
             arguments.append(f"ahead={formula.ahead}")
         bare = f"conv({', '.join(arguments)})" if arguments[1:] else None
-        bilinear = Bilinear(
-            lambda inputs, states: Forward.of(bare)(
-                inputs, dilation | {"return_final_states": states}
-            ),
-            lambda inputs: Backward.of(bare)(inputs, dilation),
-        )
-        return Direction(bilinear, formula, tensors, moves)
+
+        def forward(inputs: Tensors, with_states: bool) -> Tensors:
+            return Forward.of(bare)(inputs, dilation | {"return_final_states": with_states})
+
+        backward = functools.partial(Backward.of(bare), options=dilation)
+        return Direction(forward, backward, formula, tensors, moves)
 
     def mapped(
         self, tensors: Tensors, options: Options, names: Collection[str], size: int
@@ -102,10 +100,8 @@ class Forward(_Causal):
         unreached: Collection[str] = ()
         if unused := [result for result in formula.results if result.name not in incoming]:
             for result in unused:
-                like, dtype = (
-                    on_channels(tensors["x"], result),
-                    result_dtype(formula, result, tensors),
-                )
+                like = on_channels(tensors["x"], result)
+                dtype = result_dtype(formula, result, tensors)
                 inputs[f"d{result.name}"] = torch.zeros_like(like, dtype=dtype)
             text, unreached = _without_unused(formula, incoming)
             text, own["activation"] = self.formula and text, None
@@ -133,11 +129,10 @@ def _without_unused(formula: Formula, incoming: Tensors) -> tuple[str, list[str]
     )
     if CONV in used:
         return detached(formula.text, cut, False) if cut else formula.text, []
-    is_reached = "final_states_out" in incoming
     unreached = ["weight", "bias", *([formula.taps.name] if formula.taps else [])]
-    return detached(formula.text, cut, not is_reached), unreached + ["initial_states"] * (
-        not is_reached
-    )
+    if "final_states_out" in incoming:
+        return detached(formula.text, cut, False), unreached
+    return detached(formula.text, cut, True), [*unreached, "initial_states"]
 
 
 @register
@@ -160,5 +155,5 @@ class Backward(_Causal):
         return found
 
     def tangents(self, tensors: Tensors, options: Options, moves: Tensors) -> Tensors:
-        found: Mapping[str, Tensor] = self.direction(tensors, options, moves).of_gradients()
+        found = self.direction(tensors, options, moves).of_gradients()
         return {f"d{name}": tangent for name, tangent in found.items()}

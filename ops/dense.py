@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..runtime.dense import GeometryOptions, keywords_of
-from . import checks, onnx
-from .duals import dtype_name, plus
+from ..runtime.dense import GeometryOptions, geometry_of
+from . import onnx
+from .duals import dtype_name
 from .functions import Function
 from .operators import register
 from .watchers import Options, Tensors
@@ -35,11 +35,8 @@ def _dweight(
     x: Tensor, dout: Tensor, weight: Tensor, bias: Tensor | None, options: Options
 ) -> Tensors:
     """By the names of `weight` and `bias`, whose shapes and dtypes they have."""
-    own = {
-        "geometry": options["geometry"],
-        "shape": weight.shape,
-        "weight_dtype": dtype_name(weight),
-    }
+    own = {"geometry": options["geometry"], "shape": weight.shape}
+    own["weight_dtype"] = dtype_name(weight)
     own["bias_dtype"] = None if bias is None else dtype_name(bias)
     results = BackwardWeight.of(None)({"x": x, "dout": dout}, own)
     return {name.removeprefix("d"): gradient for name, gradient in results.items()}
@@ -54,8 +51,7 @@ class Conv(Function):
     name = "conv"
 
     def in_onnx(self, tensors: Tensors, options: Options) -> Tensors:
-        settled = self.operation.settled(checks.described(self.operation, tensors, options))
-        return onnx.conv(tensors, keywords_of(settled["geometry"]))
+        return onnx.conv(tensors, geometry_of(tensors["weight"].shape, options["geometry"]))
 
     def gradients(
         self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
@@ -94,16 +90,12 @@ class BackwardData(Function):
         self, tensors: Tensors, options: Options, incoming: Tensors, wanted: Collection[str]
     ) -> Tensors:
         dout, weight, ddx = tensors["dout"], tensors["weight"], incoming["dx"]
-        return {"dout": _out(ddx, weight, None, options)} | _dweight(
-            ddx, dout, weight, None, options
-        )
+        found = {"dout": _out(ddx, weight, None, options)}
+        return found | _dweight(ddx, dout, weight, None, options)
 
     def tangents(self, tensors: Tensors, options: Options, moves: Tensors) -> Tensors:
-        tangent = None
-        for name, move in moves.items():
-            tangent = plus(tangent, self(tensors | {name: move}, options)["dx"])
-        assert tangent is not None
-        return {"dx": tangent}
+        terms = [self(tensors | {name: move}, options)["dx"] for name, move in moves.items()]
+        return {"dx": sum(terms[1:], terms[0])}
 
     def mapped(
         self, tensors: Tensors, options: Options, names: Collection[str], size: int

@@ -7,19 +7,18 @@ Like the kernels, the causal ones compute in float32 or float64 and round once.
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.errors import UnsupportedError
-from ..core.formula import Formula
+from ..core.formula import HEADS, Formula
 from ..core.functions import expander
+from ..core.spec import Geometry
 from . import internals, onnx_operator
-from .derivatives import arithmetic_dtype
-from .duals import Evaluator, broadcastable, on_channels, result_dtype
+from .derivatives import without_bias
+from .duals import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
 from .watchers import Tensors
 
 
@@ -59,23 +58,47 @@ def _packed(x: Tensor, past: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, T
     return values.scatter(2, places, values), starts, offsets[1:] + numbers * history
 
 
-def _convolved(u: Tensor, tensors: Tensors, dilation: int) -> tuple[Tensor, Tensor, Tensor | None]:
+def _ids(tokens: Tensor, tensors: Tensors) -> Tensor:
+    """Sequences of any kind as `seq_idx`. `tokens` is one row of their positions."""
+    if "cu_seqlens" in tensors:
+        offsets = tensors["cu_seqlens"].long()
+        return torch.where(tokens < offsets[-1], (tokens[..., None] >= offsets).sum(-1), -1)
+    if "lengths" in tensors:
+        return torch.where(tokens < tensors["lengths"][:, None], 0, -1)
+    return tensors.get("seq_idx", torch.zeros_like(tokens))
+
+
+def _convolved(
+    u: Tensor, tensors: Tensors, dilation: int, ahead: int
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`conv` of u, in its dtype. Also the final states and, if any is padding, the real tokens."""
     weight = tensors["weight"].to(u.dtype)
     bias = tensors["bias"].to(u.dtype) if "bias" in tensors else None
     batch, channels, length = u.shape
     history = (weight.shape[1] - 1) * dilation
-    rows = tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else batch
-    if "initial_states" in tensors:
-        past = tensors["initial_states"].to(u.dtype)
-    else:
-        past = u.new_zeros(rows, channels, history)
     tokens = torch.arange(length, device=u.device)
     columns = torch.arange(history, device=u.device)
 
     def valid_conv(signal: Tensor) -> Tensor:
         return F.conv1d(signal, weight[:, None], bias, dilation=dilation, groups=channels)
 
+    def masked_conv(signal: Tensor, ids: Tensor, own: Tensor) -> Tensor:
+        """A tap counts only where its sample's id is the output's `own`."""
+        z = torch.zeros_like(u) if bias is None else bias[:, None]
+        for k in range(weight.shape[1]):
+            tap = slice(k * dilation, k * dilation + length)
+            z = z + weight[:, k, None] * torch.where(ids[..., tap] == own, signal[..., tap], 0)
+        return z
+
+    if ahead:
+        own = _ids(tokens[None], tensors)[:, None]
+        sides = history - ahead * dilation, ahead * dilation
+        return masked_conv(F.pad(u, sides), F.pad(own, sides), own), None, own >= 0
+    rows = tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else batch
+    if "initial_states" in tensors:
+        past = tensors["initial_states"].to(u.dtype)
+    else:
+        past = u.new_zeros(rows, channels, history)
     if "cu_seqlens" in tensors:
         signal, starts, ends = _packed(u, past, tensors["cu_seqlens"])
         final = _columns(signal.expand(rows, -1, -1), ends[:, None] + columns)
@@ -88,91 +111,44 @@ def _convolved(u: Tensor, tensors: Tensors, dilation: int) -> tuple[Tensor, Tens
         return valid_conv(signal), signal[..., length:], None
     own = tensors["seq_idx"][:, None]
     ids = torch.cat([own[..., :1].expand(-1, -1, history), own], 2)
-    z = torch.zeros_like(u) if bias is None else bias[:, None]
-    for k in range(weight.shape[1]):
-        tap = slice(k * dilation, k * dilation + length)
-        z = z + weight[:, k, None] * torch.where(ids[..., tap] == own, signal[..., tap], 0)
     in_final = (ids[..., length:] == own[..., -1:]) & (own[..., -1:] >= 0)
-    return z, torch.where(in_final, signal[..., length:], 0), own >= 0
+    return masked_conv(signal, ids, own), torch.where(in_final, signal[..., length:], 0), own >= 0
 
 
-def _with_lookahead(
-    u: Tensor, tensors: Tensors, dilation: int, ahead: int
-) -> tuple[Tensor, Tensor]:
-    """`conv(u, ahead=)`, and the real tokens. Sequences of any kind become ids."""
-    tokens = torch.arange(u.shape[2], device=u.device)[None]
-    if "cu_seqlens" in tensors:
-        offsets = tensors["cu_seqlens"].long()
-        ids = torch.where(tokens < offsets[-1], (tokens[..., None] >= offsets).sum(-1), -1)
-    elif "lengths" in tensors:
-        ids = torch.where(tokens < tensors["lengths"][:, None], 0, -1)
-    else:
-        ids = tensors.get("seq_idx", torch.zeros_like(tokens))
-    weight, own, length = tensors["weight"].to(u.dtype), ids[:, None], u.shape[2]
-    sides = (weight.shape[1] - 1 - ahead) * dilation, ahead * dilation
-    signal, ids = F.pad(u, sides), F.pad(own, sides)
-    z = tensors["bias"].to(u.dtype)[:, None] if "bias" in tensors else torch.zeros_like(u)
-    for k in range(weight.shape[1]):
-        tap = slice(k * dilation, k * dilation + length)
-        z = z + weight[:, k, None] * torch.where(ids[..., tap] == own, signal[..., tap], 0)
-    return z, own >= 0
+def _evaluated(
+    formula: Formula, tensors: Tensors, dilation: int, served: Tensor | None = None
+) -> tuple[Tensors, Tensor | None, Tensor]:
+    """The results, the final states and what `conv` takes, of tensors that have all their axes.
 
-
-class _Formula:
-    """A formula on tensors that have all their axes."""
-
-    def __init__(self, formula: Formula, tensors: Tensors, dilation: int) -> None:
-        self.formula = formula
-        self.tensors = tensors
-        self.dilation = dilation
-        self.expand = expander()
-        x, dtype = tensors["x"], arithmetic_dtype(tensors)
-        leaves = {"x": x.to(dtype)}
-        for operand in formula.operands:
-            leaf = tensors[operand.name].to(dtype)
-            leaves[operand.name] = broadcastable(leaf, operand.axes, x.shape[1])
-        self.evaluate = Evaluator(leaves, x, dtype)
-        self.u: Tensor = self.evaluate(self.expand(formula.before))
-        if formula.before.op != "operand":
-            self.u = self.u.to(x.dtype).to(dtype)
-
-    def _convolved(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if self.formula.ahead:
-            z, real = _with_lookahead(self.u, tensors, self.dilation, self.formula.ahead)
-            return z, None, real
-        return _convolved(self.u, tensors, self.dilation)
-
-    def results(
-        self, tensors: Tensors, served: Tensor | None = None
-    ) -> tuple[Tensors, Tensor | None]:
-        """The results, and the final states.
-
-        A step has no padding. Its `served` says which rows have a slot, and the others get zeros.
-        """
-        formula = self.formula
-        z, final, real = self._convolved(tensors)
-        if formula.taps:
-            taps, (channels, width) = (
-                self.evaluate.leaves[formula.taps.name],
-                tensors["weight"].shape,
-            )
-            heads = torch.arange(channels, device=z.device) // (channels // taps.shape[2])
-            unbiased = {name: tensor for name, tensor in tensors.items() if name != "bias"}
-            for k in range(width):
-                # A weight that has this tap alone gives the samples that it sees.
-                alone = (torch.arange(width, device=z.device) == k).expand(channels, width)
-                tap = taps[..., width - 1 - k if formula.newest_tap_first else k][:, :, heads]
-                z = z + tap.transpose(1, 2) * self._convolved(unbiased | {"weight": alone})[0]
-        self.evaluate.leaves["conv"] = z
-        real = real if served is None else served
-        found = {}
-        for result in formula.results:
-            y = self.evaluate(self.expand(result.term)).expand_as(z)
-            if "residual" in tensors:
-                y = y + tensors["residual"].to(y.dtype)
-            y = y if real is None else torch.where(real, y, 0)
-            found[result.name] = on_channels(y, result).to(result_dtype(formula, result, tensors))
-        return found, final
+    A step has no padding. Its `served` says which rows have a slot, and the others get zeros.
+    """
+    x, dtype, expand = tensors["x"], arithmetic_dtype(tensors), expander()
+    channels, width = tensors["weight"].shape
+    leaves = {"x": x.to(dtype)}
+    for each in formula.operands:
+        leaves[each.name] = broadcastable(tensors[each.name].to(dtype), each.axes, channels)
+    evaluate = Evaluator(leaves, {}, x, dtype)
+    u = evaluate(expand(formula.before))
+    if formula.before.op != "operand":
+        u = u.to(x.dtype).to(dtype)
+    z, final, real = _convolved(u, tensors, dilation, formula.ahead)
+    if formula.taps:
+        for k in range(width):
+            # A weight that has this tap alone gives the samples that it sees.
+            alone = {"weight": (torch.arange(width, device=z.device) == k).expand(channels, width)}
+            samples, _, _ = _convolved(u, without_bias(tensors) | alone, dilation, formula.ahead)
+            tap = leaves[formula.taps.name][..., width - 1 - k if formula.newest_tap_first else k]
+            z = z + broadcastable(tap, HEADS, channels) * samples
+    evaluate.leaves["conv"] = z
+    real = real if served is None else served
+    found = {}
+    for result in formula.results:
+        y = evaluate(expand(result.term)).expand_as(z)
+        if "residual" in tensors:
+            y = y + tensors["residual"].to(y.dtype)
+        y = y if real is None else torch.where(real, y, 0)
+        found[result.name] = on_channels(y, result).to(result_dtype(formula, result, tensors))
+    return found, final, u
 
 
 def forward(
@@ -183,7 +159,7 @@ def forward(
         out, final = onnx_operator.convolve(formula, tensors, dilation)
         results = {"out": out}
     else:
-        results, final = _Formula(formula, tensors, dilation).results(tensors)
+        results, final, _ = _evaluated(formula, tensors, dilation)
     if final is not None and final_dtype is not None:
         results["final_states_out"] = final.to(final_dtype)
     return results
@@ -204,11 +180,10 @@ def update(formula: Formula, tensors: Tensors, dilation: int) -> Tensors:
     if "cache_seqlens" in tensors:
         state = _columns(state, (columns + tensors["cache_seqlens"][:, None]) % size)
 
-    layer = _Formula(formula, tensors, dilation)
     past = state[..., size - (tensors["weight"].shape[1] - 1) * dilation :]
     served = None if slots is None else slots[:, None, None] >= 0
-    results, _ = layer.results(tensors | {"initial_states": past}, served)
-    state = torch.cat([state, layer.u.to(state.dtype)], 2)[..., length:]
+    results, _, u = _evaluated(formula, tensors | {"initial_states": past}, dilation, served)
+    state = torch.cat([state, u.to(state.dtype)], 2)[..., length:]
     if "cache_seqlens" in tensors:
         turned = (tensors["cache_seqlens"][:, None] + length) % size
         state = _columns(state, (columns + size - turned) % size)
@@ -222,16 +197,16 @@ def update(formula: Formula, tensors: Tensors, dilation: int) -> Tensors:
     return {name: (y[..., 0] if x.dim() == 2 else y).detach() for name, y in results.items()}
 
 
-def conv(tensors: Tensors, geometry: Mapping[str, Any]) -> Tensors:
+def conv(tensors: Tensors, geometry: Geometry) -> Tensors:
     x, weight = tensors["x"], tensors["weight"]
-    if geometry["flip"]:
+    if geometry.flip:
         weight = weight.flip(list(range(2, weight.dim())))
-    sides = [side for pair in reversed(geometry["padding"]) for side in pair]
-    options = {name: geometry[name] for name in ("stride", "dilation", "groups")}
+    sides = [side for pair in reversed(geometry.padding) for side in pair]
     convolve = F.conv1d if x.dim() == 3 else F.conv2d
     # With one dtype, ONNX's operator rounds once by itself.
     one_dtype = all(tensor.dtype == x.dtype for tensor in tensors.values())
     dtype = x.dtype if one_dtype else arithmetic_dtype(tensors)
     bias = tensors["bias"].to(dtype) if "bias" in tensors else None
-    out = convolve(F.pad(x.to(dtype), sides), weight.to(dtype), bias, **options)
+    padded, weight = F.pad(x.to(dtype), sides), weight.to(dtype)
+    out = convolve(padded, weight, bias, geometry.stride, 0, geometry.dilation, geometry.groups)
     return {"out": out.to(x.dtype)}

@@ -32,17 +32,15 @@ def encoded(geometry: Geometry) -> list[int]:
     ]
 
 
-def keywords_of(geometry: Mapping[str, Any] | Sequence[int]) -> Mapping[str, Any]:
-    """The keywords of `conv`, from themselves or from what `encoded` gives."""
-    if isinstance(geometry, Mapping):
-        return geometry
-    groups, flip, *axes = geometry
+def _decoded(numbers: Sequence[int]) -> Mapping[str, Any]:
+    groups, flip, *axes = numbers
     padding = list(zip(axes[2::4], axes[3::4], strict=True))
     return dict(zip(_OPTIONS, (axes[::4], padding, axes[1::4], groups, flip), strict=True))
 
 
 def geometry_of(weight_shape: Sequence[int], given: Mapping[str, Any] | Sequence[int]) -> Geometry:
-    options = keywords_of(given)
+    """From the keywords of `conv`, or from what `encoded` gives."""
+    options = given if isinstance(given, Mapping) else _decoded(given)
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise InvalidTypeError(f"{unknown[0]} is not an option; expected {', '.join(_OPTIONS)}.")
     if not isinstance(weight_shape, Sequence) or len(weight_shape) not in (3, 4):
