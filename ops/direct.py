@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.signatures import FLAGS, INDEX, Argument
-from ..runtime.arrays import Allocator, Array, Facts, Library, Torch
+from ..runtime.arrays import Allocator, Array, Library, Torch
 from ..runtime.calls import Caller, Generated, Provider, entry
 from ..runtime.plans import Operation
 from ..runtime.sources import ENVIRONMENT
@@ -67,13 +67,6 @@ class _PlainTensors(Caller):
 
     def library(self, name: str, array: Array) -> Library:
         return self._tensors
-
-    def facts(self, name: str, array: Array) -> Facts:
-        return (
-            self._tensors.plain_facts(array)
-            if array.is_cpu or array.is_cuda
-            else super().facts(name, array)
-        )
 
     def allocator_like(
         self, library: Library, like: Array, any_length: bool

@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 
 from ..core.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..runtime import plans
+from ..runtime.arrays import Torch
 from ..runtime.calls import Generated
 from ..runtime.plans import LIKE_X, Operation, Returned
 from ..runtime.sources import ENVIRONMENT
@@ -155,20 +156,13 @@ class Function:
 
     def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
         """With the shapes, strides and dtypes that `kernel` gives."""
-        first, found = next(iter(tensors.values())), {}
-        for name, new in self.operation.results(
-            checks.described(self.operation, tensors, options)
-        ).items():
-            if name in tensors:
-                continue
-            if new is LIKE_X:
-                found[name] = torch.empty_like(first)
-            else:
-                order, dtype = new.order or range(len(new.shape)), getattr(torch, new.dtype)
-                found[name] = torch.empty_permuted(
-                    new.shape, [*order], dtype=dtype, device=first.device
-                )
-        return found
+        first = next(iter(tensors.values()))
+        results = self.operation.results(checks.described(self.operation, tensors, options))
+        return {
+            name: torch.empty_like(first) if new is LIKE_X else Torch.empty(first, new)
+            for name, new in results.items()
+            if name not in tensors
+        }
 
     def in_onnx(self, tensors: Tensors, options: Options) -> Tensors:
         raise UnsupportedError(

@@ -7,8 +7,7 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from ..core.parser import parse
-from ..runtime.fused import keywords_of
-from ..runtime.operands import by_argument
+from ..runtime.operands import by_argument, keywords_of
 from .causal import newest
 from .convolution import Forward
 from .internals import constant_when_compiled, whole_in_graph

@@ -43,10 +43,17 @@ class Facts(NamedTuple):
         return int(index) if kind == "cuda" else None
 
 
-def _transposed(shape: Sequence[int], order: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The shape to store, and the transposition that turns it into `shape`."""
-    axes = list(order or range(len(shape)))
-    return [shape[axis] for axis in axes], [axes.index(axis) for axis in range(len(shape))]
+class NewArray(NamedTuple):
+    """`order` lists its axes from the outermost in memory to the innermost."""
+
+    shape: Sequence[int]
+    dtype: str
+    order: Sequence[int] = ()
+
+    def stored(self) -> tuple[list[int], list[int]]:
+        """The shape in memory, and the transposition that turns that into `shape`."""
+        axes = list(self.order or range(len(self.shape)))
+        return [self.shape[axis] for axis in axes], [axes.index(axis) for axis in sorted(axes)]
 
 
 class Library:
@@ -84,10 +91,7 @@ class Library:
         """What must be called on a thread before a kernel there starts CPU threads."""
         return None
 
-    def allocator(
-        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
-    ) -> Allocator:
-        """`order` lists the axes from the outermost in memory to the innermost."""
+    def allocator(self, like: Array, new: NewArray) -> Allocator:
         if self.facts("x", like).gpu is not None:
             raise InvalidTypeError(
                 f"x is a {type(like).__name__} on a GPU, whose library cannot allocate for a "
@@ -95,12 +99,12 @@ class Library:
             )
         import numpy as np
 
-        if dtype == "bfloat16":
+        if new.dtype == "bfloat16":
             import ml_dtypes  # noqa: F401  # It gives NumPy this dtype.
 
-        stored_shape, axes = _transposed(shape, order)
-        numpy_dtype = np.dtype(dtype)
-        size = math.prod(shape) * numpy_dtype.itemsize
+        stored_shape, axes = new.stored()
+        numpy_dtype = np.dtype(new.dtype)
+        size = math.prod(new.shape) * numpy_dtype.itemsize
 
         def allocate() -> Array:
             # NumPy aligns to 16 bytes only, and whole cache lines are what can be streamed.
@@ -116,14 +120,11 @@ class Library:
         # An expanded axis, whose stride is 0, goes outermost.
         strides = [abs(stride) or math.inf for stride in facts.strides]
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        return self.allocator(like, facts.shape, facts.dtype, order)
+        return self.allocator(like, NewArray(facts.shape, facts.dtype, order))
 
     def workspace(self, like: Array, size: int) -> Array:
-        return self.export("workspace", self.allocator(like, [size], "uint8")(), written=True)
-
-    def copier(self, like: Array, *new: Any) -> Callable[[Array], Array] | None:
-        """Copies an array into one of `allocator(like, *new)`, where that pays."""
-        return None
+        allocate = self.allocator(like, NewArray([size], "uint8"))
+        return self.export("workspace", allocate(), written=True)
 
     def export(self, name: str, array: Array, written: bool, stream: int | None = None) -> Array:
         """What a kernel gets for `array`. On a GPU, `stream` then waits until it is ready."""
@@ -149,11 +150,9 @@ class _Immutable(Library):
 
     mutable = False
 
-    def allocator(
-        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
-    ) -> Allocator:
+    def allocator(self, like: Array, new: NewArray) -> Allocator:
         # They have no strides.
-        return super().allocator(like, shape, dtype)
+        return super().allocator(like, new._replace(order=()))
 
 
 class _CuPy(Library):
@@ -171,16 +170,14 @@ class _CuPy(Library):
         gpu = array.device.id
         return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", gpu), self.stream(gpu))
 
-    def allocator(
-        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
-    ) -> Allocator:
-        stored_shape, axes = _transposed(shape, order)
+    def allocator(self, like: Array, new: NewArray) -> Allocator:
+        stored_shape, axes = new.stored()
         cupy = sys.modules["cupy"]
         gpu = like.device.id
 
         def allocate() -> Array:
             with cupy.cuda.Device(gpu):
-                return cupy.empty(stored_shape, dtype).transpose(axes)
+                return cupy.empty(stored_shape, new.dtype).transpose(axes)
 
         return allocate
 
@@ -268,13 +265,14 @@ class Torch(Library):
             empty, sample.shape, sample.stride(), dtype=sample.dtype, device=sample.device
         )
 
-    def allocator(
-        self, like: Array, shape: Sequence[int], dtype: str, order: Sequence[int] = ()
-    ) -> Allocator:
-        torch = sys.modules["torch"]
-        axes = list(order or range(len(shape)))
-        sample = torch.empty_permuted(shape, axes, dtype=getattr(torch, dtype), device=like.device)
-        return self._more_of(sample)
+    @staticmethod
+    def empty(like: Array, new: NewArray) -> Array:
+        torch, axes = sys.modules["torch"], list(new.order or range(len(new.shape)))
+        dtype = getattr(torch, new.dtype)
+        return torch.empty_permuted(new.shape, axes, dtype=dtype, device=like.device)
+
+    def allocator(self, like: Array, new: NewArray) -> Allocator:
+        return self._more_of(self.empty(like, new))
 
     def allocator_like(self, like: Array) -> Allocator:
         return self._more_of(sys.modules["torch"].empty_like(like))
@@ -297,8 +295,8 @@ class Torch(Library):
 
         return in_huge_pages
 
-    def copier(self, like: Array, *new: Any) -> Callable[[Array], Array]:
-        allocate = self.allocator(like, *new)
+    def copier(self, like: Array, new: NewArray) -> Callable[[Array], Array]:
+        allocate = self.allocator(like, new)
         return lambda array: allocate().copy_(array.detach())
 
     def workspace(self, like: Array, size: int) -> Array:

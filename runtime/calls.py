@@ -31,7 +31,7 @@ from types import CodeType
 from typing import Any
 
 from ..core.signatures import NUMBER, Argument
-from .arrays import Array, Facts, Library, Torch, library_of
+from .arrays import Array, Library, Torch, library_of
 from .library import Kernel
 from .plans import LIKE_X, Operation, Plan, Returned
 from .requests import Call, Need
@@ -57,9 +57,6 @@ class Caller:
 
     def library(self, name: str, array: Array) -> Library:
         return library_of(name, array)
-
-    def facts(self, name: str, array: Array) -> Facts:
-        return library_of(name, array).facts(name, array)
 
     def allocator_like(
         self, library: Library, like: Array, any_length: bool
@@ -172,11 +169,9 @@ class _LaunchWriter:
         return _define(helpers, launch, self.names)
 
     def _source_of(self, returned: Returned) -> str:
-        return (
-            returned
-            if isinstance(returned, str)
-            else f"({_listed(map(self._source_of, returned))})"
-        )
+        if isinstance(returned, str):
+            return returned
+        return f"({_listed(map(self._source_of, returned))})"
 
     def _prepare_device(self) -> None:
         gpu = self.plan.need.device
@@ -280,11 +275,12 @@ class _Planner:
     def prepare(self, key: Hashable, /, **arguments: Any) -> Generated:
         operation, caller, given = self.operation, self.caller, self.given(arguments)
         labels = {name: operation.tensors[name].shown_as for name in given}
-        facts = {name: caller.facts(labels[name], array) for name, array in given.items()}
+        libraries = {name: caller.library(labels[name], array) for name, array in given.items()}
+        facts = {name: libraries[name].facts(labels[name], array) for name, array in given.items()}
         call = Call(facts, operation.parsed(arguments))
         converters = operation.conversions(call)
         for name, convert in converters.items():
-            facts[name] = caller.facts(labels[name], convert(given[name]))
+            facts[name] = libraries[name].facts(labels[name], convert(given[name]))
         plan = operation.plan(call)
         # Before a kernel is compiled. Where only a length is new, its launcher's checks will do.
         if (sizes := (plan.need, *(each.shape[:2] for each in facts.values()))) not in self.checked:
@@ -292,11 +288,10 @@ class _Planner:
             self.checked.add(sizes)
         kernel = self.provide(plan.need)
 
-        libraries = {name: caller.library(name, array) for name, array in given.items()}
         first, library = next(iter(given.values())), next(iter(libraries.values()))
         for name, new in plan.relaid.items():
-            if libraries[name] is library and (copy := library.copier(first, *new)):
-                converters[name] = copy
+            if libraries[name] is library and isinstance(library, Torch):
+                converters[name] = library.copier(first, new)
         form = kernel, plan.method, plan.returns, (*plan.allocate,), (*plan.numbers.values(),)
         if (whole := (form, *libraries.items(), *converters)) not in self.makers:
             kernel.require_arguments(given)
@@ -305,7 +300,7 @@ class _Planner:
         allocators = [
             caller.allocator_like(library, first, plan.any_length)
             if new is LIKE_X
-            else library.allocator(first, *new)
+            else library.allocator(first, new)
             for new in plan.allocate.values()
         ]
         if len(self.launches) >= _MAX_PLANS:
@@ -317,11 +312,8 @@ class _Planner:
 
 def entry(operation: Operation, provide: Provider, caller: Caller) -> Generated:
     """The function that runs `operation`. It takes the signature's tensors, then the options."""
-    planner, tensors, options = (
-        _Planner(operation, provide, caller),
-        operation.tensors,
-        operation.options,
-    )
+    planner = _Planner(operation, provide, caller)
+    tensors, options = operation.tensors, operation.options
     keywords = _listed(f"{name}={name}" for name in (*tensors, *options))
     launch = f"(_known(_key) or _prepare(_key, {keywords}))({_listed(tensors)})"
     body = [

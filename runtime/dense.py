@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from ..core.errors import InvalidTypeError, InvalidValueError
-from ..core.spec import LAST, Geometry, whole
-from .requests import layout_of
+from ..core.spec import Geometry, whole
 
 _OPTIONS = ("stride", "padding", "dilation", "groups", "flip")
 
@@ -84,9 +83,3 @@ def check_shapes(geometry: Geometry, input_shape: Sequence[int], dout_shape: Seq
             f"dout has shape {dout_shape}; expected {expected} for an input of "
             f"{tuple(input_shape)} and a weight of {geometry.weight_shape}."
         )
-
-
-def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """An image's axes, from the outermost in memory to the innermost."""
-    axes = range(len(shape))
-    return (0, *axes[2:], 1) if layout_of(shape, strides) == LAST else tuple(axes)

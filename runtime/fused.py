@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from ..core.parser import parse
 from .arrays import Array
-from .operands import by_argument, spread
-from .plans import operation
+from .operands import by_argument, keywords_of, spread
 from .sources import Source
 
 A = TypeVar("A")
-# Arguments of the kernels that the formula says, or that no caller names.
-_NOT_KEYWORDS = (
-    "activation",
-    "residual",
-    "dx",
-    "dweight",
-    "dbias",
-    "dinitial_states",
-    "dout",
-    "final_dtype",
-    "keep_skipped",
-)
 
 
 class FusedGradients(NamedTuple):
@@ -36,13 +22,6 @@ class FusedGradients(NamedTuple):
     dinitial_states: Array
     # By the operands' names.
     doperands: dict[str, Array]
-
-
-@functools.cache
-def keywords_of(op: str) -> set[str]:
-    """What a formula's method for `op` takes by keyword, besides the operands."""
-    plain = operation(op)
-    return {*plain.tensors, *plain.options} - set(_NOT_KEYWORDS)
 
 
 class FusedKernels:

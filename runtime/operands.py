@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import sys
@@ -11,10 +12,20 @@ from typing import Any
 from ..core.errors import InvalidTypeError, InvalidValueError
 from ..core.formula import CHANNELS, Formula
 from .arrays import Array
+from .plans import operation
 
 # A formula says these itself.
 _IN_THE_FORMULA = ("activation", "residual")
+# Arguments of the kernels that no caller names.
+_UNNAMED = ("dx", "dweight", "dbias", "dinitial_states", "dout", "final_dtype", "keep_skipped")
 _LARGEST_FLOAT32 = 3.4028235e38
+
+
+@functools.cache
+def keywords_of(op: str) -> set[str]:
+    """What a formula's method for `op` takes by keyword, besides the operands."""
+    plain = operation(op)
+    return {*plain.tensors, *plain.options} - {*_IN_THE_FORMULA, *_UNNAMED}
 
 
 def by_argument(

@@ -16,10 +16,10 @@ from ..core.errors import InvalidValueError
 from ..core.formula import TOKENS
 from ..core.parser import parse
 from ..core.signatures import NUMBER, Argument, signature
-from ..core.spec import DENSE_OPS, FIRST, MAX_WIDTH, STEP_OPS, Geometry, Spec, truth, whole
-from .arrays import Array
+from ..core.spec import DENSE_OPS, FIRST, LAST, MAX_WIDTH, STEP_OPS, Geometry, Spec, truth, whole
+from .arrays import Array, NewArray
 from .checks import check_formula, check_tensors, operand_dtype
-from .dense import check_shapes, encoded, geometry_of, memory_order, result_shape
+from .dense import check_shapes, encoded, geometry_of, result_shape
 from .requests import Call, Need, is_silu, layout_of, shape_of
 
 # Up to so many multiply-adds take only microseconds.
@@ -49,18 +49,9 @@ _KEEP_SKIPPED = {"keep_skipped": Option(bool, True, truth)}
 _DENSE_OPTIONS = {"geometry": Option(list), "shape": Option(list)}
 _SLOT = _count(-1, -(2**62), 2**62)
 
-
-class NewArray(NamedTuple):
-    """`order` lists its axes from the outermost in memory to the innermost."""
-
-    shape: Sequence[int]
-    dtype: str
-    order: Sequence[int] = ()
-
-
 # In place of a NewArray: one with the shape, dtype and layout of the first tensor.
 LIKE_X = None
-Results: TypeAlias = "dict[str, NewArray | None]"
+Results = dict[str, NewArray | None]
 # What a call returns: a tensor by its name, or a tuple of such. One that is absent is None.
 Returned: TypeAlias = "str | tuple[Returned, ...]"
 # What to make of an argument before the kernel gets it, by its name.
@@ -390,7 +381,8 @@ class _Dense(Operation):
 
     def _image(self, call: Call, shape: Sequence[int]) -> Results:
         like = call[self.placed[0]]
-        return {self.result: NewArray(shape, like.dtype, memory_order(like.shape, like.strides))}
+        order = (0, *range(2, len(shape)), 1) if layout_of(like.shape, like.strides) == LAST else ()
+        return {self.result: NewArray(shape, like.dtype, order)}
 
     def returns(self, options: Mapping[str, Any]) -> Returned:
         return self.result
@@ -446,11 +438,8 @@ class ConvBackwardWeight(_Dense):
 
     def need(self, call: Call) -> Need:
         check_shapes(self.geometry(call), call["x"].shape, call["dout"].shape)
-        return self._need(
-            call,
-            self._weight_dtype(call),
-            call.optional_dtype("dbias") or call.options["bias_dtype"],
-        )
+        bias_dtype = call.optional_dtype("dbias") or call.options["bias_dtype"]
+        return self._need(call, self._weight_dtype(call), bias_dtype)
 
     def results(self, call: Call) -> Results:
         shape, bias_dtype = self.geometry(call).weight_shape, call.options["bias_dtype"]
@@ -458,17 +447,9 @@ class ConvBackwardWeight(_Dense):
         return found | ({"dbias": NewArray(shape[:1], bias_dtype)} if bias_dtype else {})
 
 
-_KINDS: list[type[Operation]] = [
-    Forward,
-    Backward,
-    Update,
-    Serving,
-    Conv,
-    ConvBackwardData,
-    ConvBackwardWeight,
-]
+_KINDS = Forward, Backward, Update, Serving, Conv, ConvBackwardData, ConvBackwardWeight
 
 
 @functools.cache
 def operation(name: str, formula: str | None = None) -> Operation:
-    return next(kind for kind in _KINDS if kind.name == name)(formula)
+    return next(kind(formula) for kind in _KINDS if kind.name == name)
