@@ -25,11 +25,6 @@ from .watchers import PLAIN_TYPES, Options, Tensors
 _SOME_ADDRESS = 1 << 20
 
 
-def described(operation: Operation, tensors: Tensors, options: Options) -> Call:
-    """Its sizes stay symbolic."""
-    return Call({n: Torch.plain_facts(t) for n, t in tensors.items()}, operation.parsed(options))
-
-
 def check(operation: Operation, tensors: Tensors, options: Options) -> None:
     """All that can be known without the tensors' values."""
     with internals.jit_tracing_paused():
@@ -55,8 +50,8 @@ def _example(value: Any) -> Any:
 
 
 def _facts(tensor: Tensor) -> Facts:
-    shape, strides = tuple(_example(tensor.shape)), _example(tensor.stride())
-    return Facts(shape, strides, str(tensor.dtype).removeprefix("torch."), str(tensor.device))
+    shape, strides, dtype, device = Torch.plain_facts(tensor)
+    return Facts(_example(shape), _example(strides), dtype, device)
 
 
 class _Memory(NamedTuple):
@@ -102,10 +97,9 @@ def _overlaps_itself(array: Any) -> bool:
 def _check_memory(operation: Operation, tensors: Tensors) -> None:
     """That they are on one device, and that none that is written overlaps another, or itself."""
     given = [operation.tensors[name] for name in tensors]
+    first_device = str(tensors[given[0].name].device)
     for argument in given:
-        check_device(
-            argument, str(tensors[argument.name].device), str(tensors[given[0].name].device)
-        )
+        check_device(argument, str(tensors[argument.name].device), first_device)
     outputs = [operation.tensors[name] for name in operation.written(tensors)]
     memory = {name: _memory(tensor) for name, tensor in tensors.items() if outputs}
     for output, other in itertools.product(outputs, [None, *given]):

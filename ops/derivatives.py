@@ -93,7 +93,7 @@ class Direction:
         return {name: self._unpadded(leaf) for name, leaf in found.items()}
 
     def _bilinear_inputs(self, u: Tensor, values: Tensors) -> Tensors:
-        found = {n: values[n] for n in ("weight", "bias", "initial_states") if n in values}
+        found: Tensors = {n: values[n] for n in ("weight", "bias", "initial_states") if n in values}
         if (taps := self.formula.taps) and taps.name in values:
             found[_TAPS] = values[taps.name]
         return {"x": self._unpadded(u)} | {n: t.to(self.dtype) for n, t in found.items()}

@@ -10,6 +10,7 @@ The runtime's `Operation` says what a call takes and makes. A subclass adds its 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -22,19 +23,11 @@ from ..runtime import plans
 from ..runtime.arrays import Torch
 from ..runtime.calls import Generated
 from ..runtime.plans import LIKE_X, Operation, Returned
+from ..runtime.requests import Call
 from ..runtime.sources import ENVIRONMENT
 from . import checks, internals, onnx
 from .direct import kernel_entry, public_entry
-from .no_gradient import require_writable
-from .watchers import (
-    PLAIN_TYPES,
-    Options,
-    Tensors,
-    differentiating,
-    eager,
-    needs_gradient,
-    require_tensors,
-)
+from .watchers import PLAIN_TYPES, Options, Tensors, eager, needs_gradient, require_tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -44,6 +37,14 @@ def _arranged(returned: Returned, tensors: Tensors) -> Any:
     if isinstance(returned, str):
         return tensors.get(returned)
     return tuple(_arranged(each, tensors) for each in returned)
+
+
+def require_writable(name: str, tensor: Tensor) -> None:
+    if tensor.is_leaf and needs_gradient(tensor):
+        raise InvalidValueError(
+            f"{name} is a leaf that requires a gradient; expected a tensor that may be written "
+            "in place."
+        )
 
 
 class Operator(Protocol):
@@ -146,7 +147,7 @@ class Function:
             if self.differentiable and needs_gradient(*tensors.values()):
                 return Application(self, tensors, options).through(_Eager.apply, tensors)
             return self.compute(tensors, options)
-        if self.differentiable and differentiating():
+        if self.differentiable and internals.differentiating():
             return Application(self, tensors, options).through(_Transformed.apply, tensors)
         return self.operator(self, tensors, options)
 
@@ -154,10 +155,15 @@ class Function:
         results: Tensors = self.kernel(**tensors, **options)
         return results
 
+    def described(self, tensors: Tensors, options: Options) -> Call:
+        """Its sizes stay symbolic."""
+        facts = {name: Torch.plain_facts(tensor) for name, tensor in tensors.items()}
+        return Call(facts, self.operation.parsed(options))
+
     def empty_results(self, tensors: Tensors, options: Options) -> Tensors:
         """With the shapes, strides and dtypes that `kernel` gives."""
         first = next(iter(tensors.values()))
-        results = self.operation.results(checks.described(self.operation, tensors, options))
+        results = self.operation.results(self.described(tensors, options))
         return {
             name: torch.empty_like(first) if new is LIKE_X else Torch.empty(first, new)
             for name, new in results.items()
@@ -228,6 +234,10 @@ class Application:
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
 
+    def gradients(self, ctx: Any, incoming: Tensors, wanted: Collection[str]) -> Tensors:
+        tensors = self.named(ctx.saved_tensors)
+        return self.function.gradients(tensors, self.options, incoming, wanted) if incoming else {}
+
     def mapped(self, size: int, dims: Mapping[str, int], tensors: Tensors) -> Tensors:
         moved = {name: tensors[name].movedim(dim, 0) for name, dim in dims.items()}
         return self.function.mapped(tensors | moved, self.options, list(moved), size)
@@ -236,11 +246,8 @@ class Application:
 def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     """For both autograd functions, whose first input is the application."""
     call = ctx.application
-    wanted = [
-        name for name, needed in zip(call.inputs, ctx.needs_input_grad[1:], strict=True) if needed
-    ]
-    tensors, gradients = call.named(ctx.saved_tensors), given(call.results, incoming)
-    found = call.function.gradients(tensors, call.options, gradients, wanted) if gradients else {}
+    wanted = [*itertools.compress(call.inputs, ctx.needs_input_grad[1:])]
+    found = call.gradients(ctx, given(call.results, incoming), wanted)
     return None, *map(found.get, call.inputs)
 
 
@@ -250,9 +257,8 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Application, *inputs: Tensor) -> tuple[Tensor, ...]:
         call.save(ctx, inputs)
-        return call.in_a_row(
-            call.function.kernel_for_training(**call.named(inputs), **call.options)
-        )
+        results = call.function.kernel_for_training(**call.named(inputs), **call.options)
+        return call.in_a_row(results)
 
     backward = staticmethod(_backward)
 
@@ -279,9 +285,8 @@ class _Transformed(torch.autograd.Function):
         # PyTorch turns forward mode off in here, so an outer `jacfwd` would see a constant.
         with internals.with_tangents(True):
             tensors = call.named([forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors])
-            return call.in_a_row(
-                call.function.tangents(tensors, call.options, given(call.inputs, moves))
-            )
+            tangents = call.function.tangents(tensors, call.options, given(call.inputs, moves))
+        return call.in_a_row(tangents)
 
     @staticmethod
     def vmap(info: Any, dims: Any, call: Application, *inputs: Tensor) -> tuple[Any, Any]:

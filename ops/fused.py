@@ -19,11 +19,9 @@ Results = Tensor | tuple[Tensor, ...]
 _KINDS = {kind.name: kind for kind in (Forward, Update, Serving)}
 
 
+@constant_when_compiled
 def _canonical(formula: str) -> str:
     return parse(formula).text
-
-
-constant_when_compiled(_canonical)
 
 
 @whole_in_graph

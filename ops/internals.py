@@ -51,9 +51,10 @@ CONVOLVING_METHOD = "_conv_forward"
 PADDING_ATTRIBUTE = "_reversed_padding_repeated_twice"
 
 
-def constant_when_compiled(function: Callable[..., object]) -> None:
+def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def whole_in_graph(function: _Function) -> _Function:
@@ -72,6 +73,7 @@ def whole_in_graph(function: _Function) -> _Function:
             # On this one, Dynamo leaves the call to Python, which then raises the error itself.
             raise NotImplementedError(str(error)) from error
 
+    @constant_when_compiled
     def allow() -> None:
         """Not before Dynamo runs, since importing it takes seconds."""
         untraced[:] = [torch.compiler.disable(function)]
@@ -81,13 +83,12 @@ def whole_in_graph(function: _Function) -> _Function:
         if not torch.compiler.is_dynamo_compiling():
             return function(*arguments, **keywords)
         allow()
-        if forward_mode() or (transforms_active() and transform_takes_gradients()):
+        if differentiating():
             # This breaks the graph, whose compiler would not follow our derivatives.
             return untraced[0](*arguments, **keywords)
         # Dynamo gives a keyword `out` a meaning of its own.
         return node(arguments, keywords)
 
-    constant_when_compiled(allow)
     return cast(_Function, call)
 
 
@@ -95,18 +96,21 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def transform_takes_gradients() -> bool:
+@constant_when_compiled
+def _transform_takes_gradients() -> bool:
     stack = _functorch.get_interpreter_stack()
     return any(transform.key() == _functorch.TransformType.Grad for transform in stack)
+
+
+def differentiating() -> bool:
+    """Whether forward mode or `torch.func` is taking a derivative."""
+    return forward_mode() or (transforms_active() and _transform_takes_gradients())
 
 
 def transform_hides_memory() -> bool:
     """Whether `vmap` or `functionalize` is on. Neither lets a custom operator write a tensor."""
     kinds = _functorch.TransformType.Vmap, _functorch.TransformType.Functionalize
     return any(transform.key() in kinds for transform in _functorch.get_interpreter_stack())
-
-
-constant_when_compiled(transform_takes_gradients)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -6,7 +6,9 @@ Like the kernels, the causal ones compute in float32 or float64 and round once.
 
 from __future__ import annotations
 
+import functools
 import sys
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +18,19 @@ from ..core.errors import UnsupportedError
 from ..core.formula import HEADS, Formula
 from ..core.functions import expander
 from ..core.spec import Geometry
-from . import internals, onnx_operator
+from . import internals
 from .derivatives import without_bias
 from .duals import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
 from .watchers import Tensors
+
+# ONNX's own operator for the convolution, which is used where the chosen opset has it.
+_OPERATOR = "CausalConvWithState"
+_DOMAIN = "convsmith"
+_FIRST_OPSET = 27
+_FIRST_OPSET_WITH_DILATION = 29
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ACTIVATIONS = {"conv(x)": "none", "silu(conv(x))": "silu"}
+_INPUTS = ("x", "weight", "bias", "initial_states")
 
 
 def exporting() -> bool:
@@ -151,12 +162,53 @@ def _evaluated(
     return found, final, u
 
 
+def _fits_operator(formula: Formula, tensors: Tensors, dilation: int) -> bool:
+    first_opset = _FIRST_OPSET if dilation == 1 else _FIRST_OPSET_WITH_DILATION
+    dtypes = {tensor.dtype for tensor in tensors.values()}
+    return (
+        formula.text in _ACTIVATIONS
+        and tensors.keys() <= {*_INPUTS}
+        and any(dtypes == {dtype} for dtype in _DTYPES)
+        and internals.optimised_onnx_opset() >= first_opset
+    )
+
+
+@functools.cache
+def _register_move() -> None:
+    def move(node: Any, op: Any, state: Any) -> Any:
+        return getattr(op, _OPERATOR)(*node.inputs, **node.attributes, _outputs=2)
+
+    internals.when_optimising_onnx(_OPERATOR, _DOMAIN, move)
+
+
+def _by_operator(formula: Formula, tensors: Tensors, dilation: int) -> tuple[Tensor, Tensor]:
+    """The result and the final states.
+
+    PyTorch's exporter writes opset 18 and converts upwards, which fails on a newer operator. So
+    the node waits in a domain of ours, and moves to ONNX's when the converted model is optimised.
+    """
+    _register_move()
+    x, weight = tensors["x"], tensors["weight"]
+    attributes: dict[str, Any] = {"activation": _ACTIVATIONS[formula.text]}
+    if dilation != 1:
+        attributes["dilation"] = dilation
+    out, final = torch.onnx.ops.symbolic_multi_out(
+        f"{_DOMAIN}::{_OPERATOR}",
+        [x, weight[:, None], tensors.get("bias"), tensors.get("initial_states")],
+        attributes,
+        dtypes=[x.dtype, x.dtype],
+        shapes=[x.shape, (*x.shape[:2], (weight.shape[1] - 1) * dilation)],
+        version=1,
+    )
+    return out, final
+
+
 def forward(
     formula: Formula, tensors: Tensors, dilation: int, final_dtype: torch.dtype | None
 ) -> Tensors:
     final: Tensor | None
-    if onnx_operator.fits(formula, tensors, dilation):
-        out, final = onnx_operator.convolve(formula, tensors, dilation)
+    if _fits_operator(formula, tensors, dilation):
+        out, final = _by_operator(formula, tensors, dilation)
         results = {"out": out}
     else:
         results, final, _ = _evaluated(formula, tensors, dilation)

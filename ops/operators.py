@@ -17,7 +17,7 @@ from torch.utils import flop_counter
 from ..core.errors import UnsupportedError
 from ..core.formula import OPERAND_NAMES
 from ..core.spec import DENSE_OPS
-from . import checks, internals
+from . import internals
 from .functions import Application, Function, given
 from .steps import Step
 from .watchers import Options, Tensors
@@ -81,7 +81,7 @@ class _Operator:
 
     def __call__(self, function: Function, tensors: Tensors, options: Options) -> Tensors:
         operation = function.operation
-        call = checks.described(operation, tensors, options)
+        call = function.described(tensors, options)
         values = self.defaults | operation.settled(call)
         values["formula"] = function.formula
         written, in_out = operation.written(tensors), []
@@ -141,17 +141,13 @@ class _Operator:
         if self.in_place:
             internals.keep_copies_of_what_it_writes(self.op)
             return None
-        copies = {
-            name: torch.empty_like(tensors[name]) for name in function.operation.written(tensors)
-        }
+        copies = {n: torch.empty_like(tensors[n]) for n in function.operation.written(tensors)}
         return self._returned(function.empty_results(tensors, options) | copies)
 
     def _flops(self, *values: Any, out_val: object = None) -> int:
         """Two for each multiply-add of the convolution, as PyTorch counts its own."""
         function, tensors, options = self._call(values)
-        return 2 * function.operation.multiply_adds(
-            checks.described(function.operation, tensors, options)
-        )
+        return 2 * function.operation.multiply_adds(function.described(tensors, options))
 
     def _vmap(self, info: Any, dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
         function, tensors, options = self._call(values)
@@ -161,19 +157,14 @@ class _Operator:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: object) -> None:
         function, tensors, options = self._call(inputs)
-        ctx.made = function.operation.results(
-            checks.described(function.operation, tensors, options)
-        )
+        ctx.made = function.operation.results(function.described(tensors, options))
         Application(function, tensors, options).save(ctx, [*tensors.values()])
 
     def _backward(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         call, needs = ctx.application, dict(zip(self.names, ctx.needs_input_grad, strict=False))
         wanted = [name for name in call.inputs if needs[name]]
-        tensors = call.named(ctx.saved_tensors)
         gradients = {n: g for n, g in given(self.results, incoming).items() if n in ctx.made}
-        found = (
-            call.function.gradients(tensors, call.options, gradients, wanted) if gradients else {}
-        )
+        found = call.gradients(ctx, gradients, wanted)
         return tuple(found.get(name) if name in wanted else None for name in needs)
 
 

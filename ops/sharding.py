@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,53 +30,46 @@ _TABLES = (
 )
 
 
-class _Whole(NamedTuple):
-    """A call, before it is cut into shards."""
-
-    operation: Operation
-    tensors: Tensors
-    options: Options
-
-
 class _Division(enum.Enum):
     BATCH = enum.auto()
     CHANNEL = enum.auto()
     NONE = enum.auto()
 
 
-def _axis(call: _Whole, name: str, division: _Division) -> int | None:
+def _axis(operation: Operation, name: str, division: _Division) -> int | None:
     """The axis on which the argument `name` is cut. None if every rank needs all of it."""
-    axes = call.operation.tensors[name].axes
+    axes = operation.tensors[name].axes
     has_rows = axes[0] in ("B", "N", "slots")
     if division is _Division.BATCH:
         return 0 if has_rows else None
-    if division is _Division.NONE:
-        return None
-    if call.operation.name in DENSE_OPS:
+    if operation.name in DENSE_OPS:
         return 1 if has_rows else 0
     return axes.index("D") if "D" in axes else None
 
 
-def _divisions(call: _Whole, sharded: Mapping[str, DTensor], mesh: Any) -> list[_Division]:
+def _divisions(
+    operation: Operation, tensors: Tensors, options: Options, mesh: Any
+) -> list[_Division]:
     """For each axis of the mesh. The first tensor that is cut in a possible way decides."""
     divisions: list[_Division] = []
     for mesh_axis in range(mesh.ndim):
         possible = []
-        if not any(name in call.tensors for name in _TABLES):
+        if not any(name in tensors for name in _TABLES):
             possible.append(_Division.BATCH)
         pieces = _channel_pieces([*divisions, _Division.CHANNEL], mesh)
-        if call.operation.name in DENSE_OPS:
-            divides = call.options["geometry"].get("groups", 1) % pieces == 0
+        if operation.name in DENSE_OPS:
+            divides = options["geometry"].get("groups", 1) % pieces == 0
         else:
-            divides = not call.operation.formula.mixes_channels
+            divides = not operation.formula.mixes_channels
         if divides:
             possible.append(_Division.CHANNEL)
         fitting = [
             division
-            for name, tensor in sharded.items()
+            for name, tensor in tensors.items()
             for division in possible
-            if tensor.placements[mesh_axis] == _placement(call, name, division, Partial())
+            if isinstance(tensor, DTensor)
             and tensor.placements[mesh_axis].is_shard()
+            and tensor.placements[mesh_axis] == _placement(operation, name, division, Partial())
         ]
         divisions.append(fitting[0] if fitting else _Division.NONE)
     return divisions
@@ -87,46 +80,42 @@ def _channel_pieces(divisions: Sequence[_Division], mesh: Any) -> int:
     return math.prod([mesh.size(axis) for axis in by_channel])
 
 
-def _placement(call: _Whole, name: str, division: _Division, uncut: Placement) -> Placement:
+def _placement(operation: Operation, name: str, division: _Division, uncut: Placement) -> Placement:
     """`uncut` is for a tensor that lacks the axis by which the call is divided."""
     if division is _Division.NONE:
         return Replicate()
-    axis = _axis(call, name, division)
+    axis = _axis(operation, name, division)
     return uncut if axis is None else Shard(axis)
 
 
-def _one_mesh(call: _Whole, sharded: Mapping[str, DTensor]) -> Any:
+def _one_mesh(operation: Operation, tensors: Tensors, sharded: Mapping[str, DTensor]) -> Any:
     first = next(iter(sharded))
     mesh = sharded[first].device_mesh
-    for name, tensor in call.tensors.items():
-        label = call.operation.tensors[name].shown_as
+    for name, tensor in tensors.items():
+        label, is_written = operation.tensors[name].shown_as, operation.tensors[name].written
         if name in sharded and sharded[name].device_mesh != mesh:
             raise InvalidValueError(f"{label} is on another device mesh; expected that of {first}.")
-        is_partial = name in sharded and any(p.is_partial() for p in sharded[name].placements)
-        if is_partial and call.operation.tensors[name].written:
+        if name in sharded and is_written and any(p.is_partial() for p in sharded[name].placements):
             raise InvalidValueError(
                 f"{label} is Partial; expected Shard or Replicate, since it is written."
             )
         # Ids, offsets and masks are usually plain, and count as the same on every rank.
-        if name not in sharded and (
-            tensor.is_floating_point() or call.operation.tensors[name].written
-        ):
+        if name not in sharded and (tensor.is_floating_point() or is_written):
             raise InvalidTypeError(f"{label} is a plain tensor; expected a DTensor, as {first} is.")
     return mesh
 
 
-def _local_options(call: _Whole, shards: Tensors, pieces: int) -> Mapping[str, Any]:
+def _local_options(op: str, options: Options, shards: Tensors, pieces: int) -> Options:
     """A dense call's options hold sizes, which are those of the whole tensors."""
-    if call.operation.name not in DENSE_OPS:
-        return call.options
-    geometry = call.options["geometry"]
-    shape = call.options["shape"]
-    if call.operation.name == "conv-backward-data":
+    if op not in DENSE_OPS:
+        return options
+    geometry, shape = options["geometry"], options["shape"]
+    if op == "conv-backward-data":
         shape = (shards["dout"].shape[0], shape[1] // pieces, *shape[2:])
-    elif call.operation.name == "conv-backward-weight":
+    elif op == "conv-backward-weight":
         shape = (shape[0] // pieces, *shape[1:])
     geometry = {**geometry, "groups": geometry.get("groups", 1) // pieces}
-    return {**call.options, "geometry": geometry, "shape": shape}
+    return {**options, "geometry": geometry, "shape": shape}
 
 
 def _whole(
@@ -150,19 +139,18 @@ def on_shards(
     options: Options,
     run: Callable[[Tensors, Options], Tensors],
 ) -> Tensors:
-    call = _Whole(operation, tensors, options)
-    sharded = {name: t for name, t in call.tensors.items() if isinstance(t, DTensor)}
-    mesh = _one_mesh(call, sharded)
-    divisions = _divisions(call, sharded, mesh)
+    sharded = {name: t for name, t in tensors.items() if isinstance(t, DTensor)}
+    mesh = _one_mesh(operation, tensors, sharded)
+    divisions = _divisions(operation, tensors, options, mesh)
 
     def placements(name: str, uncut: Placement) -> tuple[Placement, ...]:
-        return tuple(_placement(call, name, division, uncut) for division in divisions)
+        return tuple(_placement(operation, name, division, uncut) for division in divisions)
 
     placed: dict[str, DTensor] = {}
     shards: Tensors = {}
-    for name, tensor in call.tensors.items():
+    for name, tensor in tensors.items():
         # A step's `out` may be its x, and has to stay so.
-        if twins := [other for other in shards if call.tensors[other] is tensor and name == "out"]:
+        if twins := [other for other in shards if tensors[other] is tensor and name == "out"]:
             placed[name], shards[name] = placed[twins[0]], shards[twins[0]]
             continue
         if not isinstance(tensor, DTensor):
@@ -173,27 +161,22 @@ def on_shards(
         # Where every rank has all of a tensor, each finds a part of its gradient.
         shards[name] = tensor.to_local(grad_placements=placements(name, Partial()))
 
-    results = run(shards, _local_options(call, shards, _channel_pieces(divisions, mesh)))
-
-    first = next(iter(call.tensors.values()))
+    pieces = _channel_pieces(divisions, mesh)
+    results = run(shards, _local_options(operation.name, options, shards, pieces))
+    first = next(iter(tensors.values()))
 
     def whole(name: str, shard: Tensor) -> Tensor:
         sizes = {}
-        if _Division.BATCH in divisions and _axis(call, name, _Division.BATCH) is not None:
+        if _Division.BATCH in divisions and _axis(operation, name, _Division.BATCH) is not None:
             sizes[0] = first.shape[0]
         # A dense call's channels are only ever cut evenly.
-        channel_axis = (
-            None if call.operation.name in DENSE_OPS else _axis(call, name, _Division.CHANNEL)
-        )
-        if _Division.CHANNEL in divisions and channel_axis is not None:
-            sizes[channel_axis] = first.shape[1]
+        is_cut = _Division.CHANNEL in divisions and operation.name not in DENSE_OPS
+        if is_cut and (axis := _axis(operation, name, _Division.CHANNEL)) is not None:
+            sizes[axis] = first.shape[1]
         return _whole(shard, mesh, placements(name, Partial()), sizes)
 
     for name, tensor in sharded.items():
-        if call.operation.tensors[name].written and placed[name] is not tensor:
+        if operation.tensors[name].written and placed[name] is not tensor:
             with torch.no_grad():
                 tensor.copy_(placed[name].redistribute(mesh, tensor.placements))
-    return {
-        name: call.tensors[name] if name in call.tensors else whole(name, shard)
-        for name, shard in results.items()
-    }
+    return {n: tensors[n] if n in tensors else whole(n, shard) for n, shard in results.items()}

@@ -1,9 +1,12 @@
-"""What the functions that write a state in place share. They have no derivative."""
+"""What the functions that write a state in place share.
+
+They have no derivative: autograd gets an error from their results, and never a wrong number.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,8 +15,7 @@ from torch.autograd import forward_ad
 
 from ..core.errors import InvalidValueError, UnsupportedError
 from . import internals, onnx
-from .functions import Function, Operator
-from .no_gradient import Refusing, marked, require_writable
+from .functions import Function, Operator, require_writable
 from .watchers import PLAIN_TYPES, Options, Tensors, differentiating, eager, needs_gradient
 
 # Inductor would remove a plain `clone`.
@@ -24,6 +26,60 @@ _lasting_copy = torch.library.custom_op(
     schema="(Tensor tensor) -> Tensor",
 )
 _lasting_copy.register_fake(Tensor.clone)
+
+
+def _refuse(gradient: Tensor) -> Tensor:
+    """A compiled backward pass gives zeros to a result that the loss does not use."""
+    if gradient.any():
+        raise UnsupportedError(
+            "A gradient reached a decode step or an engine's adapter, which have none. Train with "
+            "causal_conv1d_fn and initial_states, or make the step under torch.no_grad()."
+        )
+    return gradient.new_zeros(())
+
+
+class _Refusing(torch.autograd.Function):
+    """Gives what `compute()` does, which follows from `sources`. It keeps none of them."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *sources: Tensor) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+        for gradient in gradients:
+            _refuse(gradient)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def _copy(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    return value.clone()
+
+
+# An operator, because torch.compile traces a backward pass that may never be run.
+_refuse_op = torch.library.custom_op("convsmith::refuse_gradient", _refuse, mutates_args=())
+_refuse_op.register_fake(lambda gradient: gradient.new_empty(()))
+_mark_op = torch.library.custom_op("convsmith::without_gradient", _copy, mutates_args=())
+_mark_op.register_fake(_copy)
+_mark_op.register_vmap(lambda info, dims, value, sources: (_mark_op(value, sources), dims[0]))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.sources = [(source.shape, source.dtype) for source in inputs[1]]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[None, list[Tensor]]:
+    refused = _refuse_op(gradient)
+    return None, [refused.to(dtype).expand(shape) for shape, dtype in ctx.sources]
+
+
+_mark_op.register_autograd(_differentiate, setup_context=_remember)
+
+
+def _marked(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """`value`, which was computed from `sources` behind autograd's back."""
+    result: Tensor = _mark_op(value.detach(), sources)
+    return result
 
 
 def _refuse_derivatives(tensors: Collection[Tensor]) -> None:
@@ -54,7 +110,7 @@ class Step(Function):
                 sources.append(value)
         if arguments["out"] is not None:
             return self._watched(**arguments)
-        return Refusing.apply(functools.partial(self.entry, **arguments), *sources)  # type: ignore[no-untyped-call]
+        return _Refusing.apply(functools.partial(self.entry, **arguments), *sources)  # type: ignore[no-untyped-call]
 
     def run(self, tensors: Tensors, options: Options) -> Tensors:
         _refuse_derivatives(tensors.values())
@@ -71,10 +127,10 @@ class Step(Function):
         for name in followed:
             require_writable("x" if tensors[name] is tensors["x"] else name, tensors[name])
         for name in followed:
-            tensors[name].copy_(marked(tensors[name], sources))
+            tensors[name].copy_(_marked(tensors[name], sources))
         with torch.no_grad():
             results = self.write(tensors, options)
-        return {name: marked(result, sources) for name, result in results.items()}
+        return {name: _marked(result, sources) for name, result in results.items()}
 
     def write(self, tensors: Tensors, options: Options) -> Tensors:
         """Behind autograd's back. Gives the results that have no place among `tensors`."""

@@ -27,12 +27,11 @@ WATCHERS = (
     internals.jit_tracing,
     internals.forward_mode,
 )
+differentiating = internals.differentiating
 
 
-def require_tensors(required: dict[str, object], **optional: object) -> None:
-    for name, value in (required | optional).items():
-        if value is None and name not in required:
-            continue
+def require_tensors(values: Mapping[str, object]) -> None:
+    for name, value in values.items():
         if not isinstance(value, Tensor):
             raise InvalidTypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor.")
         if torch.compiler.is_dynamo_compiling():
@@ -58,13 +57,6 @@ def eager(*tensors: Tensor) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def differentiating() -> bool:
-    """Whether forward mode or `torch.func` is taking a derivative."""
-    return internals.forward_mode() or (
-        internals.transforms_active() and internals.transform_takes_gradients()
-    )
 
 
 def whole_when_traced(name: str, value: Any, low: int = 1) -> Any:
