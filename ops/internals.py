@@ -37,6 +37,8 @@ tangents_enabled = torch._C._is_fwd_grad_enabled
 with_tangents = forward_ad._set_fwd_grad_enabled
 # The gradients of `autograd.grad(is_grads_batched=True)` are such tensors.
 is_batched = _functorch.is_legacy_batchedtensor
+# By a transform of `torch.func`. What `vjp` saved stays so after the transform has ended.
+is_wrapped = _functorch.is_functorch_wrapped_tensor
 # Autograd passes such a tensor, which has no memory, for a gradient that it knows to be 0.
 is_zero = Tensor._is_zerotensor
 # Takes a tuple of tensors.
@@ -167,7 +169,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor inside the wrappers of `torch.func`."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+    while is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 

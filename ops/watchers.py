@@ -45,9 +45,10 @@ def require_tensors(values: Mapping[str, object]) -> None:
 
 def _holds_its_values(tensor: Tensor) -> bool:
     """Whether they lie in its memory. Where they do not, PyTorch's dispatcher makes a copy."""
-    if type(tensor) not in PLAIN_TYPES or internals.is_batched(tensor):
+    if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
         return False
-    return not (tensor.is_meta or tensor.is_neg() or internals.is_zero(tensor))
+    is_wrapper = internals.is_batched(tensor) or internals.is_wrapped(tensor)
+    return not (is_wrapper or internals.is_zero(tensor))
 
 
 def eager(*tensors: Tensor) -> bool:

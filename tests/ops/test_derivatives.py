@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from problems import assert_every_derivative, leaves
 from support import close, plain_conv
 from torch.autograd import forward_ad
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import convsmith
 from convsmith import causal_conv1d_fn, causal_conv1d_update
@@ -86,6 +86,8 @@ def stacked(tensor):
 TRANSFORMS = {
     "jacrev": lambda f, *a: jacrev(f, ALL)(*a),
     "jacfwd": lambda f, *a: jacfwd(f, ALL)(*a),
+    "vjp under no_grad": lambda f, *a: torch.no_grad(vjp(f, *a)[1])(f(*a)),
+    "vjp of grad": lambda f, *a: vjp(grad(loss(f), ALL), *a)[1](a),
     "hessian": lambda f, *a: hessian(loss(f), ALL)(*a),
     "forward over forward": lambda f, *a: jacfwd(jacfwd(loss(f), ALL), ALL)(*a),
     "reverse over forward": lambda f, *a: jacrev(jacfwd(loss(f), ALL), ALL)(*a),
