@@ -5,7 +5,6 @@ A kernel checks its own arguments, but by then it may get copies of them, or nev
 
 from __future__ import annotations
 
-import itertools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -102,20 +101,20 @@ def _check_memory(operation: Operation, tensors: Tensors) -> None:
         check_device(argument, str(tensors[argument.name].device), first_device)
     outputs = [operation.tensors[name] for name in operation.written(tensors)]
     memory = {name: _memory(tensor) for name, tensor in tensors.items() if outputs}
-    for output, other in itertools.product(outputs, [None, *given]):
-        written = memory[output.name]
-        if written is None or other is output:
+    for output in outputs:
+        if (written := memory[output.name]) is None:
             continue
-        if other is None:
-            if not output.may_slide and _overlaps_itself(written.array):
-                raise InvalidValueError(
-                    f"{output.shown_as} overlaps itself, as an expanded tensor does; expected an "
-                    "output with separate memory for each element."
-                )
-        elif _collide(written, memory[other.name], may_be_equal=other.name in output.may_be):
+        if not output.may_slide and _overlaps_itself(written.array):
             raise InvalidValueError(
-                f"{output.shown_as} overlaps {other.shown_as}; expected separate memory."
+                f"{output.shown_as} overlaps itself, as an expanded tensor does; expected an "
+                "output with separate memory for each element."
             )
+        for other in given:
+            may_be_equal = other.name in output.may_be
+            if other is not output and _collide(written, memory[other.name], may_be_equal):
+                raise InvalidValueError(
+                    f"{output.shown_as} overlaps {other.shown_as}; expected separate memory."
+                )
 
 
 def _collide(one: _Memory, other: _Memory | None, may_be_equal: bool) -> bool:

@@ -46,8 +46,25 @@ def _or_zeros(values: Tensors, name: str, like: Tensor) -> Tensor:
     return values[name] if name in values else torch.zeros_like(like)
 
 
+class _ByRows(Function):
+    """Each row of the result's batch comes from that row of the first tensor."""
+
+    def mapped(
+        self, tensors: Tensors, options: Options, names: Collection[str], size: int
+    ) -> Tensors:
+        """A mapped axis of that tensor alone becomes more rows."""
+        (first,) = self.operation.placed
+        if list(names) != [first]:
+            return super().mapped(tensors, options, names, size)
+        rows = tensors[first].flatten(0, 1)
+        if shape := options.get("shape"):
+            options = {**options, "shape": (len(rows), *shape[1:])}
+        results = self(tensors | {first: rows}, options)
+        return {name: y.unflatten(0, tensors[first].shape[:2]) for name, y in results.items()}
+
+
 @register
-class Conv(Function):
+class Conv(_ByRows):
     name = "conv"
 
     def in_onnx(self, tensors: Tensors, options: Options) -> Tensors:
@@ -71,19 +88,9 @@ class Conv(Function):
             tangent = tangent + _out(x, moves["weight"], None, options)
         return {"out": tangent}
 
-    def mapped(
-        self, tensors: Tensors, options: Options, names: Collection[str], size: int
-    ) -> Tensors:
-        """A mapped axis of x alone becomes more rows of its batch."""
-        if list(names) != ["x"]:
-            return super().mapped(tensors, options, names, size)
-        x = tensors["x"]
-        out = _out(x.flatten(0, 1), tensors["weight"], tensors.get("bias"), options)
-        return {"out": out.unflatten(0, x.shape[:2])}
-
 
 @register
-class BackwardData(Function):
+class BackwardData(_ByRows):
     name = "conv-backward-data"
 
     def gradients(
@@ -96,16 +103,6 @@ class BackwardData(Function):
     def tangents(self, tensors: Tensors, options: Options, moves: Tensors) -> Tensors:
         terms = [self(tensors | {name: move}, options)["dx"] for name, move in moves.items()]
         return {"dx": sum(terms[1:], terms[0])}
-
-    def mapped(
-        self, tensors: Tensors, options: Options, names: Collection[str], size: int
-    ) -> Tensors:
-        """A mapped axis of dout alone becomes more rows of its batch."""
-        if list(names) != ["dout"]:
-            return super().mapped(tensors, options, names, size)
-        rows = tensors["dout"].flatten(0, 1)
-        dx = _dx(rows, tensors["weight"], (len(rows), *options["shape"][1:]), options)
-        return {"dx": dx.unflatten(0, tensors["dout"].shape[:2])}
 
 
 @register

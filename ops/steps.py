@@ -142,11 +142,8 @@ class Step(Function):
             copies = {name: results.pop(name) for name in written}
         else:
             traced = (name for name in written if type(tensors[name]) not in PLAIN_TYPES)
-            copies = {
-                n: _lasting_copy(tensors[n])
-                for n in traced
-                if not internals.has_known_place(tensors[n])
-            }
+            unplaced = (name for name in traced if not internals.has_known_place(tensors[name]))
+            copies = {name: _lasting_copy(tensors[name]) for name in unplaced}
             results = self.empty_results(tensors, options)
             keeps = {"keep_skipped": False} if results else {}
             self.operator_in_place(self, tensors | copies | results, {**options, **keeps})
