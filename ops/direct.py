@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.signatures import FLAGS, INDEX, Argument
-from ..runtime.arrays import Allocator, Array, Library, Torch
+from ..runtime.arrays import Allocator, Array, Facts, Library, Torch
 from ..runtime.calls import Caller, Generated, Provider, entry
 from ..runtime.plans import Operation
 from ..runtime.sources import ENVIRONMENT
@@ -23,6 +23,11 @@ _SUBCLASS = "type({0}) is not _Tensor and type({0}) is not _Parameter"
 
 
 class _Tensors(Torch):
+    def facts(self, name: str, array: Array) -> Facts:
+        """The entry has seen to its memory."""
+        is_served = array.is_cpu or array.is_cuda
+        return self.plain_facts(array) if is_served else super().facts(name, array)
+
     def _empty_like(self, sample: Tensor) -> Allocator:
         if not sample.is_cpu:
             return super()._empty_like(sample)
