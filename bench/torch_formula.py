@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.formula import Formula
 from ..core.spec import Spec
 from ..core.terms import Term, in_order
-from ..ops.duals import broadcastable
+from ..ops.elementwise import broadcastable
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "+": operator.add,

@@ -17,23 +17,11 @@ def total(terms: Iterable[Term]) -> Term:
     return functools.reduce(operator.add, terms)
 
 
-def _is_silu(term: Term) -> bool:
-    return term.op == "*" and term.args[1] is make("sigmoid", term.args[0])
-
-
-def chain(term: Term, g: Term) -> Term:
-    """`g` times the slope of a primitive of one argument."""
-    (v,) = term.args
-    if term.op == "rsqrt":
-        # The slope alone, a cube, underflows long before its product with g does.
-        return g * term * -0.5 * term * term
-    return g * SLOPES[term.op](v, term)
-
-
-def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
+def _pass_back(term: Term, g: Term, for_tangents: bool) -> list[tuple[Term, Term]]:
     """Each input of one operation, with its part of the gradient `g` of the result."""
-    if _is_silu(term):
-        # The product rule gives the same, in two more instructions.
+    if term.op == "*" and term.args[1] is make("sigmoid", term.args[0]) and not for_tangents:
+        # SiLU, in two instructions fewer than the product rule takes. Transposed for a tangent,
+        # it would multiply by a huge v before the sigmoid's 0, and overflow.
         v, sigmoid = term.args
         scaled = g * sigmoid
         return [(v, scaled + scaled * (v - term))]
@@ -59,8 +47,11 @@ def _pass_back(term: Term, g: Term) -> list[tuple[Term, Term]]:
             return []
         case "sum", (summand,):
             return [(summand, g)]
+        case "rsqrt", (v,):
+            # The slope alone, a cube, underflows long before its product with g does.
+            return [(v, g * term * -0.5 * term * term)]
         case _, (v,):
-            return [(v, chain(term, g))]
+            return [(v, g * SLOPES[term.op](v, term))]
     return []
 
 
@@ -83,7 +74,7 @@ def _uniform_groups(order: Sequence[Term]) -> dict[Term, Group]:
     return found
 
 
-def derive(seeds: Sequence[tuple[Term, Term]]) -> dict[Term, Term]:
+def derive(seeds: Sequence[tuple[Term, Term]], for_tangents: bool = False) -> dict[Term, Term]:
     """From some results, each with its gradient, the gradient of every leaf that they depend on.
 
     The gradient of a term that is uniform in a group is summed over the group where it arrives. So
@@ -107,6 +98,6 @@ def derive(seeds: Sequence[tuple[Term, Term]]) -> dict[Term, Term]:
         if not term.args:
             leaves[term] = total(parts)
         stays_in_group = term in uniform and term.op != "sum"
-        for source, part in _pass_back(term, total(parts)):
+        for source, part in _pass_back(term, total(parts), for_tangents):
             (of_group if stays_in_group else of_channel)[source].append(part)
     return leaves

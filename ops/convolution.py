@@ -12,7 +12,7 @@ from ..core.parser import detached, parse
 from ..core.terms import CONV, in_order
 from . import onnx
 from .derivatives import Direction, unpadded
-from .duals import dtype_name, on_channels, result_dtype
+from .elementwise import dtype_name, on_channels, result_dtype
 from .functions import Function
 from .operators import register
 from .watchers import Options, Tensors

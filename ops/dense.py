@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.dense import GeometryOptions, geometry_of
 from . import onnx
-from .duals import dtype_name
+from .elementwise import dtype_name
 from .functions import Function
 from .operators import register
 from .watchers import Options, Tensors

@@ -17,7 +17,7 @@ from ..core.derive import derive
 from ..core.formula import CHANNELS, HEADS, POSITIONS, ROWS, TAPS, TOKENS, Formula
 from ..core.functions import expander
 from ..core.terms import CONV, make, number, operand
-from .duals import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
+from .elementwise import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
 from .watchers import Tensors
 
 # The arguments that say which tokens form a sequence.

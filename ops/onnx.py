@@ -20,7 +20,7 @@ from ..core.functions import expander
 from ..core.spec import Geometry
 from . import internals
 from .derivatives import without_bias
-from .duals import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
+from .elementwise import Evaluator, arithmetic_dtype, broadcastable, on_channels, result_dtype
 from .watchers import Tensors
 
 # ONNX's own operator for the convolution, which is used where the chosen opset has it.

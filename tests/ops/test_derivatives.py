@@ -161,3 +161,9 @@ def test_what_has_no_derivative_says_so(function):
     with pytest.raises(RuntimeError):
         grad(lambda v: function(v, state, weight).sum())(x)
     assert not state.any()
+
+
+def test_silus_tangent_is_zero_far_below_zero_however_large_the_move():
+    x = torch.full((1, 2, 3), -1e25)
+    _, tangent = jvp(lambda x: causal_conv1d_fn(x, ones(2, 4), activation="silu"), (x,), (-x,))
+    assert torch.equal(tangent, torch.zeros_like(x))

@@ -69,7 +69,7 @@ def _tangent(term: Term, moving: frozenset[str]) -> Term | None:
     own = operand("gradient")
     weighted = [
         (gradient, make("tangent", value=_name(leaf)))
-        for leaf, gradient in derive([(term, own)]).items()
+        for leaf, gradient in derive([(term, own)], for_tangents=True).items()
         if _name(leaf) in moving
     ]
     return derive(weighted).get(own)
