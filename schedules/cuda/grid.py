@@ -370,8 +370,9 @@ def each_grid(
         # A long filter is limited by arithmetic, not memory, so these two would gain little, and
         # each takes seconds to compile.
         del kinds[Alignment.WIDE, True], kinds[Alignment.SHIFTED, False]
-    if channel_last and size == 1:
-        # One element is always aligned, so WIDE already takes every call that SHIFTED would.
+    if channel_last and (size == 1 or not sums_in_warps(spec)):
+        # One channel is always aligned. And ANY, which gives a thread one, takes half the registers
+        # that shifting several does, so it is estimated to be faster.
         kinds.pop((Alignment.SHIFTED, False), None)
     # ANY gives a thread one channel. Sums over channels would then be added in a different order,
     # and round differently, so such calls go to `otherwise`.

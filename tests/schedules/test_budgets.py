@@ -72,12 +72,17 @@ def test_whole_sequences(child, op, layout, length, instructions, warps, shipped
 
 
 @pytest.mark.parametrize("op", ["forward", "backward"])
-@pytest.mark.parametrize(
-    ("layout", "memory"), [("first", "pitched"), ("first", "odd"), ("last", "pitched")]
-)
-def test_an_odd_pitch_wastes_no_sectors(child, op, layout, memory):
-    """Channel-last outputs of an odd pitch do waste them: they take 2-byte stores."""
-    assert cost_of(child, op, layout, memory=memory).sector_efficiency >= 0.9
+@pytest.mark.parametrize("memory", ["pitched", "odd"])
+def test_an_odd_pitch_wastes_no_sectors(child, op, memory):
+    assert cost_of(child, op, "first", memory=memory).sector_efficiency >= 0.9
+
+
+@pytest.mark.parametrize(("op", "efficiency"), [("forward", 0.8), ("backward", 0.85)])
+def test_an_odd_pitch_costs_little_channel_last(child, op, efficiency):
+    """Its 2-byte accesses waste some of each sector, and still beat wide ones that are shifted."""
+    cost = cost_of(child, op, memory="pitched")
+    assert cost.sector_efficiency >= efficiency
+    assert cost.over_copy <= 2
 
 
 def test_a_step_waits_on_memory_once_after_its_slot(child):
