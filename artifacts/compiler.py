@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.child import Child, Pool
+from ..core.child import Child, LightChild, Pool
 from ..core.installation import require_compiler, require_linux
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -18,6 +18,12 @@ from ..records.format import Schedule
 _IDLE_SECONDS = 60
 # What one child may hold while it compiles a large GPU kernel.
 _CHILD_BYTES = 1 << 30
+# Compilers make and free small objects by the million. With these settings glibc keeps more of them
+# at hand, which saves a twentieth of a build. NumPy's threads would only spin while they start.
+_VARIABLES = {
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 def build_library(
@@ -51,7 +57,7 @@ class _SharedPool(Pool):
 
     def _reset(self) -> None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        super().__init__(max(1, memory // _CHILD_BYTES))
+        super().__init__(max(1, memory // _CHILD_BYTES), lambda: LightChild(**_VARIABLES))
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ cs_ptx: .incbin "kernel.ptx"
 """
 # TVM includes this header in all CUDA. No kernel uses it, and NVRTC would read it for a second.
 _TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s+namespace std \{[^}]*\}")
+# TVM describes every variable for a debugger, which makes LLVM's last stage a third slower.
+_DEBUG_INFO = re.compile(r"\n +#dbg_.*|,? !dbg !\d+|\n!llvm\.dbg\.cu.*")
 
 
 def _module(functions: list[Any], target: Any) -> Any:
@@ -46,7 +49,10 @@ class _Llvm:
         # Schedules unroll and vectorise by themselves, so a higher level would only take longer.
         options |= {"kind": "llvm", "opt-level": 1, "mtriple": f"{self.target.machine}-linux-gnu"}
         target = tvm.target.Target(options)
-        return tvm.get_global_func("target.build.llvm")(_module(functions, target), target)
+        module = tvm.get_global_func("target.build.llvm")(_module(functions, target), target)
+        with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
+            print(_DEBUG_INFO.sub("", module.inspect_source("ll")), file=file, flush=True)
+            return tvm.get_global_func("ffi.Module.load_from_file.ll")(file.name, "ll")
 
     def host_module(self) -> Any:
         host = self.host
@@ -72,9 +78,8 @@ class _Llvm:
 
     def listing(self, form: str) -> str:
         text = self.host_module().inspect_source("ll" if form == "source" else "asm")
-        noise = (".loc\t", ".Ltmp", ".cfi_", "#dbg_", "#DEBUG", "!")
-        lines = text.partition("\t.section\t.debug")[0].splitlines()
-        return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
+        noise = (".cfi_", "!", "; ModuleID")
+        return "\n".join(line for line in text.splitlines() if not line.lstrip().startswith(noise))
 
 
 class _Cuda(_Llvm):

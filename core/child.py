@@ -117,9 +117,10 @@ class Child:
 
 
 class LightChild(Child):
-    """For work that needs no PyTorch, which tvm-ffi would otherwise spend seconds importing."""
+    """For work that needs neither PyTorch nor TVM's Relax. tvm-ffi and TVM would import them, which
+    takes seconds."""
 
-    PRELUDE = "import sys; sys.modules['torch'] = None; "
+    PRELUDE = "import sys; sys.modules.update({'torch': None, 'tvm.relax': type(sys)('relax')}); "
 
 
 class Pool:

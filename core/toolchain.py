@@ -76,6 +76,8 @@ def compile_cuda(source: str, sm: int, *extra: str) -> DeviceCode:
     if tuple(map(int, found.release.split("."))) >= (12, 9):
         # It has a cache of its own, which convsmith's makes needless.
         options += ["--no-cache"]
+        # The assembler uses every core. NVRTC's own --split-compile would change the code.
+        options += ["--ptxas-options=--split-compile=0"]
     library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))

@@ -22,7 +22,7 @@ def _form(
     name: str, results: tuple[str, ...], operands: tuple[str | int, ...], is_guarded: bool
 ) -> Callable[[list[Any]], Any]:
     """A function from an instruction's registers to its call. An operand is a dtype or an
-    immediate. TVM checks and renders each form once here, since that takes it half a millisecond."""
+    immediate. TVM takes half a millisecond to check and render a form, so it does that once."""
     zero = [tirx.const(0, "int64")]
     places = [tirx.BufferLoad(declare(dtype, 1, "result", "local"), zero) for dtype in results]
     stand_ins = [each if isinstance(each, int) else tirx.Var("operand", each) for each in operands]
