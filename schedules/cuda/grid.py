@@ -37,7 +37,7 @@ from ..convolution import Convolution, summed_groups
 from ..space import Knobs, Space, choices
 from .access import aligned, has_short_steps
 from .groups import ChannelLayout, most_row_threads, obstacle_to_sums, sums_whole_rows
-from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, gpu, vector_sizes
+from .isa import ACCESS_BYTES, MAX_ACCESS_ELEMENTS, channel_registers, gpu, vector_sizes
 
 # Channel-first, most of a block would have no tokens in a shorter row.
 _SHORTEST_ROW = 48
@@ -370,6 +370,9 @@ def each_grid(
         # A long filter is limited by arithmetic, not memory, so these two would gain little, and
         # each takes seconds to compile.
         del kinds[Alignment.WIDE, True], kinds[Alignment.SHIFTED, False]
+    elif size * channel_registers(spec) >= _ALL_REGISTERS:
+        # Its filter alone spills, and a plain kernel, which loads further ahead, would spill more.
+        del kinds[Alignment.WIDE, True]
     if channel_last and (size == 1 or not sums_in_warps(spec)):
         # One channel is always aligned. And ANY, which gives a thread one, takes half the registers
         # that shifting several does, so it is estimated to be faster.

@@ -23,17 +23,19 @@ PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _FILTER_REGISTERS = 72
 
 
+def channel_registers(spec: Spec) -> int:
+    """A channel holds its taps, its history and two registers for each operand, and two more.
+    Backward holds their gradients too."""
+    copies = 2 if spec.op == "backward" else 1
+    return copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
+
+
 def vector_sizes(spec: Spec) -> tuple[int, ...]:
     """How many channels a thread may take, most first. A formula with sums has no choice, since
     that decides their order."""
-    # A channel holds its taps, its history and two registers for each operand, and two more.
-    # Backward holds their gradients too.
-    copies = 2 if spec.op == "backward" else 1
-    channel_registers = copies * (spec.width + spec.history + 2 + 2 * len(spec.formula.operands))
     per_access = ACCESS_BYTES // DTYPES[spec.dtype].itemsize
-    fitting = [
-        n for n in (8, 4, 2) if n <= per_access and n * channel_registers <= _FILTER_REGISTERS
-    ]
+    most = min(per_access, _FILTER_REGISTERS // channel_registers(spec))
+    fitting = [n for n in (8, 4, 2) if n <= most]
     # `widest_vector` narrows a size until no vector straddles two of the formula's parts or groups.
     sizes = tuple(dict.fromkeys(widest_vector(spec, n) for n in (*fitting, 1)[:2]))
     if not (groups := summed_groups(spec)):
