@@ -18,12 +18,20 @@ from ..records.format import Schedule
 _IDLE_SECONDS = 60
 # What one child may hold while it compiles a large GPU kernel.
 _CHILD_BYTES = 1 << 30
-# Compilers make and free small objects by the million. With these settings glibc keeps more of them
-# at hand, which saves a twentieth of a build. NumPy's threads would only spin while they start.
-_VARIABLES = {
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+
+
+class Compiler(LightChild):
+    """A child that builds kernels. It leaves out the parts of TVM that only schedule graphs or
+    search, which are a fifth of its time to import."""
+
+    _UNUSED = ("tvm.relax", "tvm.s_tir.dlight", "tvm.s_tir.meta_schedule")
+    PRELUDE = f"{LightChild.PRELUDE}sys.modules |= {{n: type(sys)(n) for n in {_UNUSED}}}; "
+
+    def __init__(self) -> None:
+        # Compilers make and free small objects by the million, and keeping more of them at hand
+        # saves a twentieth of a build. NumPy's threads would only spin.
+        malloc = "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864"
+        super().__init__(GLIBC_TUNABLES=malloc, OPENBLAS_NUM_THREADS="1")
 
 
 def build_library(
@@ -57,7 +65,7 @@ class _SharedPool(Pool):
 
     def _reset(self) -> None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        super().__init__(max(1, memory // _CHILD_BYTES), lambda: LightChild(**_VARIABLES))
+        super().__init__(max(1, memory // _CHILD_BYTES), Compiler)
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
 

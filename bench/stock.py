@@ -14,7 +14,7 @@ from typing import Any
 
 import tvm_ffi
 
-from ..artifacts import compiler
+from ..core.child import LightChild
 from ..core.spec import Spec
 from ..core.targets import Target
 from ..verify.devices import Gpu, Launch
@@ -69,7 +69,7 @@ def on_cpu(
     trials: int,
 ) -> list[Launch]:
     """A call on `tensors`, which are dense and aligned, for each of a search's best schedules."""
-    with tempfile.TemporaryDirectory() as folder, compiler.shared.borrow() as child:
+    with tempfile.TemporaryDirectory() as folder, LightChild() as child:
         call, path = (spec, _shapes(tensors), numbers), Path(folder) / "stock.so"
         functions, names = child.call(_build_for_cpu, *call, target, threads, trials, path)
         library = tvm_ffi.load_module(path)
@@ -107,7 +107,7 @@ def on_gpu(
     allocate: Callable[[int], int],
 ) -> Launch:
     """A call on the dense `tensors`, which lie at `addresses`."""
-    with compiler.shared.borrow() as child:
+    with LightChild() as child:
         call = spec, _shapes(tensors), numbers
         ptx, launches, scratch = child.call(_build_for_gpu, *call, target, rules)
     addresses = {**addresses, **{name: allocate(size) for name, size in scratch.items()}}

@@ -117,10 +117,9 @@ class Child:
 
 
 class LightChild(Child):
-    """For work that needs neither PyTorch nor TVM's Relax. tvm-ffi and TVM would import them, which
-    takes seconds."""
+    """For work that needs no PyTorch, which tvm-ffi would otherwise spend seconds importing."""
 
-    PRELUDE = "import sys; sys.modules.update({'torch': None, 'tvm.relax': type(sys)('relax')}); "
+    PRELUDE = "import sys; sys.modules['torch'] = None; "
 
 
 class Pool:
@@ -188,7 +187,7 @@ def _watch(parent: int) -> None:
 def _serve(descriptor: int, parent: int) -> None:
     threading.Thread(target=_watch, args=[parent], daemon=True).start()
     # At the default threshold, a tenth of the time that TVM takes to import goes to collecting.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     connection = Connection(descriptor)
     while True:
         try:

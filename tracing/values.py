@@ -123,6 +123,8 @@ class Value:
     def spread(self, lanes: int, count: int = 1) -> Value:
         """Broadcast to at least `lanes` lanes and `count` items."""
         items = self.items
+        if self.lanes >= lanes and len(items) >= count:
+            return self
         if self.lanes < lanes:
             items = tuple(tirx.Broadcast(item, lanes) for item in items)
         return Value(
@@ -226,8 +228,8 @@ def matched(operands: Sequence[Operand], lanes: int = 1, count: int = 1) -> list
     """The operands as values of one shape. Python numbers take the type of the first value."""
     dtype = next((o.dtype for o in operands if isinstance(o, Value)), "int64")
     values = [constant(operand, dtype) for operand in operands]
-    lanes = max(lanes, *(value.lanes for value in values))
-    count = max(count, *map(len, values))
+    for value in values:
+        lanes, count = max(lanes, value.lanes), max(count, len(value.items))
     return [value.spread(lanes, count) for value in values]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..artifacts.builder import compile_kernel
+from ..artifacts.compiler import Compiler
 from ..core.child import Child, Pool
 from ..core.spec import Spec
 from ..core.targets import Target
@@ -21,7 +22,7 @@ class Compilers:
     def __init__(self, target: Target, folder: Path) -> None:
         self.target = target
         self.folder = folder
-        self._pool = Pool(_MAX_COMPILERS)
+        self._pool = Pool(_MAX_COMPILERS, Compiler)
         self.count = self._pool.size
         self._built: dict[object, Candidate] = {}
 
