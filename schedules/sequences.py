@@ -7,7 +7,7 @@ import itertools
 from ..core.errors import InvalidValueError, OutOfRangeError
 from ..tracing.program import Program
 from ..tracing.reader import Reader
-from ..tracing.statements import Variable, otherwise, until, when
+from ..tracing.statements import Variable, otherwise, when, while_
 from ..tracing.tensors import Tensor
 from ..tracing.values import Value, select
 from .checks import check_call_fits_formula, check_offset, check_offsets, check_tables_have_rows
@@ -17,15 +17,13 @@ from .operation import Operation
 
 def offsets_passed(offsets: Tensor, position: Value) -> Value:
     """How many of the rising `offsets` are at or before `position`, by bisection."""
-    low, high = Variable(0), Variable(offsets.size(0))
-    finished = Variable(select(offsets.given, 0, 1))
-    with until(finished, 1):
+    low, high = Variable(0), Variable(select(offsets.given, offsets.size(0), 0))
+    with while_(lambda: low.get() < high.get()):
         middle = ((low.get() + high.get()) >> 1).let()
         with when(offsets.index(middle) <= position):
             low.set(middle + 1)
         with otherwise():
             high.set(middle)
-        finished.set(select(low.get() < high.get(), 0, 1))
     return low.get()
 
 

@@ -95,6 +95,15 @@ def until(position: Variable, stop: Int) -> Iterator[Value]:
         yield position.get()
 
 
+@contextmanager
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    """`condition` is traced before the loop, and again at the end of its body."""
+    holds = Variable(condition())
+    with _scope(lambda body: tirx.While(holds.peek(), body)):
+        yield
+        holds.set(condition())
+
+
 def pointer_type(dtype: str, scope: str = "global") -> Any:
     return ir.PointerType(ir.PrimType(dtype), scope)
 

@@ -20,7 +20,7 @@ from functools import partial
 
 from ...core.spec import LAST, Spec
 from ...core.targets import Target
-from ...tracing.statements import Variable, branches, loop, otherwise, until, when
+from ...tracing.statements import Variable, branches, loop, otherwise, until, when, while_
 from ...tracing.values import Condition, Value, maximum, minimum, select
 from ..forward import Forward
 from ..space import Knobs, Space
@@ -120,14 +120,14 @@ def _worker(
 def _advance(segments: Segments, position: Variable, one_row: Condition) -> None:
     """Move `position` past the segments of `one_row`, or else past all segments."""
     row = segments[position.get()].row
-    is_done = Variable(select(one_row, 0, 1))
-    with when(is_done.get().ne(0)):
-        position.set(segments.count)
-    with until(is_done, 1):
+
+    def is_in_row() -> Value:
+        own_row = segments[minimum(position.get(), segments.count - 1)].row
+        return (position.get() < segments.count) & own_row.eq(row)
+
+    position.set(select(one_row, position.get(), segments.count))
+    with while_(is_in_row):
         position.add(1)
-        is_past_all = position.get() >= segments.count
-        next_row = segments[minimum(position.get(), segments.count - 1)].row
-        is_done.set(select(is_past_all | next_row.ne(row), 1, 0))
 
 
 def _final_states(

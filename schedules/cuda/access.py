@@ -1,7 +1,4 @@
-"""Loads and stores. A thread computes on scalars, and moves them up to 16 bytes at a time.
-
-A load gives a function that converts what it loaded, so that the wait for it can come later.
-"""
+"""Loads and stores. A thread computes on scalars, and moves them up to 16 bytes at a time."""
 
 from __future__ import annotations
 

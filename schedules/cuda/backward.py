@@ -13,12 +13,6 @@ Special cases:
     no options, or unaligned tensors               kernels of their own, see `grid.each_grid`
     sums over channels of unaligned tensors        the generic schedule
     sums over rows that do not fit a block         the generic schedule
-
-A *tile* is a thread's `rows` tokens, and its *halo* the neighbours that it only reads. A *visit* is
-a pass over a tile for one of the sequences in it: it *has* that sequence's tokens, and *owns* those
-that it writes. Offsets count from the tile's first token, and a *span* is offsets that are computed
-together. A channel's *sums* are the gradients of its taps, its bias and its per-channel operands,
-in that order. A call has B rows of D channels and L tokens.
 """
 
 from __future__ import annotations
@@ -26,25 +20,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...core.spec import LAST, Spec
-from ...core.targets import Target
 from ...tracing.statements import Memory, Variable, branches, when
 from ...tracing.tensors import Channels, Stage, Tensor
 from ...tracing.values import Value, all_of, bundle, constant, select, unravel
 from ..backward import Backward
 from ..convolution import Tap
-from ..space import Knobs, Space
+from ..space import Knobs
 from .access import write
-from .grid import Grid, Place, each_grid, tile_space
+from .grid import Grid, Place, each_grid, layout_space
 from .partials import Partials
 from .ptx import barrier
 from .stages import run_stage
-from .tiles import Halo, Thread, Tile, Tokens
+from .tiles import Halo, Thread, Tile, Tokens, Visits
 from .windows import Windows
 
-
-def space(spec: Spec, target: Target) -> Space:
-    return tile_space(spec, spec.layout == LAST)
+space = layout_space
 
 
 def schedule(backward: Backward, knobs: Knobs) -> None:
@@ -58,10 +48,7 @@ def schedule(backward: Backward, knobs: Knobs) -> None:
 
 
 def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
-    """On the host: all the launches for one grid. A plain grid serves calls with no optional
-    tensors, so it looks up no sequences. `partials` has a row of sums for each chunk of tokens.
-    `dtaps` is the gradient of per-token taps, which the channels of a *head* share. A `Stage` runs
-    its body at each (row, channel, column) of its extents, one to a thread."""
+    """On the host: all the launches for one grid. `partials` has a row of sums for each chunk."""
     program, history, field = backward.program, backward.spec.history, backward.program.field
     partials = Partials(program, lambda: backward.sum_count * field("D"))
 
@@ -72,7 +59,7 @@ def _launch(backward: Backward, grid: Grid, inputs: list[Tensor]) -> None:
         thread = Thread(place, Tokens(start=0, begin=0, end=field("L")), batch)
         sums = [Variable(thread.channels.zero()) for _ in range(backward.sum_count)]
         carried = _Carried() if grid.tiles_adjoin and 0 < history <= grid.rows else None
-        for tile in thread.visits(inputs, backward.token_gradients, Halo(history, history)):
+        for tile in Visits(thread, inputs, backward.token_gradients, Halo(history, history)):
             _Gradients(backward, tile, sums, carried).compute()
         _leave_sums(place, sums, partials)
 
@@ -136,7 +123,7 @@ class _Gradients:
         self.tile = tile
         self.sums = sums
         self.carried = carried
-        self.weights = tile.thread.weights
+        self.weights = tile.visits.weights
         self.history = history = backward.spec.history
         lookahead = backward.spec.lookahead
         # The tokens whose g reaches the tile's du.
@@ -196,7 +183,7 @@ class _Gradients:
         owns the token at `offset`."""
         tile, rows = self.tile, self.tile.grid.rows
         is_same = all_of(tile.has(each) for each in range(rows, offset + 1))
-        return tile.owns_all & is_same & (tile.t + offset < tile.thread.stop)
+        return tile.owns_all & is_same & (tile.t + offset < tile.visits.stop)
 
     def _compute_g(self, span: range) -> None:
         """Put the span's g in `self.g`, as zeros for tokens of other sequences."""

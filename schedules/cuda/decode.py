@@ -6,9 +6,6 @@
         sum the taps, finish, store
 
 So a thread waits for its slot, and then once more.
-
-The *state* is a row's earlier inputs, one to a column, oldest first. It lies in a *slot* of a
-*pool*. A call has B rows of D channels and L tokens, and its pool has C columns.
 """
 
 from __future__ import annotations
@@ -139,9 +136,7 @@ class Decode:
         return [address_of(pool, pool.locate(slot, channels.first, j)) for j in columns]
 
     def _serve(self, row: Value, channels: ChannelVector, thread: Value) -> None:
-        """One row's token, for these channels. A `fetch` starts a load, and returns a function that
-        waits for it. A request that is not `live` keeps its state, and `skip` zeroes its outputs
-        unless the call keeps them."""
+        """One row's token, for these channels."""
         step, convolution = self.step, self.step.convolution
         started = {
             t.name: channels.fetch(t, row, 0, True, t.given if t.optional else True)
@@ -170,7 +165,6 @@ class Decode:
                     self._state(pool, state.target, channels), shifted_state, strict=True
                 ):
                     write(pool, address, value, state.wanted)
-            # z is the bias plus the taps' sum. A tap sees the sample `fixed_delay` tokens back.
             z = weights.preactivation(lambda tap: samples[-1 - tap.fixed_delay], None)
             for output, value in convolution.results(z, at, unmasked=True):
                 channels.write(output, row, 0, value, is_aligned=True)

@@ -17,22 +17,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...core.spec import LAST, Spec
-from ...core.targets import Target
 from ...tracing.reader import Known
 from ...tracing.statements import branches, when
 from ...tracing.tensors import Tensor
 from ...tracing.values import Value, ceil_div, select
 from ..forward import Forward
-from ..space import Knobs, Space
-from .grid import Grid, each_grid, tile_space
+from ..space import Knobs
+from .grid import Grid, each_grid, layout_space
 from .stages import points, run_point, run_stage
-from .tiles import Halo, Thread, Tokens
+from .tiles import Halo, Thread, Tokens, Visits
 from .windows import Windows
 
-
-def space(spec: Spec, target: Target) -> Space:
-    return tile_space(spec, spec.layout == LAST)
+space = layout_space
 
 
 def convolve_tiles(thread: Thread, outputs: Sequence[Tensor], **known: Known) -> None:
@@ -40,7 +36,7 @@ def convolve_tiles(thread: Thread, outputs: Sequence[Tensor], **known: Known) ->
     convolution, rows = thread.grid.convolution, thread.grid.rows
     spec = convolution.spec
     halo = Halo(before=spec.history - spec.lookahead, after=spec.lookahead)
-    for tile in thread.visits([*convolution.per_token, *convolution.residual], outputs, halo):
+    for tile in Visits(thread, [*convolution.per_token, *convolution.residual], outputs, halo):
         windows = Windows(tile, range(rows), convolution.per_token)
         for span in tile.spans(0, rows):
             z = windows.z(span)
@@ -68,8 +64,7 @@ def schedule(forward: Forward, knobs: Knobs) -> None:
 
 def _launch(forward: Forward, grid: Grid) -> None:
     """The first `grid.blocks` blocks take tiles, and any others write the final states, one point
-    to a thread. `branches` traces its loop's body for each side of a run-time condition. A plain
-    grid serves calls with no optional tensors: each row is one sequence, with no residual."""
+    to a thread."""
     program, final, initial = forward.program, forward.final, forward.batch.initial
 
     def kernel(block: Value, thread: Value) -> None:

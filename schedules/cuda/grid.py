@@ -3,10 +3,6 @@
 A thread's *tile* is `rows` tokens of its channels. A block has `token_threads` threads along the
 tokens, and the rest along the channels, and takes `repeat` tiles with each: one *chunk* of a row.
 Neighbouring threads are neighbours in memory. The grid has one axis, of at most 2**31 - 1 blocks.
-
-A call has B rows of D channels and L tokens. `field(name)` reads such a run-time value, and
-`program.share` sets one for the kernels. A spec's `history` is how many other tokens its filter
-spans, and `fuse` is its formula: element-wise work around the convolution.
 """
 
 from __future__ import annotations
@@ -114,6 +110,10 @@ def tile_space(spec: Spec, channel_last: bool) -> Space:
         "repeat": (4, 2, 1) if is_long else (8, 4, 2, 1),
         "prefetch": (2, 0, 1, 4),
     }
+
+
+def layout_space(spec: Spec, target: Target) -> Space:
+    return tile_space(spec, spec.layout == LAST)
 
 
 class Alignment(enum.Enum):
@@ -351,9 +351,7 @@ def each_grid(
     suits: Condition,
 ) -> Iterator[Grid]:
     """On the host: a branch for each kind of call that has a kernel. `otherwise` takes the rest,
-    and a call with sums that the caller says it does not `suit`.
-    `first_of` traces an if/elif/else chain, and yields each key of `kinds` inside its branch, so
-    the caller's loop body is traced once for each."""
+    and a call with sums that the caller says it does not `suit`."""
     program, spec = convolution.program, convolution.spec
     channel_last, size = spec.layout == LAST, knobs.get("lanes", 1)
     has_alignment = alignments(inputs, outputs, channel_last, size)

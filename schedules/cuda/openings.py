@@ -10,11 +10,9 @@
 
 With drafts, a token's window is not the tokens before it, and is loaded for each one.
 
-A *request* is a run of new tokens of one sequence. Its *state* is a slot of a pool, whose columns
-hold its earlier *samples*: values of u, the convolution's input. A token's *window* is its own
-sample and the `history` before it. Positions count from the request's first token, so the negative
-ones are in the old state, with -1 the newest. *Drafts* are speculative tokens that form a tree, and
-the window of one is its ancestors.
+A token's *window* is its own sample and the `history` before it, or for a draft, its ancestors'.
+Positions count from the request's first token, so the negative ones are in the old state, with -1
+the newest.
 """
 
 from __future__ import annotations
@@ -255,7 +253,7 @@ class _Columns:
 
 
 class _Opening:
-    """One thread's part of an opening. Positions count from the request's first token."""
+    """One thread's part of an opening."""
 
     def __init__(
         self,
@@ -296,8 +294,7 @@ class _Opening:
         return Elements(load, self.channels.first, self.warp)
 
     def _serve_live(self) -> None:
-        """Load the history, store what the new state keeps of it, and go through the tokens. A load
-        returns a function that waits for its value, so several are in flight at once."""
+        """Load the history, store what the new state keeps of it, and go through the tokens."""
         facts, history, openings = self.facts, self.step.history, self.openings
         started_state = self._start_recall()
         # This may overwrite the old state, so it comes after the loads of the history.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...core.signatures import FLAGS, INDEX
 from ...tracing.reader import Known, Reader
-from ...tracing.statements import Memory, Variable, branches, choose, until, when
+from ...tracing.statements import Memory, Variable, branches, choose, when, while_
 from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, all_of, ceil_div, constant, maximum, minimum, select
 from ..steps import Step
@@ -72,15 +72,13 @@ def offsets_passed_in_warp(offsets: Tensor, position: Value, lane: Value) -> Val
     # The answer lies from `low` to `high`, inclusive. Absent offsets give 0.
     low = Variable(0)
     high = Variable(select(offsets.given, offsets.size(0), 0))
-    is_found = Variable(select(high.get() > 0, 0, 1))
-    with until(is_found, 1):
+    with while_(lambda: low.get() < high.get()):
         spacing = ceil_div(high.get() - low.get(), WARP).let()
         tried = (low.get() + (lane + 1) * spacing - 1).let()
         entry = fetch_index(offsets, [tried])()
         passed = count_lanes((tried < high.get()) & (entry <= position))
         low.set(minimum(low.get() + passed * spacing, high.get()))
         high.set(minimum(low.get() + spacing - 1, high.get()))
-        is_found.set(select(low.get() < high.get(), 0, 1))
     return low.get()
 
 

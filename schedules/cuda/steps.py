@@ -12,11 +12,6 @@ Special cases:
     sums on unaligned tensors      all requests count as short
     very large drafts              the generic schedule
     sums whose channels do not fit the threads       the generic schedule
-
-A *request* is a run of new tokens of one sequence, whose earlier samples are its *state*. *Drafts*
-are speculative tokens that form a tree. A *chunk* is the tokens that one block takes. A call has B
-rows of D channels and L tokens: `field(name)` reads such a run-time value, and `program.share` sets
-one for the kernels.
 """
 
 from __future__ import annotations
@@ -68,8 +63,7 @@ def space(spec: Spec, target: Target) -> Space:
 
 def schedule(step: Step, knobs: Knobs) -> None:
     """On the host: launch the first of `cases` whose condition holds, or else the kernel for short
-    requests. `first_of` traces that if/elif/else chain, and yields each number in its branch.
-    `wide` takes a thread's channels in one access, and `narrow` takes any alignment."""
+    requests. `wide` takes a thread's channels in one access, and `narrow` takes any alignment."""
     if isinstance(step, Serving) and gpu().sm >= 90:
         step.program.wait_for_earlier_kernels = wait_for_earlier_kernels
     has_sums = bool(summed_groups(step.spec))

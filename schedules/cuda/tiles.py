@@ -8,11 +8,6 @@
 
 *Positions* count from the thread's first token, so that they take 32 bits. *Offsets* count from a
 tile's first token, and are constants.
-
-A *tile* is `grid.rows` tokens of a thread's channels, and a *chunk* is the tokens of one block, in
-which each thread takes `repeat` tiles. `grid.accesses_tokens` says that one load or store has
-several tokens, as in aligned channel-first tensors. A token's *label* is its id in `seq_idx`, if
-that is given, and is negative for padding. A tensor may *cover* only some channels.
 """
 
 from __future__ import annotations
@@ -21,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...tracing.arithmetic import arithmetic
-from ...tracing.statements import Variable, branches, choose, loop, otherwise, until, when
+from ...tracing.statements import Variable, branches, choose, loop, otherwise, until, when, while_
 from ...tracing.tensors import Tensor
 from ...tracing.values import Condition, Int, Value, clamp, constant, maximum, minimum, select
 from ..sequences import Batch
@@ -85,7 +80,7 @@ class Thread:
         if grid.accesses_tokens:
             # Move back to the boundary of an access in the output. The shift turns bytes into
             # tokens.
-            past_boundary = self._locate(grid.output, tokens.begin) & (ACCESS_BYTES - 1)
+            past_boundary = self.locate(grid.output, tokens.begin) & (ACCESS_BYTES - 1)
             origin -= past_boundary >> (grid.output.itemsize.bit_length() - 1)
         self.origin = origin.let("origin")
         # The row's limits and those of `tokens`, as positions.
@@ -93,9 +88,8 @@ class Thread:
         self.row_end = _position(grid.program.field("L") - self.origin)
         limits = [_position(t - self.origin) for t in (tokens.start, tokens.begin, tokens.end)]
         self.start, self.begin, self.end = map(held, limits) if grid.accesses_tokens else limits
-        self._origins: dict[str, Value] = {}
 
-    def _locate(self, tensor: Tensor, t: Int) -> Value:
+    def locate(self, tensor: Tensor, t: Int) -> Value:
         """The address of this thread's first channel at token t."""
         row, first = self.place.row, self.channels.first
         if self.grid.alignment is Alignment.ANY or not tensor.is_like_x:
@@ -105,18 +99,6 @@ class Thread:
             return address_of(tensor, tensor.offset(row, 0, t) + own)
         return address_of(tensor, tensor.locate(row, first, 0) + t)
 
-    def address(self, tensor: Tensor, position: Value, offset: int = 0) -> Value:
-        """Of the thread's first channel, `offset` tokens after `position`."""
-        is_known = tensor.name in self._origins
-        origin = self._origins[tensor.name] if is_known else self._locate(tensor, self.origin)
-        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
-        is_aligned = self.grid.alignment is not Alignment.ANY and tensor.is_like_x
-        if is_aligned and self.grid.tiles_adjoin:
-            return advanced(origin, position + offset, pitch)
-        if is_aligned and self.grid.accesses_tokens:
-            return advanced(origin, position, tensor.itemsize) + tensor.itemsize * offset
-        return (origin + position.cast("int64") * pitch).let() + pitch * offset
-
     def token(self, position: Value) -> Value:
         """Only rare branches need this, and `held` stops NVRTC from hoisting it out of them."""
         return (self.origin + held(position).cast("int64")).let()
@@ -124,117 +106,15 @@ class Thread:
     def covered_by(self, tensor: Tensor) -> Condition:
         return tensor.covers(self.channels.first)
 
-    def _find_safe_range(self, tensors: Sequence[Tensor]) -> None:
-        """Where wide accesses around a token stay within every tensor. That leaves out only a few
-        tokens at a tensor's two ends, which are loaded one element at a time."""
-        is_first_row = is_last_row = constant(False, "bool")
-        for tensor in tensors:
-            row_offset = self._locate(tensor, 0) - tensor.address
-            last_row_offset = (
-                tensor.offset(tensor.size(0) - 1, tensor.size(1) - 1) * tensor.itemsize
-            )
-            is_read = tensor.given & self.covered_by(tensor)
-            is_first_row |= is_read & (row_offset < ACCESS_BYTES)
-            # A load that is shifted into place reads up to one access more than its own.
-            is_last_row |= is_read & (row_offset + 2 * ACCESS_BYTES > last_row_offset)
-        # A margin of ACCESS_BYTES tokens is at least an access. Twice _FAR is beyond any position.
-        self.safe_start = held(select(is_first_row, self.row_start + ACCESS_BYTES, -2 * _FAR))
-        self.safe_end = held(select(is_last_row, self.row_end - ACCESS_BYTES, 2 * _FAR))
-
-    def _stop(self) -> Value:
+    def find_stop(self) -> Value:
         """The position at which this thread is done."""
         field = self.grid.program.field
         stop = minimum(_position(field("repeat") * self.step), self.end)
         return select(self.channels.first < field("D"), stop, 0).let()
 
-    def visits(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], halo: Halo
-    ) -> Iterator[Tile]:
-        """Trace the loop over this thread's tiles, and yield inside it, so that the caller's loop
-        body is traced as the body of a visit. `outputs` get zeros for padding. All of a block's
-        threads must call this, since loading the weights may take a barrier."""
-        grid, tiles_ahead = self.grid, self.grid.knobs["prefetch"]
-        always_given = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
-        self._origins = {t.name: self._locate(t, self.origin) for t in always_given}
-        # Those that take wide loads. A plain grid serves only calls with no optional tensors.
-        wide_inputs = [t for t in inputs if t.is_like_x and not (grid.is_plain and t.optional)]
-        if grid.alignment is Alignment.ANY:
-            wide_inputs = []
-        if grid.accesses_tokens or grid.alignment is Alignment.SHIFTED:
-            self._find_safe_range(wide_inputs)
-        self.stop = self._stop()
-        # The first tiles are on their way while the weights are loaded.
-        for i in range(tiles_ahead):
-            self._prefetch(wide_inputs, constant(i * self.step, "int32"), halo)
-        self.weights = weights_of_block(self.place, self.channels)
-        sequence = _Sequence(self, halo)
-        # Channel-first, the lanes of a warp have different tokens, and all would wait for the one
-        # at a boundary between ids. So those tiles are left to a second sweep.
-        sweeps: Iterable[Int] = [0]
-        if grid.accesses_tokens and self.batch:
-            sweeps = loop(select(self.batch.seq_idx.given, 2, 1))
-        for sweep in sweeps:
-            position = Variable(constant(0, "int32"))
-            if isinstance(sweep, Value):
-                self._skip_to_boundary(position, sequence, sweep)
-            with until(position, self.stop) as t:
-                if tiles_ahead:
-                    self._prefetch(wide_inputs, t + tiles_ahead * self.step, halo)
-                is_due = isinstance(sweep, int) or sweep.ne(0) | ~sequence.has_boundary(t)
-                with when(is_due):
-                    yield from self._visits_of_tile(t, sequence, outputs, halo)
-                position.set(t + self.step)
-                if isinstance(sweep, Value):
-                    self._skip_to_boundary(position, sequence, sweep)
-
-    def _skip_to_boundary(self, position: Variable, sequence: _Sequence, sweep: Value) -> None:
-        """In the second sweep, go on to the next tile that the first one left."""
-        is_there = Variable(select(sweep.ne(0) & (position.get() < self.stop), 0, 1))
-        with until(is_there, 1):
-            has_boundary = sequence.has_boundary(position.get())
-            position.add(select(has_boundary, constant(0, "int32"), self.step))
-            is_there.set(select(has_boundary | (position.get() >= self.stop), 1, 0))
-
-    def _prefetch(self, tensors: Sequence[Tensor], t: Value, halo: Halo) -> None:
-        grid = self.grid
-        for tensor in tensors:
-            is_given = tensor.given if tensor.optional else True
-            with when((t < self.stop) & is_given & self.covered_by(tensor)):
-                # What adjoining tiles share, the earlier one has loaded.
-                first = halo.after if grid.tiles_adjoin else 0
-                tokens_per_access = 1 if grid.channel_last else ACCESS_BYTES // tensor.itemsize
-                for offset in range(0, grid.rows, tokens_per_access):
-                    prefetch(self.address(tensor, t, first + offset))
-
-    def _visits_of_tile(
-        self, t: Value, sequence: _Sequence, outputs: Sequence[Tensor], halo: Halo
-    ) -> Iterator[Tile]:
-        """Yield a visit for each sequence in the tile at `t`, and write zeros for padding."""
-        end = minimum(t + self.grid.rows, self.end).let("end")
-        position = Variable(maximum(t, self.begin) if self.grid.accesses_tokens else t)
-        if self.batch is None:
-            # Channel-last, a warp's lanes agree on this, so a second loop body with no guards pays.
-            is_inner = (
-                self.grid.is_plain
-                and self.grid.channel_last
-                and (
-                    (t - halo.before >= self.start)
-                    & (t + (self.grid.rows + halo.after) <= self.end)
-                )
-            )
-            for inner in branches(is_inner):
-                yield Tile(self, sequence, t, position.get(), end, halo, inner)
-            return
-        with until(position, end) as first:
-            # Only a tile whose accesses have several tokens has to stay where it is.
-            tile = Tile(self, sequence, t if self.grid.accesses_tokens else first, first, end, halo)
-            with when(sequence.live.get()):
-                yield tile
-            with otherwise():
-                self._fill(outputs, arithmetic().zero(), first, tile.t + tile.stop)
-            position.set(tile.t + tile.stop)
-
-    def _fill(self, outputs: Sequence[Tensor], value: Value, first: Value, stop: Value) -> None:
+    def fill_between(
+        self, outputs: Sequence[Tensor], value: Value, first: Value, stop: Value
+    ) -> None:
         for token in loop(self.token(first), self.token(stop)):
             for tensor in outputs:
                 with when(self.covered_by(tensor)):
@@ -243,11 +123,138 @@ class Thread:
     def fill(self, outputs: Sequence[Tensor], value: Value) -> None:
         """In all of its tiles."""
         position = Variable(constant(0, "int32"))
-        with until(position, self._stop()) as t:
-            self._fill(
+        with until(position, self.find_stop()) as t:
+            self.fill_between(
                 outputs, value, maximum(t, self.begin), minimum(t + self.grid.rows, self.end)
             )
             position.set(t + self.step)
+
+
+class Visits:
+    """A thread's loop over its tiles. A `for` over it traces its body as that of a visit.
+
+    `outputs` get zeros for padding. All of a block's threads must make one, since loading the
+    weights may take a barrier.
+    """
+
+    def __init__(
+        self, thread: Thread, inputs: Sequence[Tensor], outputs: Sequence[Tensor], halo: Halo
+    ) -> None:
+        self.thread, self.outputs, self.halo = thread, outputs, halo
+        self.grid = grid = thread.grid
+        always_given = [tensor for tensor in (*inputs, *outputs) if not tensor.optional]
+        self._origins = {t.name: thread.locate(t, thread.origin) for t in always_given}
+        self._wide_inputs = [
+            tensor
+            for tensor in inputs
+            if tensor.is_like_x and grid.alignment is not Alignment.ANY
+            if not (grid.is_plain and tensor.optional)
+        ]
+        if grid.accesses_tokens or grid.alignment is Alignment.SHIFTED:
+            self.safe_start, self.safe_end = self._safe_range(self._wide_inputs)
+        self.stop = thread.find_stop()
+        # The first tiles are on their way while the weights are loaded.
+        for i in range(grid.knobs["prefetch"]):
+            self._prefetch(constant(i * thread.step, "int32"))
+        self.weights = weights_of_block(thread.place, thread.channels)
+        self.sequence = _Sequence(thread, halo)
+
+    def __iter__(self) -> Iterator[Tile]:
+        batch, step, tiles_ahead = self.thread.batch, self.thread.step, self.grid.knobs["prefetch"]
+        # Channel-first, the lanes of a warp have different tokens, and all would wait for the one
+        # at a boundary between ids. So those tiles are left to a second sweep.
+        sweeps: Iterable[Int] = [0]
+        if self.grid.accesses_tokens and batch:
+            sweeps = loop(select(batch.seq_idx.given, 2, 1))
+        for sweep in sweeps:
+            position = Variable(constant(0, "int32"))
+            if isinstance(sweep, Value):
+                self._skip_to_boundary(position, sweep)
+            with until(position, self.stop) as t:
+                if tiles_ahead:
+                    self._prefetch(t + tiles_ahead * step)
+                is_due = isinstance(sweep, int) or sweep.ne(0) | ~self.sequence.has_boundary(t)
+                with when(is_due):
+                    yield from self._visits_of_tile(t)
+                position.set(t + step)
+                if isinstance(sweep, Value):
+                    self._skip_to_boundary(position, sweep)
+
+    def address(self, tensor: Tensor, position: Value, offset: int = 0) -> Value:
+        """Of the thread's first channel, `offset` tokens after `position`."""
+        thread, is_known = self.thread, tensor.name in self._origins
+        origin = self._origins[tensor.name] if is_known else thread.locate(tensor, thread.origin)
+        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
+        is_aligned = self.grid.alignment is not Alignment.ANY and tensor.is_like_x
+        if is_aligned and self.grid.tiles_adjoin:
+            return advanced(origin, position + offset, pitch)
+        if is_aligned and self.grid.accesses_tokens:
+            return advanced(origin, position, tensor.itemsize) + tensor.itemsize * offset
+        return (origin + position.cast("int64") * pitch).let() + pitch * offset
+
+    def _safe_range(self, tensors: Sequence[Tensor]) -> tuple[Value, Value]:
+        """Where wide accesses around a token stay within every tensor. That leaves out only a few
+        tokens at a tensor's two ends, which are loaded one element at a time."""
+        thread = self.thread
+        is_first_row = is_last_row = constant(False, "bool")
+        for tensor in tensors:
+            row_offset = thread.locate(tensor, 0) - tensor.address
+            last_row_offset = (
+                tensor.offset(tensor.size(0) - 1, tensor.size(1) - 1) * tensor.itemsize
+            )
+            is_read = tensor.given & thread.covered_by(tensor)
+            is_first_row |= is_read & (row_offset < ACCESS_BYTES)
+            # A load that is shifted into place reads up to one access more than its own.
+            is_last_row |= is_read & (row_offset + 2 * ACCESS_BYTES > last_row_offset)
+        # A margin of ACCESS_BYTES tokens is at least an access. Twice _FAR is beyond any position.
+        start = held(select(is_first_row, thread.row_start + ACCESS_BYTES, -2 * _FAR))
+        return start, held(select(is_last_row, thread.row_end - ACCESS_BYTES, 2 * _FAR))
+
+    def _skip_to_boundary(self, position: Variable, sweep: Value) -> None:
+        """In the second sweep, go on to the next tile that the first one left."""
+        is_skipping = Variable(sweep.ne(0) & (position.get() < self.stop))
+        with while_(is_skipping.get):
+            has_boundary = self.sequence.has_boundary(position.get())
+            position.add(select(has_boundary, constant(0, "int32"), self.thread.step))
+            is_skipping.set(~has_boundary & (position.get() < self.stop))
+
+    def _prefetch(self, t: Value) -> None:
+        grid, thread = self.grid, self.thread
+        for tensor in self._wide_inputs:
+            is_given = tensor.given if tensor.optional else True
+            with when((t < self.stop) & is_given & thread.covered_by(tensor)):
+                # What adjoining tiles share, the earlier one has loaded.
+                first = self.halo.after if grid.tiles_adjoin else 0
+                tokens_per_access = 1 if grid.channel_last else ACCESS_BYTES // tensor.itemsize
+                for offset in range(0, grid.rows, tokens_per_access):
+                    prefetch(self.address(tensor, t, first + offset))
+
+    def _visits_of_tile(self, t: Value) -> Iterator[Tile]:
+        """Yield a visit for each sequence in the tile at `t`, and write zeros for padding."""
+        thread, halo = self.thread, self.halo
+        end = minimum(t + self.grid.rows, thread.end).let("end")
+        position = Variable(maximum(t, thread.begin) if self.grid.accesses_tokens else t)
+        if thread.batch is None:
+            # Channel-last, a warp's lanes agree on this, so a second loop body with no guards pays.
+            is_inner = (
+                self.grid.is_plain
+                and self.grid.channel_last
+                and (
+                    (t - halo.before >= thread.start)
+                    & (t + (self.grid.rows + halo.after) <= thread.end)
+                )
+            )
+            for inner in branches(is_inner):
+                yield Tile(self, t, position.get(), end, inner)
+            return
+        with until(position, end) as first:
+            # Only a tile whose accesses have several tokens has to stay where it is.
+            tile = Tile(self, t if self.grid.accesses_tokens else first, first, end)
+            with when(self.sequence.live.get()):
+                yield tile
+            with otherwise():
+                thread.fill_between(self.outputs, arithmetic().zero(), first, tile.t + tile.stop)
+            position.set(tile.t + tile.stop)
 
 
 class _Sequence:
@@ -299,18 +306,12 @@ class Tile:
     """
 
     def __init__(
-        self,
-        thread: Thread,
-        sequence: _Sequence,
-        t: Value,
-        first: Value,
-        end: Value,
-        halo: Halo,
-        is_inner: bool = False,
+        self, visits: Visits, t: Value, first: Value, end: Value, is_inner: bool = False
     ) -> None:
         """With `is_inner`, the caller knows that the tile and its halo lie within the sequence."""
+        thread, sequence = visits.thread, visits.sequence
         self.is_inner = is_inner
-        self.thread = thread
+        self.visits, self.thread = visits, thread
         self.grid = thread.grid
         self.t = t
         self.first = first
@@ -332,7 +333,7 @@ class Tile:
         self.stop = minimum(stop.get(), self.high).let("stop")
 
         def bits_below(offset: Value, word: int) -> Value:
-            count = clamp(offset + halo.before - word * _BITS, 0, _BITS)
+            count = clamp(offset + visits.halo.before - word * _BITS, 0, _BITS)
             return (constant(1, "int32") << count) - 1
 
         # A bit for each of `offsets`, set where the token is there and is this sequence's.
@@ -350,8 +351,8 @@ class Tile:
     @property
     def is_safe(self) -> Value:
         """Whether wide loads of the tile and its halo stay inside the tensors."""
-        is_past_start = self.t + self.offsets.start >= self.thread.safe_start
-        return is_past_start & (self.t + self.offsets.stop <= self.thread.safe_end)
+        is_past_start = self.t + self.offsets.start >= self.visits.safe_start
+        return is_past_start & (self.t + self.offsets.stop <= self.visits.safe_end)
 
     def _find_other_ids(
         self, seq_idx: Tensor, label: Value, marks: list[Variable], stop: Variable
@@ -371,7 +372,7 @@ class Tile:
             stop.set(select(ends_visit, minimum(stop.get(), offset), stop.get()))
 
     def address(self, tensor: Tensor, offset: int) -> Value:
-        return self.thread.address(tensor, self.t, offset)
+        return self.visits.address(tensor, self.t, offset)
 
     def has(self, offset: int) -> Condition:
         """Whether the token there is this sequence's."""

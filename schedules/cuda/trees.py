@@ -1,7 +1,4 @@
-"""A request's tree of *drafts*, its speculative tokens, in a block's shared memory.
-
-Positions count from the request's first token, so the negative ones lie in its old state.
-"""
+"""A request's tree of drafts, in a block's shared memory. Positions are those of `openings.py`."""
 
 from __future__ import annotations
 

@@ -1,10 +1,6 @@
 """A tensor's tokens around a tile, in registers. Each is loaded early and converted once.
 
-*Offsets* count tokens from a tile's first, and a *span* is those that are computed together. The
-tile's sequence lies from `tile.low` to before `tile.high`, and `tile.has` says whether a token is
-in it. Unless `tile.is_safe`, a wide load could leave the tensor. With SHIFTED alignment, tokens
-start anywhere in an access, and `realign` drops the bytes before them. A `Pending` waits for a load
-that has started.
+With SHIFTED alignment, tokens start anywhere in an access, and `realign` drops the bytes before.
 """
 
 from __future__ import annotations
@@ -159,7 +155,7 @@ class Windows:
         self._windows = {name: Window(tile, *what) for name, what in reversed([*wanted.items()])}
         self._token_taps = []
         if taps := convolution.token_taps:
-            for tap in tile.thread.weights.taps:
+            for tap in tile.visits.weights.taps:
                 skipped = convolution.tap_offset(taps, tile.thread.channels.first, tap)
                 # The gradient at a sample needs those of earlier outputs too.
                 viewers = range(outputs.start - len(u or ()), outputs.stop)
@@ -169,7 +165,7 @@ class Windows:
     def _elements(self, ready: Mapping[str, Value], span: range) -> Elements:
         """What is not `ready` is loaded where it is needed."""
         tile, thread = self.tile, self.tile.thread
-        known = {**ready, **thread.weights.operands}
+        known = {**ready, **tile.visits.weights.operands}
 
         def load(tensor: Tensor) -> Value:
             return (
@@ -232,6 +228,6 @@ class Windows:
         return self._u[offset]
 
     def z(self, span: range) -> Value:
-        return self.tile.thread.weights.preactivation(
+        return self.tile.visits.weights.preactivation(
             lambda tap: self.seen_by(tap, span), lambda tap: self.token_tap(tap, span)
         )

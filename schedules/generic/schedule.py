@@ -11,7 +11,7 @@ from functools import partial
 
 from ...tracing.arithmetic import Precision, arithmetic
 from ...tracing.reader import Known, Reader
-from ...tracing.statements import Variable, branches, loop, until, when
+from ...tracing.statements import Variable, branches, loop, when, while_
 from ...tracing.tensors import Tensor
 from ...tracing.values import (
     Condition,
@@ -22,7 +22,6 @@ from ...tracing.values import (
     clamp,
     constant,
     maximum,
-    select,
     unravel,
 )
 from ..convolution import is_rough_without_residual, precision_of
@@ -237,12 +236,10 @@ class _Schedule:
         def run() -> None:
             for sweep in sweeps:
                 lanes.run(sweep)
-            is_done = Variable(select(field("partial_sums") > 1, 0, 1))
-            with until(is_done, 1):
+            with while_(lambda: field("partial_sums") > 1):
                 program.share("sums_left", ceil_div(field("partial_sums"), _FAN_IN))
                 lanes.run(combining)
                 program.share("partial_sums", field("sums_left"))
-                is_done.set(select(field("partial_sums") > 1, 0, 1))
 
         return run
 
