@@ -65,7 +65,7 @@ def build_library(
         flags += [f"-Wl,-soname,{soname(spec, target.backend)}", "launcher.o", "kernel.o"]
         run_compiler([*command, *flags, *inputs, "-o", "kernel.so"], folder)
 
-    facts = target, command, tables, getattr(program.arithmetic, "imports", None)
+    facts = target, variants, command, tables, getattr(program.arithmetic, "imports", None)
     compile_once([host, *generator.workers], facts, folder, compile_)
     return [dict(knobs) for _, knobs in variants]
 

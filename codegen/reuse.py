@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-import tvm
+import tvm_ffi
 
 from ..core.documents import writing
 
@@ -38,12 +38,13 @@ def compile_once(
 ) -> None:
     """Have `compile_` write kernel.* into `folder`, or copy what it wrote for the same code.
 
-    The repr of `facts` holds whatever shapes the library besides the TensorIR `functions`.
+    The repr of `facts` holds whatever shapes the library besides the TensorIR `functions`. It
+    names the kernel and its knobs too, so their 64-bit hash need only tell its edits apart.
     """
     if not (cache := os.environ.get("CONVSMITH_CODE_CACHE")):
         compile_()
         return
-    code = f"{tvm.ir.save_json(functions)}{facts!r}{_toolchain()}"
+    code = f"{tvm_ffi.structural_hash(functions)}{facts!r}{_toolchain()}"
     entry = Path(cache) / hashlib.sha256(code.encode()).hexdigest()
     with writing(entry), filelock.FileLock(entry.with_suffix(".lock")):
         if entry.exists():

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -20,6 +21,9 @@ def pytest_configure(config):
     os.environ.setdefault("CONVSMITH_CODE_CACHE", str(config.cache.mkdir("code")))
     # Tests run side by side, and an idle OpenMP thread would spin on the other's core.
     os.environ["OMP_WAIT_POLICY"] = "passive"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # With PyTorch and transformers loaded, a full collection takes a third of a second.
+    gc.set_threshold(50_000)
     # Hundreds of child processes would each compile convsmith's modules again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for name in ("CONVSMITH_ARTIFACTS", "CONVSMITH_COMPILER", "CONVSMITH_JIT"):
