@@ -21,8 +21,8 @@ _CHILD_BYTES = 1 << 30
 
 
 class Compiler(LightChild):
-    """A child that builds kernels. It leaves out the parts of TVM that only schedule graphs or
-    search, which are a fifth of its time to import."""
+    """A child that builds kernels. It starts without the parts of TVM that are for graphs, searches
+    or devices, which are a third of its time to import."""
 
     _UNUSED = ("tvm.relax", "tvm.s_tir.dlight", "tvm.s_tir.meta_schedule")
     PRELUDE = f"{LightChild.PRELUDE}sys.modules |= {{n: type(sys)(n) for n in {_UNUSED}}}; "
@@ -31,7 +31,9 @@ class Compiler(LightChild):
         # Compilers make and free small objects by the million, and keeping more of them at hand
         # saves a twentieth of a build. NumPy's threads would only spin.
         malloc = "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864"
-        super().__init__(GLIBC_TUNABLES=malloc, OPENBLAS_NUM_THREADS="1")
+        super().__init__(
+            GLIBC_TUNABLES=malloc, OPENBLAS_NUM_THREADS="1", TVM_DEVICE_BACKEND_AUTOLOAD="0"
+        )
 
 
 def build_library(

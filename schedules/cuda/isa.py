@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tvm import tirx
+from tvm import backend, tirx
 
 from ...core.spec import DTYPES, LAST, STEP_OPS, Spec
 from ...core.targets import Target
@@ -54,6 +54,8 @@ class Gpu(Arithmetic):
 
     def __init__(self, spec: Spec, target: Target) -> None:
         super().__init__(spec)
+        # The compiler's child starts with none of TVM's back ends for devices.
+        backend.load("cuda")
         self.spec = spec
         self.sm = target.sm
         # A GPU's own NaN has every low bit set.
