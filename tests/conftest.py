@@ -61,8 +61,9 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     import torch
 
-    if not torch.cuda.is_available():
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    for marker, can_run in (("gpu", torch.cuda.is_available()), ("huge", config.option.huge)):
+        if not can_run:
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -64,7 +64,7 @@ class ChannelLayout:
     @property
     def _heads_fit(self) -> Condition:
         """Whether no thread's channels straddle two heads, and any sum over a head lies within a
-        warp. A head is the adjacent channels that share per-token taps."""
+        warp."""
         if not self.convolution.token_taps:
             return True
         head = self.convolution.head_size

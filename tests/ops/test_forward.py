@@ -88,7 +88,7 @@ def test_offsets_past_32_bits():
     assert torch.equal(pool[2, :, -1], token[0, :, 0])
 
 
-@pytest.mark.skipif("not config.getoption('--huge')", reason="needs --huge and 9 GB")
+@pytest.mark.huge
 @LAYOUTS
 def test_more_than_2_to_the_31_elements(lay_out):
     channels, length = 64, 2**25 + 77
