@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...tracing.statements import loop
+from ...tracing.statements import branches, loop
 from ...tracing.tensors import Tensor
 from ...tracing.values import Int, Value, bundle, ceil_div, constant, minimum, select
 from ..convolution import Elements
@@ -65,7 +65,10 @@ def worker(forward: Forward, segments: Segments, part: Value, parts: Value) -> N
                         segments.start_window(window, ChannelTile(channel, 1, 1), segment)
                     for i in loop(ceil_div(segment.end - segment.start, lanes)):
                         t = (segment.start + i * lanes).let()
-                        _convolve(filter_, held, windows, channels, segment, t)
+                        # One branch for all rows, in place of one in each load and store.
+                        for is_full in branches(t + lanes <= segment.end):
+                            tokens = constant(lanes) if is_full else (segment.end - t).let()
+                            _convolve(filter_, held, windows, channels, segment, t, tokens)
 
 
 def _convolve(
@@ -75,11 +78,11 @@ def _convolve(
     channels: Sequence[Value],
     segment: Segment,
     t: Value,
+    count: Value,
 ) -> None:
-    """One vector of each channel's row, from the token `t` on. `held` gives an entry of the
+    """One vector of each channel's row: `count` tokens from `t` on. `held` gives an entry of the
     filter's table, as one scalar for each row."""
     convolution, lanes = filter_.convolution, cpu().lanes
-    count = minimum(segment.end - t, lanes).let()
     unit_stride = constant(1)
     # Each row has a window of its own, for one vector of channels.
     only_vector = 0
