@@ -13,6 +13,7 @@ from tvm import ir, tirx
 from ..core.backends import CPU, CUDA, Backend
 from ..core.targets import Target
 from ..core.toolchain import CUDA_RELEASE, compile_cuda
+from ..schedules.convolution import summed_groups
 from ..tracing.program import Program
 from .header import braces
 
@@ -45,9 +46,17 @@ class _Llvm:
         self.program, self.host, self.target = program, host, target
         self.workers = [worker.function for worker in program.workers.values()]
 
+    @property
+    def _level(self) -> int:
+        """Schedules unroll and vectorise by themselves, so level 1 is as fast for whole sequences,
+        and a third sooner to build. The other kernels have loops that gain up to a tenth at 3."""
+        spec = self.program.spec
+        is_simple = spec.op == "forward" or (spec.op == "backward" and not summed_groups(spec))
+        return 1 if is_simple or self.target.backend == CUDA else 3
+
     def _llvm(self, functions: list[Any], **options: Any) -> Any:
-        # Schedules unroll and vectorise by themselves, so a higher level would only take longer.
-        options |= {"kind": "llvm", "opt-level": 1, "mtriple": f"{self.target.machine}-linux-gnu"}
+        options |= {"kind": "llvm", "opt-level": self._level}
+        options["mtriple"] = f"{self.target.machine}-linux-gnu"
         target = tvm.target.Target(options)
         module = tvm.get_global_func("target.build.llvm")(_module(functions, target), target)
         with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
