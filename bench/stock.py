@@ -32,6 +32,8 @@ OUTPUTS = {
 RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback"), ("Fallback",)
 
 Shapes = Mapping[str, Sequence[int]]
+# It starts when it is first needed, and ends with this process.
+_SEARCHER = LightChild()
 
 
 def _shapes(tensors: Mapping[str, Any]) -> Shapes:
@@ -69,9 +71,9 @@ def on_cpu(
     trials: int,
 ) -> list[Launch]:
     """A call on `tensors`, which are dense and aligned, for each of a search's best schedules."""
-    with tempfile.TemporaryDirectory() as folder, LightChild() as child:
+    with tempfile.TemporaryDirectory() as folder:
         call, path = (spec, _shapes(tensors), numbers), Path(folder) / "stock.so"
-        functions, names = child.call(_build_for_cpu, *call, target, threads, trials, path)
+        functions, names = _SEARCHER.call(_build_for_cpu, *call, target, threads, trials, path)
         library = tvm_ffi.load_module(path)
     return [partial(library[function], *map(tensors.__getitem__, names)) for function in functions]
 
@@ -107,9 +109,8 @@ def on_gpu(
     allocate: Callable[[int], int],
 ) -> Launch:
     """A call on the dense `tensors`, which lie at `addresses`."""
-    with LightChild() as child:
-        call = spec, _shapes(tensors), numbers
-        ptx, launches, scratch = child.call(_build_for_gpu, *call, target, rules)
+    call = spec, _shapes(tensors), numbers
+    ptx, launches, scratch = _SEARCHER.call(_build_for_gpu, *call, target, rules)
     addresses = {**addresses, **{name: allocate(size) for name, size in scratch.items()}}
     program = _Program(ptx)
     for name, buffers, extents in launches:

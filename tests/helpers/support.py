@@ -19,6 +19,7 @@ from click.testing import CliRunner
 
 import convsmith
 from convsmith.artifacts import builder
+from convsmith.artifacts.assemble import assemble
 from convsmith.cli import main
 from convsmith.core import targets
 from convsmith.core.backends import CUDA
@@ -93,6 +94,12 @@ def assert_correct(spec, target="cpu", knobs=None, **options):
     assert len(cases) >= (8 if spec.geometry else 30)
     assert [result.case for result in results][: len(cases)] == list(map(str, cases))
     return artifact
+
+
+def build_defaults(folder, target, *specs):
+    """An artifact with the default schedules, whose libraries many tests share."""
+    found = targets.resolve(target)
+    assemble([builder.kernel(spec, found, [Schedule(0, {})]) for spec in specs], folder)
 
 
 def sample_space(spec, target, count):

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tvm_ffi
-from support import cli, python
+from support import build_defaults, python
 
 import convsmith
+from convsmith.core.spec import Spec
 from convsmith.runtime import dlpack
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.kernels import kernels
@@ -99,19 +100,8 @@ def test_tvm_ffi_tensors_give_tvm_ffi_tensors():
 
 def test_gpu_arrays_of_cupy_and_of_other_libraries(tmp_path):
     """On the emulated driver, with a stand-in that has CuPy's interface over host memory."""
-    cli(
-        "build",
-        "--op",
-        "forward",
-        "--op",
-        "backward",
-        "--layout",
-        "last",
-        "--target",
-        "h100",
-        "--out",
-        tmp_path,
-    )
+    specs = (Spec.of(op, "bfloat16", 4, "last") for op in ("forward", "backward"))
+    build_defaults(tmp_path, "h100", *specs)
     program = """
         import ctypes, sys, types
         import ml_dtypes, numpy as np, convsmith

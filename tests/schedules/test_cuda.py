@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from problems import KINDS
-from support import ROOT, assert_correct, cli, python, qwen_step, sample_space
+from support import ROOT, assert_correct, build_defaults, cli, python, qwen_step, sample_space
 
 import convsmith
 from convsmith.artifacts import builder
@@ -287,34 +287,23 @@ def test_released_libraries_still_run_under_emulation(tmp_path):
 def test_a_kernel_starts_early_only_when_asked_and_able(tmp_path):
     program = """
         import ctypes, sys
-        import numpy as np, convsmith
+        import ml_dtypes, numpy as np, convsmith
         from convsmith.runtime.dlpack import describe
         from convsmith.emulator.driver import activate
 
         early = ctypes.c_int.in_dll(activate(), "emulator_early_launches")
-        for folder in sys.argv[1:]:
+        for folder, width in zip(sys.argv[1:], (2, 4)):
             for asked in (False, True):
-                arrays = [np.ones(shape, "f") for shape in ((1, 8, 1), (1, 8, 1), (8, 2), (1, 8, 1))]
+                shapes = (1, 8, 1), (1, 8, width - 1), (8, width), (1, 8, 1)
+                arrays = [np.ones(shape, "bfloat16") for shape in shapes]
                 x, pool, weight, out = (describe(array, gpu=0) for array in arrays)
                 convsmith.load(folder).serving(x, pool, weight, out=out, enable_pdl=asked)
-                print(early.value, arrays[-1].sum())
+                print(early.value, float(arrays[-1].sum()))
     """
-    for name in ("a100", "h100"):
-        cli(
-            "build",
-            "--op",
-            "serving",
-            "--width",
-            2,
-            "--dtype",
-            "f32",
-            "--target",
-            name,
-            "--out",
-            tmp_path / name,
-        )
+    build_defaults(tmp_path / "a100", "a100", Spec.of("serving", "bfloat16", 2))
+    build_defaults(tmp_path / "h100", "h100", Spec.of("serving", "bfloat16", 4))
     printed = python(program, tmp_path / "a100", tmp_path / "h100").splitlines()
-    assert printed == ["0 16.0", "0 16.0", "0 16.0", "1 16.0"]
+    assert printed == ["0 16.0", "0 16.0", "0 32.0", "1 32.0"]
     planted = plant(tmp_path / "h100", tmp_path / "planted", r"griddepcontrol\.wait;", "")
     assert "before griddepcontrol.wait" in str(cli("compare", planted, "--emulate", status=1))
 
