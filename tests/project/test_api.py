@@ -55,6 +55,7 @@ text: str = convsmith.load().update(a, a, a)  # wrong
 """
 
 
+@pytest.mark.exhaustive
 def test_mypy_catches_a_users_mistakes(tmp_path, pytestconfig):
     (tmp_path / "user.py").write_text(USER)
     packages = pytestconfig.cache.mkdir("typed")

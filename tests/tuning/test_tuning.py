@@ -305,6 +305,7 @@ def test_shipped_records_are_points_of_todays_spaces():
         assert all(value in space.get(name, ()) for name, value in record.knobs.items())
 
 
+@pytest.mark.exhaustive
 def test_a_kit_round_trip(tmp_path):
     kit, records = tmp_path / "kit", tmp_path / "records.json"
     exported = cli("kit", "export", *UPDATE, "--candidates", 3, "--out", kit)
