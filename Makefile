@@ -19,7 +19,7 @@ quick: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest $(JOBS) -m "not exhaustive" $(ARGS)
 
-# The sweeps, and the trials that install convsmith afresh.
+# The sweeps, and the trials of convsmith as it is packaged.
 exhaustive: .venv/installed
 	$(BIN)/pytest $(JOBS) -m exhaustive $(ARGS)
 
