@@ -184,7 +184,7 @@ class Visits:
         """Of the thread's first channel, `offset` tokens after `position`."""
         thread, is_known = self.thread, tensor.name in self._origins
         origin = self._origins[tensor.name] if is_known else thread.locate(tensor, thread.origin)
-        pitch = tensor.stride(tensor.axes.index("L")) * tensor.itemsize
+        pitch = tensor.stride_along("L") * tensor.itemsize
         is_aligned = self.grid.alignment is not Alignment.ANY and tensor.is_like_x
         if is_aligned and self.grid.tiles_adjoin:
             return advanced(origin, position + offset, pitch)
