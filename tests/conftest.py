@@ -22,7 +22,7 @@ def pytest_configure(config):
     # Tests run side by side, and an idle OpenMP thread would spin on the other's core.
     os.environ["OMP_WAIT_POLICY"] = "passive"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # With PyTorch and transformers loaded, a full collection takes a third of a second.
+    # PyTorch and transformers leave many objects for each full collection to visit.
     gc.set_threshold(50_000)
     # Hundreds of child processes would each compile convsmith's modules again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import convsmith
+import convsmith.nn  # It registers the operators that stored programs name.
 from convsmith import causal_conv1d_fn, causal_conv1d_update
 from convsmith.compat import sglang
 
